@@ -1,0 +1,1 @@
+"""Tensor ops on TensorFlow's CPU and GPU kernels, with gradients."""

@@ -1,0 +1,85 @@
+"""Decides how an eager call runs: compiled by XLA, as a shape-generic graph, or op by op."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import tensorflow as tf
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+# Below this many elements, fusing saves less than a millisecond and compiling costs a hundred.
+SMALLEST_COMPILED = 1 << 18
+_CALLS_BEFORE_TRACING = 8
+
+
+class Compilations:
+    """The process's XLA programs. XLA never frees one, so their number is capped."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._programs: dict[Hashable, Callable[..., Any]] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._programs)
+
+    def get(self, key: Hashable, body: Callable[..., Any]) -> Callable[..., Any] | None:
+        """Return the program for `key`, or None if it is new and the cap is reached."""
+        with self._lock:
+            if key not in self._programs and len(self) < self.limit:
+                self._programs[key] = tf.function(body, jit_compile=True, autograph=False)
+            return self._programs.get(key)
+
+
+compilations = Compilations(limit=512)
+
+
+def fused(kernel: Kernel) -> Kernel:
+    """Run `kernel(*tensors, **constants)` in the fastest way that its arguments allow.
+
+    The kernel must accept unknown sizes, and its keyword arguments must be hashable. While a
+    caller's graph is being traced, it simply becomes part of that graph.
+    """
+
+    @functools.wraps(kernel)
+    def call(*tensors: tf.Tensor, **constants: Hashable) -> Any:
+        if not tf.executing_eagerly():
+            return kernel(*tensors, **constants)
+        settings = tuple(constants.items())
+        if _worth_compiling(tensors):
+            key = (kernel, settings, tuple((t.dtype, tuple(t.shape)) for t in tensors))
+            program = compilations.get(key, lambda *args: kernel(*args, **constants))
+            if program is not None:
+                return program(*tensors)
+        return _generic(kernel, settings, tuple((t.dtype, t.ndim) for t in tensors))(*tensors)
+
+    return cast(Kernel, call)
+
+
+def _worth_compiling(tensors: tuple[tf.Tensor, ...]) -> bool:
+    return any(
+        t.shape.num_elements() >= SMALLEST_COMPILED and t.dtype != tf.string for t in tensors
+    )
+
+
+@functools.lru_cache(maxsize=128)
+def _generic(
+    kernel: Callable[..., Any],
+    settings: tuple[tuple[str, Hashable], ...],
+    types_and_ranks: tuple[tuple[tf.DType, int], ...],
+) -> Callable[..., Any]:
+    """One graph for every shape, traced once it has been called often enough to repay that."""
+    calls = itertools.count()
+
+    def body(*tensors: tf.Tensor) -> Any:
+        return kernel(*tensors, **dict(settings))
+
+    @functools.cache
+    def graph() -> Any:
+        specs = [tf.TensorSpec([None] * rank, dtype) for dtype, rank in types_and_ranks]
+        return tf.function(body, autograph=False).get_concrete_function(*specs)
+
+    return lambda *tensors: (body if next(calls) < _CALLS_BEFORE_TRACING else graph())(*tensors)

@@ -1,0 +1,1 @@
+"""Block-sparse pruning for TensorFlow and Keras 3."""

@@ -1,0 +1,36 @@
+"""What the engine needs from a checkpoint format."""
+
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from pruner.tensors import TensorInfo
+
+Replace = Callable[[str], NDArray[Any]]
+"""Gives a tensor's new values, in its own shape and type."""
+
+
+class Checkpoint(Protocol):
+    """An opened checkpoint. Opening checks its structure and reads no weights."""
+
+    @property
+    def tensors(self) -> Sequence[TensorInfo]:
+        """Every stored tensor, each under a name of its own."""
+
+    @property
+    def files(self) -> Sequence[Path]:
+        """The files or folders that it is made of, which no output may replace."""
+
+    def read(self, name: str) -> NDArray[Any]:
+        """Return one tensor's values, keeping no reference to them."""
+
+    def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
+        """Write a copy in which each of `names` holds `replace(name)`, one tensor at a time.
+
+        `destination` has the output's final name and lies in an empty staging folder. A format
+        of several files writes the others beside it; the caller then publishes them all.
+        """
+
+    def close(self) -> None: ...

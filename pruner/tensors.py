@@ -1,0 +1,29 @@
+"""What is known about a tensor without reading it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+Role = Literal["kernel", "embedding", "depthwise", "bias", "norm", "buffer", "optimizer", "other"]
+
+FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor of a checkpoint or a live model, under the name that recipes match."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    role: Role
+    layout: str | None = None
+    """A letter per axis, where the source knows or can guess it."""
+    assumed: bool = False
+    """The role or the layout is a guess, which the report marks."""
+    follows: str | None = None
+    """The weight of which this is a stored average or copy, and whose mask it takes."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
