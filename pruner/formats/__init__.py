@@ -1,0 +1,75 @@
+"""Checkpoint formats, and the choice between them."""
+
+import os
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from pruner.errors import PrunerError
+from pruner.formats.protocol import Checkpoint
+
+HUB_SCHEME = "hf://"
+PICKLE_SUFFIXES = (".bin", ".ckpt", ".joblib", ".pickle", ".pkl", ".pt", ".pth")
+
+
+def _named(*endings: str) -> Callable[[Path], bool]:
+    return lambda path: path.is_file() and path.name.lower().endswith(endings)
+
+
+def _holding(*patterns: str) -> Callable[[Path], bool]:
+    return lambda path: any(any(path.glob(pattern)) for pattern in patterns)
+
+
+# The first match wins. Each opener takes the path, and is imported only when chosen.
+_FORMATS: tuple[tuple[Callable[[Path], bool], str], ...] = (
+    (_named(".safetensors"), "safetensors_file:SafetensorsFile"),
+    (_named(".safetensors.index.json"), "safetensors_shards:ShardedSafetensors"),
+    (_named(".npz"), "npz:NpzFile"),
+    (_holding("*.safetensors"), "model_folder:ModelFolder"),
+)
+
+
+@contextmanager
+def open_checkpoint(source: str | os.PathLike[str]) -> Iterator[Checkpoint]:
+    """Open a file, a folder, a checkpoint prefix or `hf://org/name`, reading no weights."""
+    path = locate(source)
+    try:
+        checkpoint = _opener(path)(path)
+    except OSError as error:
+        raise PrunerError(f"{path} cannot be read: {error}") from error
+    with closing(checkpoint):
+        yield checkpoint
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """Return the local path of a source, downloading it if it is on the Hugging Face Hub."""
+    if isinstance(source, str) and source.startswith(HUB_SCHEME):
+        from pruner.formats.hub import download
+
+        return download(source)
+    return Path(source).expanduser()
+
+
+def _opener(path: Path) -> Callable[[Path], Checkpoint]:
+    for matches, name in _FORMATS:
+        if matches(path):
+            opener: Callable[[Path], Checkpoint] = pkgutil.resolve_name(f"{__name__}.{name}")
+            return opener
+    if not path.exists():
+        raise PrunerError(f"{path} does not exist")
+    if _named(*PICKLE_SUFFIXES)(path) or _holding(*(f"*{end}" for end in PICKLE_SUFFIXES))(path):
+        raise pickle_refusal(path)
+    raise PrunerError(
+        f"{path} is not a known kind of checkpoint: safetensors (a file, an index or a model "
+        "folder), .npz, .keras, .weights.h5, .weights.json, .h5, a TensorFlow checkpoint or a "
+        "SavedModel"
+    )
+
+
+def pickle_refusal(source: object) -> PrunerError:
+    return PrunerError(
+        f"{source} is pickle-based, and reading a pickle can run any code. If you trust it, "
+        "convert it to safetensors first: safetensors.torch.save_file("
+        "torch.load(path, weights_only=True), 'model.safetensors')"
+    )

@@ -1,0 +1,137 @@
+"""Outputs that appear whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from pruner.errors import PrunerError
+
+_STAGING_PREFIX = ".pruner-partial-"
+
+
+@contextmanager
+def staged_output(
+    destination: str | os.PathLike[str], *, inputs: Collection[Path] = (), force: bool = False
+) -> Iterator[Path]:
+    """Yield a path to write instead of `destination`, and publish it if the block succeeds.
+
+    The path has the destination's name and lies in an empty folder. It may become a file or a
+    folder, or serve as a prefix; files written beside it are published beside the destination.
+    Nothing is replaced without `force`, and `inputs` never are.
+    """
+    target = check_output(destination, inputs=inputs, force=force)
+    try:
+        with _staging_folder(next(filter(Path.exists, target.parents))) as staging:
+            new, old = staging / "new", staging / "old"
+            new.mkdir()
+            old.mkdir()
+            yield new / target.name
+            written = sorted(new.iterdir(), key=lambda path: _publishing_order(path, target))
+            for path in written:
+                _check_replaceable(target.with_name(path.name), inputs, force)
+                _check_nothing_lost(target.with_name(path.name), path)
+            for path in new.rglob("*"):
+                _sync(path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _publish(written, target.parent, old)
+    except OSError as error:
+        raise PrunerError(f"{destination} was not written: {error}") from error
+
+
+def check_output(
+    destination: str | os.PathLike[str], *, inputs: Collection[Path] = (), force: bool = False
+) -> Path:
+    """Return the destination's real path, or refuse it before any work is done."""
+    target = Path(os.path.realpath(Path(destination).expanduser()))
+    if Path.cwd().is_relative_to(target) or os.path.ismount(target):
+        raise PrunerError(f"the output cannot take the place of {target}; name a path inside it")
+    try:
+        _check_replaceable(target, inputs, force)
+    except OSError as error:
+        raise PrunerError(f"{destination} cannot be written: {error}") from error
+    return target
+
+
+def _check_replaceable(target: Path, inputs: Collection[Path], force: bool) -> None:
+    for source in inputs:
+        real = source.resolve()
+        if real.is_relative_to(target) or (target.exists() and target.samefile(real)):
+            raise PrunerError(f"the output {target} would replace the input {source}")
+        if target.is_relative_to(real):
+            raise PrunerError(f"the output {target} would lie inside the input {source}")
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not (target.is_file() or target.is_dir()):
+        raise PrunerError(f"the output {target} is not a regular file or a folder")
+    if not force:
+        raise PrunerError(f"{target} exists; use --force (force=True) to replace it")
+
+
+def _check_nothing_lost(target: Path, written: Path) -> None:
+    """Let `force` replace an earlier output, but not empty a folder named by mistake."""
+    if not target.is_dir():
+        return
+    if not written.is_dir():
+        raise PrunerError(f"{target} is a folder, but the output is a file; name the file")
+    for path in target.rglob("*"):
+        if not (written / path.relative_to(target)).exists():
+            raise PrunerError(
+                f"replacing {target} would delete {path}, which is no part of the output; "
+                "remove it or choose another folder"
+            )
+
+
+def _publishing_order(path: Path, target: Path) -> tuple[bool, bool]:
+    """Data first, then the file that readers open, then TensorFlow's pointer to that file."""
+    return path.name == "checkpoint", path.name in (target.name, f"{target.name}.index")
+
+
+def _publish(written: list[Path], folder: Path, old: Path) -> None:
+    if len(written) == 1 and written[0].is_file():
+        written[0].replace(folder / written[0].name)
+    else:
+        # The old entry file leaves first and the new one comes last: no reader sees a mixture.
+        taken = [folder / path.name for path in reversed(written) if (folder / path.name).exists()]
+        moves = [(path, old / path.name) for path in taken]
+        moves += [(path, folder / path.name) for path in written]
+        _rename_all(moves)
+    _sync(folder)
+
+
+def _rename_all(moves: list[tuple[Path, Path]]) -> None:
+    done = []
+    try:
+        for source, target in moves:
+            source.rename(target)
+            done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            target.rename(source)
+        raise
+
+
+@contextmanager
+def _staging_folder(parent: Path) -> Iterator[Path]:
+    """Make a hidden folder, locked while in use, and clear those that killed runs left."""
+    for mark in parent.glob(f"{_STAGING_PREFIX}*/new"):
+        with suppress(OSError), FileLock(mark.with_name("lock"), timeout=0):
+            shutil.rmtree(mark.parent)
+    staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=parent))
+    try:
+        with FileLock(staging / "lock"):
+            yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
