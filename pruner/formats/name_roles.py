@@ -1,7 +1,10 @@
 """Roles and layouts guessed from names and shapes, for files that record neither."""
 
+import dataclasses
 import re
+from collections.abc import Iterable
 
+from pruner.formats.stored_array import StoredArray
 from pruner.tensors import FLOAT_TYPES, Role, TensorInfo
 
 _PART = r"(^|[./])"
@@ -16,7 +19,7 @@ _ROLES_BY_NAME: tuple[tuple[Role, str], ...] = (
     (
         "buffer",
         r"(running|moving)_(mean|var|variance)$|num_batches_tracked$|inv_freq$|(cos|sin)_cached$"
-        r"|(attn|attention)\.(masked_)?bias$|(^|[._/])mask$|weight_scale\w*$",
+        r"|(^|\.)(attn|attention)\.(masked_)?bias$|(^|[._/])mask$|weight_scale\w*$",
     ),
     ("norm", rf"(norm(alization)?|{_PART}(ln|bn))(_?\d+|_[a-z]+)?[./][a-z]+$|{_PART}(gamma|beta)$"),
     ("bias", rf"{_PART}(\w+_)?(bias(es)?(_\w+)?|b_?\d*)$"),
@@ -24,13 +27,33 @@ _ROLES_BY_NAME: tuple[tuple[Role, str], ...] = (
 )
 
 _EMBEDDING = re.compile(
-    rf"(embed(dings?|der)?|{_PART}emb|_emb|embed_(tokens|positions|in)|_embeddings_\d+"
+    rf"(embed(dings?|der)?|{_PART}emb|_emb|embed_(tokens\w*|positions|in)|_embeddings_\d+"
     rf"|{_PART}(wte|wpe|shared|relative_attention_bias|codebook))(\.\d+)?([./]weights?)?$"
     r"|embedding_table$"
 )
 _TORCH_KERNEL = re.compile(r"(^|[._])weight(_(ih|hh|hr)\w*|_v|_orig|\.original1)?$")
 _OTHER_KERNEL = re.compile(r"kernel(_\d+)?$")
 _TRANSPOSED_CONVOLUTION = re.compile(r"conv\w*transpose|transposed?_?conv|deconv")
+_ATTENTION_INPUT = re.compile(r"(query|key|value)[./]kernel$")
+_ATTENTION_OUTPUT = re.compile(r"attention\w*[./]out(put)?[./]kernel$|attention_output[./]kernel$")
+_GPT2_LINEAR = re.compile(
+    r"(?P<block>.*?)(?P<layer>(attn|crossattention)\.(c_attn|q_attn|c_proj)|mlp\.(c_fc|c_proj))"
+    r"\.weight"
+)
+
+
+def guess_tensors(arrays: Iterable[StoredArray]) -> list[TensorInfo]:
+    """Describe a whole checkpoint, where neighbours show which kernels are stored inputs first."""
+    tensors = {a.name: guess_tensor(a.name, a.shape, a.dtype.name) for a in arrays}
+    gpt2_blocks = {_gpt2_block(tensor) for tensor in tensors.values() if _shows_gpt2(tensor)}
+    for name, tensor in tensors.items():
+        if tensor.role != "kernel" or not name.endswith(".weight"):
+            continue
+        bias = tensors.get(name.removesuffix("weight") + "bias")
+        first, second, *spatial = tensor.shape
+        if (bias and bias.shape == (second,) != (first,)) or _gpt2_block(tensor) in gpt2_blocks:
+            tensors[name] = dataclasses.replace(tensor, layout="io" + "s" * len(spatial))
+    return list(tensors.values())
 
 
 def guess_tensor(name: str, shape: tuple[int, ...], dtype: str) -> TensorInfo:
@@ -46,7 +69,7 @@ def _guess_role(name: str, shape: tuple[int, ...], dtype: str) -> Role:
         if re.search(pattern, name):
             return role
     if len(shape) < 2:
-        return "other"
+        return "norm" if name.endswith(".weight") else "other"
     # A patch "embedding" of rank 4 is a convolution.
     if _EMBEDDING.search(name) and (len(shape) == 2 or not _is_torch(name)):
         return "embedding"
@@ -60,10 +83,14 @@ def _guess_role(name: str, shape: tuple[int, ...], dtype: str) -> Role:
 
 
 def _guess_layout(name: str, rank: int, role: Role) -> str | None:
-    if rank < 2:
-        return None
     if role == "embedding" and rank == 2:
         return "io"
+    if rank < 2 or role not in ("kernel", "depthwise"):
+        return None
+    if rank == 3 and _ATTENTION_INPUT.search(name):
+        return "ioo"
+    if rank == 3 and _ATTENTION_OUTPUT.search(name):
+        return "iio"
     spatial = "s" * (rank - 2)
     transposed = rank > 2 and _TRANSPOSED_CONVOLUTION.search(name)
     if _is_torch(name):
@@ -73,3 +100,19 @@ def _guess_layout(name: str, rank: int, role: Role) -> str | None:
 
 def _is_torch(name: str) -> bool:
     return "/" not in name and _TORCH_KERNEL.search(name) is not None
+
+
+def _gpt2_block(tensor: TensorInfo) -> str | None:
+    match = _GPT2_LINEAR.fullmatch(tensor.name)
+    return match["block"] if match else None
+
+
+def _shows_gpt2(tensor: TensorInfo) -> bool:
+    """GPT-Neo, StarCoder and CLIP use GPT-2's names for `oi` kernels, so the shape decides."""
+    match = _GPT2_LINEAR.fullmatch(tensor.name)
+    if not match or len(tensor.shape) != 2:
+        return False
+    first, second = tensor.shape
+    if match["layer"] == "mlp.c_proj":
+        return first > second
+    return match["layer"].endswith(("c_attn", "c_fc")) and first < second

@@ -12,6 +12,17 @@ from filelock import FileLock
 from pruner.errors import PrunerError
 
 _STAGING_PREFIX = ".pruner-partial-"
+_FORMAT_SUFFIXES = (
+    ".bin",
+    ".h5",
+    ".json",
+    ".keras",
+    ".npz",
+    ".onnx",
+    ".pt",
+    ".safetensors",
+    ".tflite",
+)
 
 
 @contextmanager
@@ -55,6 +66,14 @@ def check_output(
     except OSError as error:
         raise PrunerError(f"{destination} cannot be written: {error}") from error
     return target
+
+
+def check_suffix(destination: str | os.PathLike[str], suffix: str) -> None:
+    """Refuse a name that promises another format than that of `suffix`; a folder's is empty."""
+    given = Path(destination).suffix.lower()
+    if given in _FORMAT_SUFFIXES and given != suffix.lower():
+        kind = f"a {suffix} file" if suffix else "a folder"
+        raise PrunerError(f"the output is {kind}, so it cannot be named {destination}")
 
 
 def _check_replaceable(target: Path, inputs: Collection[Path], force: bool) -> None:

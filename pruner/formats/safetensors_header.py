@@ -1,0 +1,88 @@
+"""The header of a safetensors file: the library checks it, but neither shows nor writes one."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from pruner.errors import PrunerError
+from pruner.formats.stored_array import StoredArray
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    code: np.dtype(dtype)
+    for code, dtype in {
+        "BOOL": np.bool_,
+        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+        "C64": np.complex64,
+        "BF16": ml_dtypes.bfloat16,
+        "F8_E4M3": ml_dtypes.float8_e4m3fn,
+        "F8_E5M2": ml_dtypes.float8_e5m2,
+    }.items()
+}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+_LENGTH_BYTES = 8
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class Header:
+    size: int
+    metadata: dict[str, str]
+    arrays: dict[str, StoredArray]
+    """In the file's order. They fill the rest of the file, without gaps."""
+
+
+def read_header(path: Path) -> Header:
+    """Return the header of a file, once it is known to agree with the file's contents."""
+    with path.open("rb") as stream:
+        try:
+            with safe_open(path, "numpy"):
+                return parse_header(stream)
+        except SafetensorError as error:
+            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise PrunerError(f"{path} is a Git LFS pointer; run `git lfs pull`") from error
+            raise PrunerError(
+                f"{path} is truncated, damaged or not safetensors: {error}"
+            ) from error
+
+
+def parse_header(stream: IO[bytes]) -> Header:
+    length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+    entries = json.loads(stream.read(length))
+    metadata = entries.pop("__metadata__", None) or {}
+    size = _LENGTH_BYTES + length
+    arrays = {}
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        start, stop = entry["data_offsets"]
+        if entry["dtype"] in DTYPES:
+            shape, dtype = tuple(entry["shape"]), DTYPES[entry["dtype"]]
+        else:  # Rarer quantised types, some narrower than a byte, are carried as their bytes.
+            shape, dtype = (stop - start,), DTYPES["U8"]
+        arrays[name] = StoredArray(name, shape, dtype, size + start)
+    return Header(size, metadata, arrays)
+
+
+def write_header(
+    stream: IO[bytes],
+    tensors: Iterable[tuple[str, tuple[int, ...], np.dtype[Any]]],
+    metadata: Mapping[str, str],
+) -> dict[str, int]:
+    """Begin a file of the named shapes and types, and return where each one's bytes belong."""
+    entries: dict[str, Any] = {}
+    end = 0
+    # Widest first, so that each tensor is aligned for readers that map the file.
+    for name, shape, dtype in sorted(tensors, key=lambda tensor: -tensor[2].itemsize):
+        start, end = end, end + StoredArray(name, shape, dtype, end).nbytes
+        entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    size = stream.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    return {name: size + entry["data_offsets"][0] for name, entry in entries.items()}

@@ -1,0 +1,62 @@
+import shutil
+
+import huggingface_hub
+import pytest
+from huggingface_hub.utils import filter_repo_objects
+from safetensors.numpy import save_file
+
+from pruner.errors import PrunerError
+from pruner.formats import open_checkpoint
+from tests.pruner.formats.safetensors_samples import files_in, sample_tensors, save_shards
+
+NEEDED = ["config.json", "merges.txt", "tokenizer.model", "2_Dense/model.safetensors"]
+NOT_NEEDED = ["pytorch_model.bin", "onnx/config.json", "original/model.safetensors", "demo.mp4"]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Stands in for the client: `remote` is the repository and `c0ffee` its cached snapshot."""
+    remote, snapshot = tmp_path / "remote", tmp_path / "c0ffee"
+    for name in NEEDED + NOT_NEEDED:
+        (remote / name).parent.mkdir(parents=True, exist_ok=True)
+        (remote / name).write_text("")
+
+    def snapshot_download(repository, revision, **patterns):
+        if repository != "org/name" or revision not in (None, "v1", snapshot.name):
+            raise OSError("Repository Not Found")
+        for name in filter_repo_objects(files_in(remote), **patterns):
+            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(remote / name, snapshot / name)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    return remote, snapshot
+
+
+@pytest.mark.parametrize("weights", ["model.safetensors", "unusual.safetensors", "shards"])
+@pytest.mark.parametrize("address", ["hf://org/name", "hf://org/name@v1"])
+def test_fetches_one_copy_of_the_weights(hub, weights, address):
+    remote, snapshot = hub
+    if weights == "shards":
+        save_shards(remote, sample_tensors())
+    else:
+        save_file(sample_tensors(), remote / weights)
+    expected = files_in(remote).keys() - set(NOT_NEEDED)
+    if weights != "unusual.safetensors":
+        (remote / "consolidated.safetensors").write_text("")
+    with open_checkpoint(address) as checkpoint:
+        assert {info.name for info in checkpoint.tensors} == sample_tensors().keys()
+    assert files_in(snapshot).keys() == expected
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("hf://org/name", "no safetensors weights"),
+        ("hf://org/absent", "Not Found"),
+        ("hf://org/name/and/more", "not of the form"),
+    ],
+)
+def test_bad_addresses_are_explained(hub, address, message):
+    with pytest.raises(PrunerError, match=message), open_checkpoint(address):
+        pass
