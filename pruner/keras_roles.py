@@ -1,0 +1,266 @@
+"""Names, roles and layouts of a Keras layer's weights, for files and live models alike.
+
+Keras 3 files number a layer's weights instead of naming them, and often omit its class, so
+everything here also works from shapes alone. Nothing here imports Keras.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from pruner.tensors import FLOAT_TYPES, Role, TensorInfo
+
+
+class Weight(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class LayerFacts:
+    """What a source knows of a layer."""
+
+    class_name: str = ""
+    labels: str = ""
+    """The layer's name and the attribute that holds it: hints, when the class says nothing."""
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+
+# A family is a set of built-in classes that store the same weights in the same order.
+_FAMILIES = {
+    "dense": r"(ternary_)?dense",
+    "einsum": r"einsum_dense",
+    "conv": r"conv\dd",
+    "transposed": r"conv\dd_transpose",
+    "depthwise": r"depthwise_conv\dd",
+    "separable": r"separable_conv\dd",
+    "recurrent": r"(simple_rnn|gru|lstm|conv_lstm)_cell",
+    "embedding": r"(reversible_)?embedding",
+    "batch_norm": r"batch_normalization",
+    "norm": r"(layer|group)_normalization",
+    "rms_norm": r"rms_normalization",
+    "statistics": r"normalization",
+    "prelu": r"p_re_lu",
+    "attention": r"(additive_)?attention",
+    "spectrogram": r"stft_spectrogram",
+}
+
+_WEIGHT_NAMES = {
+    "separable": ["depthwise_kernel", "pointwise_kernel", "bias"],
+    "recurrent": ["kernel", "recurrent_kernel", "bias"],
+    "embedding": ["embeddings", "reverse_embeddings"],
+    "batch_norm": ["gamma", "beta", "moving_mean", "moving_variance"],
+    "norm": ["gamma", "beta"],
+    "rms_norm": ["scale"],
+    "statistics": ["mean", "variance", "count"],
+    "prelu": ["alpha"],
+    "attention": ["scale", "concat_score_weight"],
+    "spectrogram": ["real_kernel", "imag_kernel"],
+}
+
+_FLOAT8_STATE = [
+    f"{tensor}_{state}"
+    for tensor in ("inputs", "kernel", "outputs_grad")
+    for state in ("scale", "amax_history")
+]
+
+_ROLES: dict[Role, str] = {
+    "kernel": r"(recurrent_|pointwise_|quantized_)?kernel(_\d+)?",
+    "depthwise": r"depthwise_kernel",
+    "embedding": r"(reverse_)?embeddings",
+    "bias": r"bias(_\d+)?",
+    "norm": r"gamma|beta",
+    "buffer": r"(moving_)?(mean|variance)|count|(real|imag)_kernel",
+}
+
+_EMBEDDING_HINT = re.compile(r"emb(ed|\b|_)|position|(\b|_)(pos|wte|wpe|token)(\b|_)")
+
+
+def snake_case(class_name: str) -> str:
+    """Spell a class as Keras does in default layer names and in the keys of its files."""
+    words = re.sub(r"(.)([A-Z][a-z]+)", r"\1_\2", re.sub(r"\W+", "", class_name))
+    return re.sub(r"([a-z])([A-Z])", r"\1_\2", words).lower()
+
+
+def family_of(class_name: str) -> str | None:
+    """The family of a built-in class, or None for any other."""
+    spelled = snake_case(class_name)
+    return next((name for name, regex in _FAMILIES.items() if re.fullmatch(regex, spelled)), None)
+
+
+def describe_weights(layer: LayerFacts, weights: Sequence[Weight]) -> list[TensorInfo]:
+    """Describe a layer's own weights, given in Keras's order, under names local to the layer."""
+    if not weights:
+        return []
+    family = family_of(layer.class_name)
+    if family == "attention" and any(len(weight.shape) > 1 for weight in weights):
+        family = None  # A popular name for a class of one's own.
+    assumed = family is None
+    labels = f"{snake_case(layer.class_name)} {layer.labels}".lower()
+    family = family or _guess_family(labels, [weight.shape for weight in weights])
+
+    described = []
+    for weight, name in zip(weights, _weight_names(family, layer.config, weights), strict=True):
+        if weight.name and (not assumed or _is_no_kernel(weight.name, name)):
+            name = weight.name
+        role = _role(family, name, weight.shape)
+        info = TensorInfo(name, weight.shape, weight.dtype, role, assumed=assumed)
+        if role in ("kernel", "embedding", "depthwise"):
+            info = _with_layout(info, family, layer.config, labels, weights)
+        described.append(info)
+    return described
+
+
+def unique_names(names: Iterable[str]) -> list[str]:
+    """Number the repeats of a name: `dense`, `dense_1`. Keras lets sublayers share a name."""
+    wanted = list(names)
+    taken, seen, unique = set(wanted), set(), []
+    for name in wanted:
+        candidate, count = name, 0
+        while name in seen and candidate in taken:
+            count += 1
+            candidate = f"{name}_{count}"
+        seen.add(name)
+        taken.add(candidate)
+        unique.append(candidate)
+    return unique
+
+
+def _guess_family(labels: str, shapes: Sequence[tuple[int, ...]]) -> str:
+    """The built-in family that the weights of an unknown class resemble, or "custom"."""
+    first, last = shapes[0], shapes[-1]
+    if len(first) < 2:
+        if len(set(shapes)) > 1 or not first:
+            return "custom"
+        if len(shapes) in (3, 4):
+            return "batch_norm"
+        if "rms" in labels:
+            return "rms_norm"
+        return "norm" if len(shapes) == 2 or "norm" in labels else "custom"
+
+    if len(shapes) in (2, 3) and len(shapes[1]) == len(first):
+        second = shapes[1]
+        if len(first) > 2 and second[:-1] == (*[1] * (len(first) - 2), first[-2] * first[-1]):
+            return "separable"
+        if "cell" in labels and second[-1] == first[-1]:
+            return "recurrent"
+    if all(len(shape) == 2 for shape in shapes) and _EMBEDDING_HINT.search(labels):
+        return "embedding"
+    if len(shapes) > 2 or (len(shapes) == 2 and len(last) >= len(first)):
+        return "custom"
+    if len(first) == 2:
+        return "dense"
+
+    bias = last if len(shapes) == 2 else None
+    if bias is None and len(first) == 3 and first[0] == 1 and _EMBEDDING_HINT.search(labels):
+        return "embedding"
+    if "depthwise" in labels or (first[-1] == 1 and bias != (1,)):
+        return "depthwise"
+    if re.search("transpose|deconv", labels) or bias == (first[-2],) != (first[-1],):
+        return "transposed"
+    if bias is not None and len(bias) > 1:
+        return "einsum"
+    is_projection = re.search("dense|query|key|value|attention", labels) and "conv" not in labels
+    return "einsum" if is_projection else "conv"
+
+
+def _weight_names(family: str, config: Mapping[str, Any], weights: Sequence[Weight]) -> list[str]:
+    """The name at each index. A weight that the family does not explain keeps its number."""
+    count = len(weights)
+    names = _WEIGHT_NAMES.get(family, ["kernel", "bias"])
+    if family == "custom":
+        names = _custom_names(weights)
+    elif family in ("dense", "einsum"):
+        names = _dense_names(weights)
+    elif family == "embedding" and weights[0].dtype not in FLOAT_TYPES:
+        names = ["embeddings", "embeddings_scale"]
+    elif family in ("batch_norm", "norm") and count < len(names):
+        # Without a config, assume the usual omission: gamma before a ReLU, beta in a layer norm.
+        scale = config.get("scale", family == "norm")
+        names = [name for name in names if name != ("beta" if scale else "gamma")][-count:]
+    return [names[index] if index < len(names) else str(index) for index in range(count)]
+
+
+def _dense_names(weights: Sequence[Weight]) -> list[str]:
+    """Quantised layers add state, and only the count tells whether a bias is among it."""
+    count = len(weights)
+    if weights[0].dtype == "int8":
+        return ["kernel", *["bias"] * (count % 2), "kernel_scale", "kernel_zero", "g_idx"]
+    if count > len(_FLOAT8_STATE):
+        return ["kernel", *["bias"] * (count - len(_FLOAT8_STATE) - 1), *_FLOAT8_STATE]
+    if count > 1 and weights[1].dtype == "uint8":
+        return ["bias", "quantized_kernel", "kernel_scale", "kernel_zero"]
+    if weights[0].dtype == "uint8":
+        return ["quantized_kernel", "kernel_scale", "kernel_zero"]
+    return ["kernel", "bias"]
+
+
+def _custom_names(weights: Sequence[Weight]) -> list[str]:
+    names, outputs = [], None
+    for index, weight in enumerate(weights):
+        if sum(size > 1 for size in weight.shape) >= 2:
+            names.append("kernel")
+            outputs = weight.shape[-1:]
+        else:
+            names.append("bias" if weight.shape == outputs else str(index))
+    return unique_names(names)
+
+
+def _is_no_kernel(own_name: str, guessed_name: str) -> bool:
+    """Whether a weight's own name overrules the guess that it is a kernel.
+
+    Otherwise the guess stands, so that one recipe fits the live layer and its file.
+    """
+    return "kernel" in guessed_name and bool(
+        _EMBEDDING_HINT.search(own_name) or re.search("bias|gamma|beta|mask|lora", own_name)
+    )
+
+
+def _role(family: str, name: str, shape: tuple[int, ...]) -> Role:
+    role = next((role for role, regex in _ROLES.items() if re.fullmatch(regex, name)), None)
+    if role in ("kernel", "depthwise", "embedding") and len(shape) < 2:
+        return "other"
+    if role == "kernel" and family == "depthwise":
+        return "depthwise"
+    return role or ("norm" if family == "rms_norm" else "other")
+
+
+def _with_layout(
+    info: TensorInfo, family: str, config: Mapping[str, Any], labels: str, weights: Sequence[Weight]
+) -> TensorInfo:
+    rank = len(info.shape)
+    if family != "einsum":
+        layout = "s" * (rank - 2) + ("oi" if family == "transposed" else "io")
+        return replace(info, layout=layout)
+    layout = _einsum_layout(str(config.get("equation", "")))
+    if len(layout) != rank:
+        return replace(info, layout=_guess_einsum_layout(info.shape, labels, weights), assumed=True)
+    if "i" in layout and "o" in layout:
+        return replace(info, layout=layout)
+    return replace(info, role="other")  # An elementwise scale or an outer product.
+
+
+def _einsum_layout(equation: str) -> str:
+    """Summed axes are inputs and new ones outputs; one that passes through is a position."""
+    match = re.fullmatch(r"(.*),(.*)->(.*)", equation.replace(" ", ""))
+    if match is None:
+        return ""
+    inputs, kernel, outputs = match.groups()
+    return "".join(
+        "o" if axis not in inputs else "s" if axis in outputs else "i" for axis in kernel
+    )
+
+
+def _guess_einsum_layout(shape: tuple[int, ...], labels: str, weights: Sequence[Weight]) -> str:
+    rank = len(shape)
+    bias = weights[-1].shape if len(weights) == 2 else ()
+    if 0 < len(bias) < rank and shape[-len(bias) :] == bias:
+        return "i" * (rank - len(bias)) + "o" * len(bias)
+    if rank == 2:
+        return "oi" if bias == shape[:1] else "io"
+    if "output" in labels:
+        return "i" * (rank - 1) + "o"
+    # A projection into heads: the model's width is longer than the count of heads.
+    return ("oi" if shape[1] > shape[0] else "io") + "o" * (rank - 2)

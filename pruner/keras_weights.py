@@ -1,0 +1,94 @@
+"""The weights of a live Keras model, under the names that they have in its files."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import keras
+
+from pruner.errors import PrunerError
+from pruner.keras_roles import LayerFacts, Weight, describe_weights, family_of, unique_names
+from pruner.tensors import TensorInfo
+
+
+@dataclass(frozen=True, eq=False)
+class ModelWeight:
+    info: TensorInfo
+    variable: keras.Variable
+    layer: keras.Layer
+    """The layer that owns the variable."""
+
+
+def model_weights(model: keras.Layer) -> list[ModelWeight]:
+    """List each weight of a built model once, in the order of `model.weights`."""
+    _check_built(model)
+    position = {id(variable): index for index, variable in enumerate(model.weights)}
+    unclaimed = set(position)
+    found = []
+    for prefix, attribute, layer in _walk(model, "", "", set()):
+        own = [variable for variable in layer.weights if id(variable) in unclaimed]
+        unclaimed -= {id(variable) for variable in own}
+        weights = [Weight(tuple(v.shape), v.dtype, v.name) for v in own]
+        infos = describe_weights(_facts(layer, attribute), weights)
+        for info, variable in zip(infos, own, strict=True):
+            found.append(ModelWeight(replace(info, name=prefix + info.name), variable, layer))
+
+    names = unique_names(weight.info.name for weight in found)
+    found = [replace(w, info=replace(w.info, name=n)) for w, n in zip(found, names, strict=True)]
+    return sorted(found, key=lambda weight: position[id(weight.variable)])
+
+
+def _check_built(model: keras.Layer) -> None:
+    if not isinstance(model, keras.Layer):
+        raise PrunerError(f"expected a Keras 3 model, not {type(model).__name__}")
+    # A model that only calls its parts, as a GAN's train_step does, never counts as built.
+    parts_are_built = model.weights and all(layer.built for _, layer in _sublayers(model))
+    if not (model.built or parts_are_built):
+        raise PrunerError(
+            f"model {model.name!r} is not built, so its weights do not exist yet: "
+            "start it with keras.Input, or call it on a batch first"
+        )
+
+
+def _walk(
+    layer: keras.Layer, prefix: str, attribute: str, seen: set[int]
+) -> Iterator[tuple[str, str, keras.Layer]]:
+    """Yield each layer once, after its sublayers, with the prefix of its weights' names."""
+    seen.add(id(layer))
+    for held_as, sublayer in _sublayers(layer):
+        if id(sublayer) not in seen:
+            yield from _walk(sublayer, f"{prefix}{sublayer.name}/", held_as, seen)
+    yield prefix, attribute, layer
+
+
+def _sublayers(layer: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
+    """Yield (attribute, sublayer) in the order of saving, which gives a shared layer its parent."""
+    attributes = dict(vars(layer))
+    if isinstance(layer, keras.Model):
+        attributes["layers"] = layer.layers
+    if isinstance(layer, keras.Sequential | keras.Function):
+        yield from (("", sublayer) for sublayer in layer.layers)
+    for name in sorted(attributes, key=lambda name: (name.startswith("_"), name)):
+        value = attributes[name]
+        if isinstance(value, keras.Layer):
+            yield name, value
+        else:
+            yield from (("", sublayer) for sublayer in _layers_in(value))
+
+
+def _layers_in(value: object) -> Iterator[keras.Layer]:
+    if isinstance(value, keras.Layer):
+        yield value
+    elif isinstance(value, Mapping | list | tuple | set):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _layers_in(item)
+
+
+def _facts(layer: keras.Layer, attribute: str) -> LayerFacts:
+    built_in = (
+        base.__name__
+        for base in type(layer).__mro__
+        if base.__module__.startswith("keras.") and family_of(base.__name__)
+    )
+    class_name = next(built_in, type(layer).__name__)
+    config = {"equation": layer.equation} if isinstance(layer, keras.layers.EinsumDense) else {}
+    return LayerFacts(class_name, f"{layer.name} {attribute}", config)
