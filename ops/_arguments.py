@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -15,11 +16,16 @@ StaticShape: TypeAlias = Sequence[int | None]
 MOST_ELEMENTS = 1 << 57
 
 
-def as_tensor(op: str, name: str, value: Any) -> tf.Tensor:
-    tensor = tf.convert_to_tensor(value)
+def as_tensor(op: str, name: str, value: Any, dtype_hint: tf.DType | None = None) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(value, dtype_hint=dtype_hint)
     if tensor.shape.rank is None:
         raise ValueError(f"{op}: the rank of {name} must be known; set it with tf.ensure_shape")
     return tensor
+
+
+def check_numbers(op: str, name: str, x: tf.Tensor) -> None:
+    if not (x.dtype.is_floating or x.dtype.is_integer or x.dtype.is_complex):
+        raise ValueError(f"{op}: {name} must hold numbers, got {x.dtype.name}")
 
 
 def sizes_of(x: tf.Tensor) -> list[Size]:
@@ -29,11 +35,57 @@ def sizes_of(x: tf.Tensor) -> list[Size]:
     return [at_run_time[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
+def known(sizes: Iterable[Size]) -> list[int | None]:
+    """The sizes as a static shape, with None for each that only run time will tell."""
+    return [size if isinstance(size, int) else None for size in sizes]
+
+
+def read_size(op: str, name: str, value: Any) -> Size:
+    """Read an integer, or a tensor with one element."""
+    if tf.is_tensor(value):
+        value = tf.convert_to_tensor(value)
+        if value.dtype.is_integer and value.shape.num_elements() in (1, None):
+            constant = tf.get_static_value(value)
+            if constant is None:
+                return tf.cast(tf.reshape(value, []), tf.int64)
+            value = constant
+    try:
+        return operator.index(value.item() if getattr(value, "size", None) == 1 else value)
+    except TypeError:
+        raise ValueError(f"{op}: {name} must be one integer, got {value!r}") from None
+
+
+def read_sizes(op: str, name: str, values: Any, count: int, what_for: str) -> list[Size]:
+    """Read `count` integers from a vector, or from a sequence of integers and tensors."""
+    if tf.is_tensor(values) and values.shape.is_compatible_with([count]):
+        values = _elements(tf.convert_to_tensor(values), count)
+    if tf.is_tensor(values) or not _has_length(values, count):
+        raise ValueError(f"{op}: {name} needs one integer for {what_for}, got {values}")
+    return [read_size(op, f"each of {name}", value) for value in values]
+
+
+def _elements(vector: tf.Tensor, count: int) -> list[Any]:
+    """Split a vector, keeping whatever is known of it while tracing."""
+    constants = tf.get_static_value(vector, partial=True)
+    if constants is None and vector.op.type == "Shape":
+        constants = vector.op.inputs[0].shape or None
+    if constants is None:
+        return list(tf.unstack(vector, count))
+    return [vector[i] if constant is None else constant for i, constant in enumerate(constants)]
+
+
+def _has_length(values: Any, count: int) -> bool:
+    try:
+        return len(values) == count
+    except TypeError:
+        return False
+
+
 def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
     """Read a sequence of integers that must be known while tracing."""
     try:
-        known = tf.get_static_value(values) if tf.is_tensor(values) else values
-        return tuple(map(operator.index, known))
+        constants = tf.get_static_value(values) if tf.is_tensor(values) else values
+        return tuple(map(operator.index, constants))
     except TypeError:
         raise ValueError(f"{op}: {name} must be constant integers, got {values!r}") from None
 
@@ -48,6 +100,25 @@ def block_dims_for(op: str, block_dims: Any, shape: StaticShape) -> tuple[int, .
     return dims
 
 
-def check_indexable(op: str, cause: str, shape: StaticShape) -> None:
-    if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
-        raise ValueError(f"{op}: {cause} gives shape {list(shape)}, which is too large to index")
+def check_indexable(op: str, cause: str, factors: StaticShape) -> None:
+    """Refuse an output whose sizes, empty and unknown ones aside, multiply past the limit."""
+    if math.prod(factor or 1 for factor in factors) > MOST_ELEMENTS:
+        raise ValueError(f"{op}: the output for {cause} is too large to index")
+
+
+def require(op: str, rule: str, conditions: Iterable[Any], got: str, sizes: list[Size]) -> None:
+    """Enforce `rule` now if its conditions are known, and otherwise when the graph runs."""
+    pending = []
+    for condition in conditions:
+        if tf.is_tensor(condition):
+            pending.append(condition)
+        elif not condition:
+            raise ValueError(f"{op}: {rule}, got {got}")
+    if pending:
+        # The node's name carries the message, as a string constant has no GPU kernel.
+        tf.raw_ops.Assert(
+            condition=tf.reduce_all(pending),
+            data=[tf.convert_to_tensor(sizes, tf.int64)],
+            summarize=len(sizes),
+            name=re.sub(r"\W+", "_", f"{op} {rule}"),
+        )

@@ -20,10 +20,16 @@ class Window(NamedTuple):
     stride: int
     rate: int
     padded: bool
+    centred: bool
 
     @property
     def span(self) -> int:
         return (self.size - 1) * self.rate + 1
+
+    @property
+    def edge_to_edge(self) -> bool:
+        """Whether each window starts just where the last one ended, with no holes."""
+        return self.stride == self.size == self.span
 
     def count(self, length: Size) -> Size:
         """How many places the window takes on an axis of this length."""
@@ -34,7 +40,15 @@ class Window(NamedTuple):
         """The padding at both ends together; the start gets half of it, rounded down."""
         if not self.padded:
             return 0
-        return _at_least_zero((self.count(length) - 1) * self.stride + self.span - length)
+        return _at_least_zero(self._reach(length) - length)
+
+    def start(self, length: Size) -> Size:
+        """Where the first window begins, which is before 0 if it begins in the padding."""
+        unreached = _at_least_zero(length - self._reach(length)) if self.centred else 0
+        return unreached // 2 - self.overhang(length) // 2
+
+    def _reach(self, length: Size) -> Size:
+        return (self.count(length) - 1) * self.stride + self.span
 
 
 Windows: TypeAlias = tuple[Window, ...]
@@ -45,8 +59,13 @@ def read_windows(op: str, ksizes: Sizes, strides: Sizes, padding: str, rates: Si
     if padding not in ("SAME", "VALID"):
         raise ValueError(f"{op}: padding must be 'SAME' or 'VALID', got {padding!r}")
     settings = {"ksizes": ksizes, "strides": strides, "rates": rates}
-    per_axis = zip(*(_three_sizes(op, *setting) for setting in settings.items()), strict=True)
-    return tuple(Window(size, stride, rate, padding == "SAME") for size, stride, rate in per_axis)
+    ksizes, strides, rates = (_three_sizes(op, *setting) for setting in settings.items())
+    padded = padding == "SAME"
+    # Where SAME windows fall short of an axis, TensorFlow's volume patches centre them. Its
+    # dilated ops, the image patches and the convolutions, start them at 0.
+    centred = padded and rates == (1, 1, 1)
+    per_axis = zip(ksizes, strides, rates, strict=True)
+    return tuple(Window(size, stride, rate, padded, centred) for size, stride, rate in per_axis)
 
 
 def patches_shape(op: str, volume: StaticShape, windows: Windows) -> list[int | None]:
@@ -66,7 +85,18 @@ def patches_shape(op: str, volume: StaticShape, windows: Windows) -> list[int | 
         )
     cause = f"ksizes {ksizes} on shape {list(volume)}"
     check_indexable(op, cause, [batch, *counts, *ksizes, channels])
-    return [batch, *counts, channels and channels * math.prod(ksizes)]
+    return [batch, *counts, channels and channels * patch_voxels(windows)]
+
+
+def patches_sizes(volume: Sequence[Size], windows: Windows) -> list[Size]:
+    """As `patches_shape`, but unchecked, and with a tensor where a size is unknown."""
+    batch, *lengths, channels = volume
+    counts = [window.count(length) for window, length in zip(windows, lengths, strict=True)]
+    return [batch, *counts, channels * patch_voxels(windows)]
+
+
+def patch_voxels(windows: Windows) -> int:
+    return math.prod(window.size for window in windows)
 
 
 def _three_sizes(op: str, name: str, value: Any) -> tuple[int, ...]:
