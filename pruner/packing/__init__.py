@@ -1,0 +1,1 @@
+"""Packed files: checkpoints stored without their zero blocks."""

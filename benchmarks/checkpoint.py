@@ -1,0 +1,154 @@
+"""Time and memory of pruning a safetensors file, beside copying it and a torch.ao script.
+
+    python -m benchmarks.checkpoint [--gigabytes 0.5 5] [--rounds 3] [--torch] [FILE ...]
+
+Each run has a process of its own. Its clock starts after the imports, and stops once the output
+is on the disk. The input is in the page cache for all alike. Memory is read from Linux's /proc.
+"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import shutil
+import statistics
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.timing import print_table, seconds
+from pruner.formats.safetensors_header import read_header, write_header
+
+SIDE = 4096
+SPARSITY, BLOCK = 0.8, (4, 4)
+MIB = 1 << 20
+
+Job = Callable[[Path, Path], object]
+
+
+def copy_and_sync() -> Job:
+    return lambda source, output: sync(shutil.copyfile(source, output))
+
+
+def pruner_job(allocation: str) -> Job:
+    import tensorflow as tf
+
+    import pruner.engine
+
+    tf.function(tf.abs, jit_compile=True)(1.0)  # Loading the compiler is part of start-up.
+    recipe = pruner.Recipe(sparsity=SPARSITY, block=BLOCK, allocation=allocation)
+    return partial(pruner.prune_checkpoint, recipe=recipe)
+
+
+def torch_job() -> Job:
+    import torch
+    from safetensors.torch import load_file, save_file
+    from torch.ao.pruning import WeightNormSparsifier
+
+    from pruner.formats import open_checkpoint
+
+    def prune(source: Path, output: Path) -> None:
+        with open_checkpoint(source) as checkpoint:
+            kernels = [info.name for info in checkpoint.tensors if info.role == "kernel"]
+        tensors = load_file(source)
+        for name in kernels:
+            model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
+            model[0].weight = torch.nn.Parameter(tensors[name].flatten(1), requires_grad=False)
+            sparsifier = WeightNormSparsifier(SPARSITY, BLOCK, BLOCK[0] * BLOCK[1], norm=1)
+            sparsifier.prepare(model, [{"tensor_fqn": "0.weight"}])
+            sparsifier.step()
+            sparsifier.squash_mask()
+            tensors[name] = model[0].weight.data.reshape(tensors[name].shape)
+        save_file(tensors, output)
+        sync(output)
+
+    return prune
+
+
+def sync(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def status_mib(field: str) -> float:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def measure(start_up: Callable[[], Job], source: Path, output: Path) -> tuple[float, float, float]:
+    """Return the seconds, the memory after start-up, and the peak memory."""
+    job = start_up()
+    own = status_mib("VmRSS")
+    return seconds(lambda: job(source, output)), own, status_mib("VmHWM")
+
+
+def write_sample(path: Path, gigabytes: float) -> Path:
+    weight = np.random.default_rng(0).standard_normal((SIDE, SIDE), np.float32)
+    names = [f"layers.{n}.weight" for n in range(max(1, round(gigabytes * 1e9 / weight.nbytes)))]
+    with path.open("wb") as file:
+        write_header(file, [(name, weight.shape, weight.dtype) for name in names], {})
+        for number in range(len(names)):
+            file.write(weight * (1 + number / 1000))
+    sync(path)
+    return path
+
+
+def compare(source: Path, output: Path, contenders: dict[str, Callable[[], Job]], rounds: int):
+    samples = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, start_up in contenders.items():
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                samples[name].append(pool.apply(measure, (start_up, source, output)))
+            output.unlink()
+            os.sync()
+    medians = {n: [*map(statistics.median, zip(*s, strict=True))] for n, s in samples.items()}
+    largest = max(array.nbytes for array in read_header(source).arrays.values()) / MIB
+    print(
+        f"{source.name}: {source.stat().st_size / 1e9:.2f} GB, largest tensor {largest:.0f} MiB\n"
+    )
+    print_table(
+        ["", "Seconds", "× copy", "MiB at start", "Peak MiB", "Growth ÷ largest tensor"],
+        [
+            [
+                name,
+                f"{time:.2f}",
+                f"{time / medians['copy and sync'][0]:.1f}",
+                f"{own:.0f}",
+                f"{peak:.0f}",
+                f"{(peak - own) / largest:.1f}",
+            ]
+            for name, (time, own, peak) in medians.items()
+        ],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("files", nargs="*", type=Path, help="real safetensors files")
+    parser.add_argument("--gigabytes", nargs="*", type=float, default=[0.5, 5])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--torch", action="store_true", help="also run the torch.ao script")
+    arguments = parser.parse_args()
+    contenders = {
+        "copy and sync": copy_and_sync,
+        "pruner": partial(pruner_job, "uniform"),
+        "pruner, global": partial(pruner_job, "global"),
+    }
+    if arguments.torch:
+        contenders["torch.ao"] = torch_job
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        run = partial(compare, contenders=contenders, rounds=arguments.rounds)
+        for source in arguments.files:
+            run(source, folder / "output.safetensors")
+        for gigabytes in arguments.gigabytes:
+            run(
+                write_sample(folder / "random.safetensors", gigabytes),
+                folder / "output.safetensors",
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""A checkpoint seen as files, each of them a head followed by the bytes of its tensors."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+from zipfile import ZIP_STORED
+
+from pruner.errors import PrunerError
+from pruner.formats.model_folder import ModelFolder
+from pruner.formats.npz import NpzFile
+from pruner.formats.protocol import Checkpoint
+from pruner.formats.safetensors_file import SafetensorsFile
+from pruner.formats.safetensors_shards import ShardedSafetensors
+from pruner.formats.stored_array import StoredArray
+from pruner.packing.manifest import Container, Kind
+
+
+@dataclass(frozen=True)
+class SourceMember:
+    path: str
+    kind: Kind
+    size: int
+    open: Callable[[], AbstractContextManager[IO[bytes]]]
+    arrays: Collection[StoredArray] = ()
+    deflated: bool = False
+
+    @property
+    def head(self) -> int:
+        return self.size - sum(array.nbytes for array in self.arrays)
+
+
+def list_members(checkpoint: Checkpoint) -> tuple[Container, list[SourceMember]]:
+    match checkpoint:
+        case SafetensorsFile():
+            return "safetensors", _files(checkpoint, checkpoint.path.parent)
+        case ShardedSafetensors():
+            return "folder", _files(checkpoint, checkpoint.index.parent)
+        case ModelFolder(weights=weights, folder=folder, others=others):
+            return "folder", [*_files(weights, folder), *(_file(path, folder) for path in others)]
+        case NpzFile():
+            return "npz", _archive_members(checkpoint)
+    raise PrunerError(
+        "only safetensors and .npz checkpoints can be packed; "
+        "`pruner export` makes a small file of a Keras model"
+    )
+
+
+def _files(weights: SafetensorsFile | ShardedSafetensors, folder: Path) -> list[SourceMember]:
+    if isinstance(weights, SafetensorsFile):
+        return [_file(weights.path, folder, weights.header.arrays.values())]
+    shards = [member for shard in weights.shards for member in _files(shard, folder)]
+    return [*shards, _file(weights.index, folder)]
+
+
+def _file(path: Path, folder: Path, arrays: Collection[StoredArray] = ()) -> SourceMember:
+    name, size = path.relative_to(folder).as_posix(), path.stat().st_size
+    kind: Kind = "safetensors" if arrays else "other"
+    return SourceMember(name, kind, size, lambda: path.open("rb"), arrays)
+
+
+def _archive_members(npz: NpzFile) -> list[SourceMember]:
+    return [
+        SourceMember(
+            path=member.filename,
+            kind="npy" if member.filename in npz.arrays else "other",
+            size=member.file_size,
+            open=partial(npz.open, member.filename),
+            arrays=[npz.arrays[member.filename]] if member.filename in npz.arrays else [],
+            deflated=member.compress_type != ZIP_STORED,
+        )
+        for member in npz.archive.infolist()
+    ]

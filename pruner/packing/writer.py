@@ -1,0 +1,144 @@
+"""Packing. A safetensors header comes first and gives every size, so the input is read twice."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pruner.errors import PrunerError
+from pruner.formats import open_checkpoint
+from pruner.formats.output import check_suffix, staged_output
+from pruner.formats.safetensors_header import CODES, write_header
+from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
+from pruner.packing.blocks import Tiling, find_tiling, split
+from pruner.packing.manifest import HEADS, Manifest, Member, index_key, values_key
+from pruner.packing.members import SourceMember, list_members
+
+_BYTE = np.dtype(np.uint8)
+_INDEX_ENTRY_BYTES = 128  # About what one more index adds to the header.
+
+
+class PackedSizes(NamedTuple):
+    original: int
+    packed: int
+
+
+def pack(
+    input: str | os.PathLike[str], output: str | os.PathLike[str], *, force: bool = False
+) -> PackedSizes:
+    """Store a checkpoint in one safetensors file without its zero blocks, losing nothing.
+
+    Args:
+        input: A safetensors file, index or model folder, a `.npz` file, or `hf://org/name`.
+        output: The packed file, for `unpack` and `load_packed`.
+        force: Replace an existing output.
+
+    Returns:
+        The sizes in bytes, as `original` and `packed`.
+    """
+    check_suffix(output, ".safetensors")
+    with (
+        open_checkpoint(input) as checkpoint,
+        staged_output(output, inputs=checkpoint.files, force=force) as staged,
+    ):
+        container, sources = list_members(checkpoint)
+        surveys = [_survey(source) for source in sources]
+        manifest = Manifest(container=container, members=[survey.member for survey in surveys])
+        _write(staged, manifest, surveys)
+        original = sum(path.stat().st_size for path in checkpoint.files if path.is_file())
+        return PackedSizes(original, staged.stat().st_size)
+
+
+@dataclass(frozen=True)
+class _Survey:
+    source: SourceMember
+    member: Member
+    kept: dict[str, int]
+    """How many elements each tensor with a tiling keeps."""
+
+    def entries(self) -> Iterator[tuple[str, tuple[int, ...], np.dtype[Any]]]:
+        for array in self.source.arrays:
+            shape = array.storage_shape
+            if array.name in self.kept:
+                shape = (self.kept[array.name],)
+                tiling = Tiling(*self.member.tilings[array.name])
+                yield index_key(array.name), (tiling.index_bytes,), _BYTE
+            if array.dtype in CODES:
+                yield values_key(array.name), shape, array.dtype
+            else:
+                yield values_key(array.name), (*shape, array.dtype.itemsize), _BYTE
+
+
+def _survey(source: SourceMember) -> _Survey:
+    """The first reading: each tensor's tiling, where one saves space, and the checksum."""
+    tilings, kept, crc32 = {}, {}, 0
+    with source.open() as stream:
+        for chunk in read_chunks(stream, source.head):
+            crc32 = zlib.crc32(chunk, crc32)
+        for array in source.arrays:
+            data = read_bytes(stream, array.nbytes)
+            crc32 = zlib.crc32(data, crc32)
+            if found := _tiling_that_pays(data, array):
+                tiling, kept[array.name] = found
+                tilings[array.name] = tiling.view, tiling.block
+    member = Member(
+        path=source.path,
+        kind=source.kind,
+        head=source.head,
+        crc32=crc32,
+        deflated=source.deflated,
+        tilings=tilings,
+    )
+    return _Survey(source, member, kept)
+
+
+def _tiling_that_pays(data: NDArray[np.uint8], array: StoredArray) -> tuple[Tiling, int] | None:
+    itemsize = array.dtype.itemsize
+    if itemsize not in (1, 2, 4, 8):
+        return None
+    words = _words(data, array)
+    if (words.size - np.count_nonzero(words)) * itemsize <= _INDEX_ENTRY_BYTES:
+        return None
+    tiling, kept = find_tiling(words)
+    saved = (words.size - kept) * itemsize - tiling.index_bytes
+    return (tiling, kept) if saved > _INDEX_ENTRY_BYTES else None
+
+
+def _words(data: NDArray[np.uint8], array: StoredArray) -> NDArray[Any]:
+    """View elements as integers, so that a negative zero is not taken for a removed weight."""
+    return data.view(f"u{array.dtype.itemsize}").reshape(array.storage_shape)
+
+
+def _write(path: Path, manifest: Manifest, surveys: list[_Survey]) -> None:
+    entries = [entry for survey in surveys for entry in survey.entries()]
+    entries.append((HEADS, (sum(member.head for member in manifest.members),), _BYTE))
+    with path.open("wb") as packed:
+        offsets = write_header(packed, entries, manifest.to_metadata())
+        for survey in surveys:
+            with survey.source.open() as stream:
+                for key, data in _pieces(stream, survey):
+                    packed.seek(offsets[key])
+                    offsets[key] += packed.write(data)
+
+
+def _pieces(stream: IO[bytes], survey: _Survey) -> Iterator[tuple[str, NDArray[np.uint8]]]:
+    """The second reading: bytes to append to the packed file's tensors."""
+    member, crc32 = survey.member, 0
+    for chunk in read_chunks(stream, member.head):
+        crc32 = zlib.crc32(chunk, crc32)
+        yield HEADS, chunk
+    for array in survey.source.arrays:
+        data = read_bytes(stream, array.nbytes)
+        crc32 = zlib.crc32(data, crc32)
+        if array.name in member.tilings:
+            values, index = split(_words(data, array), Tiling(*member.tilings[array.name]))
+            data = values.view(np.uint8)
+            yield index_key(array.name), index
+        yield values_key(array.name), data
+    if crc32 != member.crc32:
+        raise PrunerError(f"{member.path} changed while it was being packed")
