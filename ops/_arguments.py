@@ -2,7 +2,6 @@
 
 import math
 import operator
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,8 +11,8 @@ import tensorflow as tf
 Size: TypeAlias = Any
 StaticShape: TypeAlias = Sequence[int | None]
 
-# TensorFlow counts a tensor's bytes in an int64, and an element takes up to 32 of them.
-MOST_ELEMENTS = 1 << 57
+# The address space of a 64-bit process, and far enough below int64 that sizes do not overflow.
+MOST_ELEMENTS = 1 << 48
 
 
 def as_tensor(op: str, name: str, value: Any, dtype_hint: tf.DType | None = None) -> tf.Tensor:
@@ -104,21 +103,3 @@ def check_indexable(op: str, cause: str, factors: StaticShape) -> None:
     """Refuse an output whose sizes, empty and unknown ones aside, multiply past the limit."""
     if math.prod(factor or 1 for factor in factors) > MOST_ELEMENTS:
         raise ValueError(f"{op}: the output for {cause} is too large to index")
-
-
-def require(op: str, rule: str, conditions: Iterable[Any], got: str, sizes: list[Size]) -> None:
-    """Enforce `rule` now if its conditions are known, and otherwise when the graph runs."""
-    pending = []
-    for condition in conditions:
-        if tf.is_tensor(condition):
-            pending.append(condition)
-        elif not condition:
-            raise ValueError(f"{op}: {rule}, got {got}")
-    if pending:
-        # The node's name carries the message, as a string constant has no GPU kernel.
-        tf.raw_ops.Assert(
-            condition=tf.reduce_all(pending),
-            data=[tf.convert_to_tensor(sizes, tf.int64)],
-            summarize=len(sizes),
-            name=re.sub(r"\W+", "_", f"{op} {rule}"),
-        )

@@ -12,10 +12,10 @@ from pruner.ops._arguments import (
     check_numbers,
     known,
     read_sizes,
-    require,
     sizes_of,
 )
 from pruner.ops._gradients import widened
+from pruner.ops._guards import Guards, require, require_indexable
 from pruner.ops._windows import (
     Sizes,
     Windows,
@@ -43,13 +43,16 @@ def extract_volume_patches(
     windows = read_windows(op, ksizes, strides, padding, rates)
     shape = patches_shape(op, x.shape, windows)
     volume = sizes_of(x)
-    _require_fit(op, volume, windows)
-    if 0 in x.shape:
-        return tf.reshape(x, patches_sizes(volume, windows))
-    if all(window.edge_to_edge for window in windows):
-        patches = kernels.split_into_patches(x, windows)
-    else:
-        patches = kernels.gather_patches(x, windows)
+    sizes = patches_sizes(volume, windows)
+    guards = _require_fit(op, volume, windows)
+    guards += require_indexable(op, [*sizes[:4], volume[4]], [patch_voxels(windows)])
+    with tf.control_dependencies(guards):
+        if 0 in x.shape:
+            patches = tf.reshape(x, sizes)
+        elif all(window.edge_to_edge for window in windows):
+            patches = kernels.split_into_patches(x, windows)
+        else:
+            patches = kernels.gather_patches(x, windows)
     patches.set_shape(shape)
     return patches
 
@@ -79,15 +82,16 @@ def fold_volume_patches(
     if reduce not in ("sum", "mean"):
         raise ValueError(f"{op}: reduce must be 'sum' or 'mean', got {reduce!r}")
     windows = read_windows(op, ksizes, strides, padding, rates)
-    volume = _read_output_shape(op, output_shape, patches, windows)
-    if 0 in known(volume):
-        return tf.reshape(patches, volume)
-    if all(window.edge_to_edge for window in windows):
-        x = kernels.join_patches(patches, volume, windows)
-    elif reduce == "sum":
-        x = kernels.add_up_patches(widened(patches), volume, windows)
-    else:
-        x = _average(patches, volume, windows)
+    volume, guards = _read_output_shape(op, output_shape, patches, windows)
+    with tf.control_dependencies(guards):
+        if 0 in known(volume):
+            x = tf.reshape(patches, volume)
+        elif all(window.edge_to_edge for window in windows):
+            x = kernels.join_patches(patches, volume, windows)
+        elif reduce == "sum":
+            x = kernels.add_up_patches(widened(patches), volume, windows)
+        else:
+            x = _average(patches, volume, windows)
     x = tf.cast(x, patches.dtype)
     x.set_shape(known(volume))
     return x
@@ -101,7 +105,9 @@ def _average(patches: tf.Tensor, volume: list[Size], windows: Windows) -> tf.Ten
     return divide(total, kernels.coverage(volume[1:4], windows, wide.dtype))
 
 
-def _read_output_shape(op: str, shape: Any, patches: tf.Tensor, windows: Windows) -> list[Size]:
+def _read_output_shape(
+    op: str, shape: Any, patches: tf.Tensor, windows: Windows
+) -> tuple[list[Size], Guards]:
     if patches.shape.rank != 5:
         raise ValueError(f"{op}: patches must have 5 axes, got shape {list(patches.shape)}")
     given = sizes_of(patches)
@@ -112,10 +118,10 @@ def _read_output_shape(op: str, shape: Any, patches: tf.Tensor, windows: Windows
     volume = read_sizes(op, "output_shape", shape, 5, "each of a volume's 5 axes")
     got = f"output_shape {known(volume)}"
     check_indexable(op, got, known(volume))
-    require(op, "output_shape must not be negative", [size >= 0 for size in volume], got, volume)
+    guards = require(op, "output_shape must not be negative", [n >= 0 for n in volume], got, volume)
     expected = patches_shape(op, known(volume), windows)
-    _require_fit(op, volume, windows)
-    require(
+    guards += _require_fit(op, volume, windows) + require_indexable(op, [], volume)
+    guards += require(
         op,
         "patches must have the shape that extracting from output_shape gives",
         [a == b for a, b in zip(given, patches_sizes(volume, windows), strict=True)],
@@ -125,14 +131,14 @@ def _read_output_shape(op: str, shape: Any, patches: tf.Tensor, windows: Windows
     for axis, size in ((0, batch), (4, channels)):
         if isinstance(size, int):  # The patches may know what the shape leaves to run time.
             volume[axis] = size
-    return volume
+    return volume, guards
 
 
-def _require_fit(op: str, volume: list[Size], windows: Windows) -> None:
+def _require_fit(op: str, volume: list[Size], windows: Windows) -> Guards:
     """The run-time half of a check that `patches_shape` makes on known sizes."""
     fits = [
         (length == 0) | (length >= window.span)
         for window, length in zip(windows, volume[1:4], strict=True)
         if not window.padded and window.span > 1
     ]
-    require(op, "ksizes must fit in the volume", fits, f"shape {known(volume)}", volume)
+    return require(op, "ksizes must fit in the volume", fits, f"shape {known(volume)}", volume)

@@ -1,24 +1,20 @@
 """Ops that repeat a whole tensor."""
 
-import math
 from typing import Any
 
 import tensorflow as tf
 
 from pruner.ops._arguments import (
-    MOST_ELEMENTS,
     Size,
     as_tensor,
     check_indexable,
     known,
     read_size,
     read_sizes,
-    require,
     sizes_of,
 )
 from pruner.ops._copies import repeat_whole
-
-_COPIES_THAT_CANNOT_OVERFLOW = 1 << 20  # No tensor in memory has 2**43 elements.
+from pruner.ops._guards import Guards, require, require_indexable
 
 
 def tile(x: Any, reps: Any) -> tf.Tensor:
@@ -35,8 +31,8 @@ def tile(x: Any, reps: Any) -> tf.Tensor:
     counts = read_sizes(op, "reps", reps, x.shape.rank, f"each axis of shape {list(x.shape)}")
     got = f"reps {known(counts)} on shape {list(x.shape)}"
     check_indexable(op, got, [*x.shape, *known(counts)])
-    require(op, "reps must not be negative", [count >= 0 for count in counts], got, counts)
-    return _tile(op, x, counts)
+    guards = require(op, "reps must not be negative", [n >= 0 for n in counts], got, counts)
+    return _tile(op, x, counts, guards)
 
 
 def tile_axis(x: Any, tiles: Any, axis: Any = 0) -> tf.Tensor:
@@ -53,11 +49,12 @@ def tile_axis(x: Any, tiles: Any, axis: Any = 0) -> tf.Tensor:
     tiles, axis = read_size(op, "tiles", tiles), read_size(op, "axis", axis)
     got = "tiles {} and axis {} on shape {}".format(*known([tiles, axis]), list(x.shape))
     check_indexable(op, got, [*x.shape, *known([tiles])])
-    require(op, "tiles must not be negative", [tiles >= 0], got, [tiles])
-    require(op, "axis must be an axis of x", [rank > 0, axis >= -rank, axis < rank], got, [axis])
+    guards = require(op, "tiles must not be negative", [tiles >= 0], got, [tiles])
+    in_range = [rank > 0, axis >= -rank, axis < rank]
+    guards += require(op, "axis must be an axis of x", in_range, got, [axis])
     if rank == 1 or known([tiles]) == [1]:
         axis = 0  # Every axis gives the same result, so its shape can be known.
-    return _tile(op, x, [_choose(axis % rank == i, tiles, 1) for i in range(rank)])
+    return _tile(op, x, [_choose(axis % rank == i, tiles, 1) for i in range(rank)], guards)
 
 
 def expand_size(x: Any, sizes: Any) -> tf.Tensor:
@@ -78,10 +75,10 @@ def expand_size(x: Any, sizes: Any) -> tf.Tensor:
     ]
     check_indexable(op, got, shape)
     pairs = list(zip(sizes_of(x), wanted, strict=True))
-    rule = "sizes must be -1, or as in x, or positive where x has size 1"
-    require(op, rule, [_can_expand(old, new) for old, new in pairs], got, wanted)
+    rule = "sizes can change only axes of size 1, and only to a positive size"
+    guards = require(op, rule, [_can_expand(old, new) for old, new in pairs], got, wanted)
     counts = [_choose(_both(old == 1, new > 1), new, 1) for old, new in pairs]
-    y = _tile(op, x, counts)
+    y = _tile(op, x, counts, guards)
     y.set_shape(shape)
     return y
 
@@ -102,10 +99,6 @@ def _choose(condition: Any, size: Size, otherwise: Size) -> Size:
     return size if condition else otherwise
 
 
-def _tile(op: str, x: tf.Tensor, counts: list[Size]) -> tf.Tensor:
-    # TensorFlow multiplies sizes by counts without a check for overflow.
-    if None in known(counts) or math.prod(counts) > _COPIES_THAT_CANNOT_OVERFLOW:
-        factors = tf.cast(tf.convert_to_tensor([*sizes_of(x), *counts], tf.int64), tf.float64)
-        fits = tf.reduce_prod(tf.maximum(factors, 1)) <= MOST_ELEMENTS
-        require(op, "the output must be small enough to index", [fits], "", counts)
-    return repeat_whole(x, counts)
+def _tile(op: str, x: tf.Tensor, counts: list[Size], guards: Guards) -> tf.Tensor:
+    with tf.control_dependencies(guards + require_indexable(op, sizes_of(x), counts)):
+        return repeat_whole(x, counts)
