@@ -1,1 +1,44 @@
 """Block-sparse pruning for TensorFlow and Keras 3."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pruner import ops as ops
+    from pruner.checkpoint import prune_checkpoint as prune_checkpoint
+    from pruner.errors import PrunerError as PrunerError
+    from pruner.errors import PruningWarning as PruningWarning
+    from pruner.masks import compute_mask as compute_mask
+    from pruner.model import prune_model as prune_model
+    from pruner.packing.reader import load_packed as load_packed
+    from pruner.packing.reader import unpack as unpack
+    from pruner.packing.writer import pack as pack
+    from pruner.recipe import Recipe as Recipe
+    from pruner.report import Report as Report
+
+# Imported on first use: TensorFlow takes seconds, and recipes and `--help` do not need it.
+_MODULE_OF = {
+    "PrunerError": "errors",
+    "PruningWarning": "errors",
+    "Recipe": "recipe",
+    "Report": "report",
+    "compute_mask": "masks",
+    "load_packed": "packing.reader",
+    "pack": "packing.writer",
+    "prune_checkpoint": "checkpoint",
+    "prune_model": "model",
+    "unpack": "packing.reader",
+}
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("pruner.ops")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'pruner' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"pruner.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "ops"]

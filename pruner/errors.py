@@ -7,3 +7,7 @@ class PrunerError(ValueError):
 
 class PruningWarning(UserWarning):
     """Pruning went ahead, but the result is probably not what was wanted."""
+
+
+class RecipeError(PrunerError):
+    """A valid recipe that does not fit the tensors that it was given."""

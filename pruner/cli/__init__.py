@@ -1,0 +1,47 @@
+"""The `pruner` command. Each subcommand imports TensorFlow only once it needs it."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from pruner.cli import pack, prune
+from pruner.cli.console import complain
+from pruner.errors import PrunerError, PruningWarning
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(prune.prune)
+app.command()(prune.inspect)
+app.command()(pack.pack)
+app.command()(pack.unpack)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(version("tile-pruner"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Block-sparse pruning for TensorFlow and Keras 3."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command, turning its errors and warnings into plain lines on standard error."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", PruningWarning)
+        warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+        try:
+            app(arguments, prog_name="pruner")
+        except PrunerError as error:
+            complain("error", str(error))
+            raise SystemExit(1) from None

@@ -1,0 +1,1 @@
+"""Builds reports, and shows them in a terminal or a page."""

@@ -1,0 +1,71 @@
+"""`pruner prune` and `pruner inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pruner.cli.console import progress_bar, show
+from pruner.errors import PrunerError, RecipeError
+from pruner.recipe import Recipe
+from pruner.report import Report
+from pruner.reporting.terminal import printable, render
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
+
+
+def prune(
+    recipe_file: Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")],
+    source: Annotated[
+        str | None,
+        typer.Option("--input", metavar="PATH", help="A checkpoint, or hf://org/name."),
+    ] = None,
+    output: Annotated[str | None, typer.Option(metavar="PATH", help="Where to write.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the plan; read no weights, write nothing.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a copy of a checkpoint with whole blocks of weights set to zero."""
+    from pruner.checkpoint import prune_checkpoint
+
+    recipe = Recipe.from_yaml(recipe_file)
+    source, output = source or recipe.input, output or recipe.output
+    if source is None:
+        raise PrunerError(f"{recipe_file}: no input; add `input: PATH` or pass --input")
+    if output is None and not dry_run:
+        raise PrunerError(f"{recipe_file}: no output; add `output: PATH` or pass --output")
+    try:
+        with progress_bar("Pruning") as advance:
+            report = prune_checkpoint(
+                source, output or "", recipe, force=force, dry_run=dry_run, progress=advance
+            )
+    except RecipeError as error:
+        raise PrunerError(f"{recipe_file}: {error}") from None
+    _print(report, as_json)
+    if not (as_json or dry_run):
+        show(printable(f"Wrote {output}"))
+
+
+def inspect(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint, or hf://org/name.")],
+    as_json: AsJson = False,
+) -> None:
+    """List a checkpoint's tensors, with the names that rules match and the share of zeros."""
+    from pruner.formats import open_checkpoint
+    from pruner.inspection import inspect_tensors
+
+    rows = []
+    with open_checkpoint(path) as checkpoint, progress_bar("Reading") as advance:
+        for row in inspect_tensors(checkpoint):
+            rows.append(row)
+            advance(len(rows), len(checkpoint.tensors))
+    _print(Report(tensors=tuple(rows)), as_json, every_tensor=True)
+
+
+def _print(report: Report, as_json: bool, every_tensor: bool = False) -> None:
+    if as_json:
+        typer.echo(report.model_dump_json(indent=2, ensure_ascii=True))
+    else:
+        show(render(report, every_tensor))

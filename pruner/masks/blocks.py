@@ -1,0 +1,87 @@
+"""From weights to a score per block, and from kept blocks back to weights."""
+
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from pruner.errors import PrunerError
+from pruner.layout import CANONICAL, Grid, axes_in_order, view_shape
+from pruner.masks.arrays import bits, on_host
+from pruner.ops import expand_tensor
+from pruner.ops._arguments import sizes_of
+from pruner.ops._dispatch import fused
+from pruner.ops.pooling import Pooling, reduce_blocks
+
+
+def score_blocks(weights: tf.Tensor, grid: Grid, pooling: Pooling, name: str) -> tf.Tensor:
+    """Pool magnitudes into scores of `grid.shape`: float64 for float64 weights, else float32."""
+    scores = _score(weights, layout=grid.layout, block=grid.block, pooling=pooling)
+    message = f"{name} holds NaN or infinity, so it cannot be pruned"
+    if not tf.executing_eagerly():
+        return tf.debugging.check_numerics(scores, message)
+    if not math.isfinite(on_host(scores).max()):
+        raise PrunerError(message)
+    return scores
+
+
+def expand_blocks(kept: tf.Tensor, weights: tf.Tensor, grid: Grid) -> tf.Tensor:
+    """Turn a flag per block into a mask in the shape of `weights`."""
+    return _expand(kept, weights, layout=grid.layout, block=grid.block)
+
+
+def zero_blocks(kept: tf.Tensor, weights: tf.Tensor, grid: Grid) -> tf.Tensor:
+    """Return `weights` with +0.0 in each removed block, and the same bits in each kept one."""
+    return _zero(kept, weights, layout=grid.layout, block=grid.block)
+
+
+def to_view(x: tf.Tensor, layout: str, letters: str = CANONICAL) -> tf.Tensor:
+    """Rearrange a weight into three axes: by default `[positions, inputs, outputs]`."""
+    grouped = _transpose(x, axes_in_order(layout, letters))
+    return tf.reshape(grouped, view_shape(sizes_of(x), layout, letters))
+
+
+def from_view(view: tf.Tensor, like: tf.Tensor, layout: str, letters: str = CANONICAL) -> tf.Tensor:
+    """The inverse of `to_view`, giving the shape of `like`."""
+    axes, shape = axes_in_order(layout, letters), sizes_of(like)
+    return _transpose(tf.reshape(view, [shape[axis] for axis in axes]), np.argsort(axes).tolist())
+
+
+@fused
+def _score(
+    weights: tf.Tensor, *, layout: str, block: tuple[int, ...], pooling: Pooling
+) -> tf.Tensor:
+    letters = _storage_order(layout)
+    # Summing in the canonical order of axes gives every layout the same bits.
+    dims = {letters.index(letter): dim for letter, dim in zip(CANONICAL, block, strict=True)}
+    pooled = reduce_blocks(to_view(weights, layout, letters), dims, pooling, magnitudes=True)
+    scores = tf.cast(pooled, tf.float64 if weights.dtype == tf.float64 else tf.float32)
+    return _transpose(scores, list(dims))
+
+
+@fused
+def _expand(
+    kept: tf.Tensor, weights: tf.Tensor, *, layout: str, block: tuple[int, ...]
+) -> tf.Tensor:
+    letters = _storage_order(layout)
+    axes = [CANONICAL.index(letter) for letter in letters]
+    mask = expand_tensor(_transpose(kept, axes), [block[axis] for axis in axes])
+    mask = tf.slice(mask, [0, 0, 0], view_shape(sizes_of(weights), layout, letters))
+    return from_view(mask, weights, layout, letters)
+
+
+@fused
+def _zero(kept: tf.Tensor, weights: tf.Tensor, *, layout: str, block: tuple[int, ...]) -> tf.Tensor:
+    # Selecting floats could pass half precision through float32 and flush denormals.
+    mask = _expand(kept, weights, layout=layout, block=block)
+    raw = bits(weights)
+    return tf.bitcast(tf.where(mask, raw, tf.zeros([], raw.dtype)), weights.dtype)
+
+
+def _storage_order(layout: str) -> str:
+    """The letters in an order that spares the weights a transpose: only blocks need one."""
+    return "".join(sorted(CANONICAL, key=layout.find))
+
+
+def _transpose(x: tf.Tensor, axes: list[int]) -> tf.Tensor:
+    return x if axes == sorted(axes) else tf.transpose(x, axes)

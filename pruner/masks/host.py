@@ -1,0 +1,78 @@
+"""Selection among block scores in NumPy, for eager calls: two passes, and no compilation."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_CHUNK = 1 << 17  # scores that fit the cache
+_SAMPLE = 1 << 15
+_MARGIN = 3 * math.isqrt(_SAMPLE)  # at least six standard deviations of a rank in the sample
+
+Keys = NDArray[np.unsignedinteger[Any]]
+Cut = tuple[Any, int]
+"""The highest key that goes, and how many blocks with that key go."""
+
+
+def remove_lowest(scores: NDArray[Any], sparsity: float) -> NDArray[np.bool_]:
+    keys, count = _keys(scores), round(sparsity * scores.size)
+    if count == 0:
+        return np.ones(scores.shape, np.bool_)
+    cut, ties_to_remove = _sampled_cut(keys, count) or _cut(keys, count)
+    kept = np.empty(keys.size, np.bool_)
+    for part in _chunks(keys):
+        np.greater_equal(keys[part], cut, out=kept[part])
+        if ties_to_remove:
+            ties = np.flatnonzero(keys[part] == cut)[:ties_to_remove]
+            kept[part][ties] = False
+            ties_to_remove -= len(ties)
+    return kept.reshape(scores.shape)
+
+
+def lowest_kept(scores: NDArray[Any], kept: NDArray[np.bool_]) -> float:
+    keys, flags = _keys(scores), kept.ravel()
+    # False minus 1 has every bit set, which hides a key several times faster than `np.where`.
+    lowest = min((keys[part] | flags[part].astype(keys.dtype) - 1).min() for part in _chunks(keys))
+    return float(np.fmin(lowest.view(scores.dtype), math.inf))
+
+
+def _cut(keys: Keys, count: int) -> Cut:
+    key = np.partition(keys, count - 1)[count - 1]
+    return key, count - int(np.count_nonzero(keys < key))
+
+
+def _sampled_cut(keys: Keys, count: int) -> Cut | None:
+    """Bracket the cut with a sample (Floyd and Rivest), so that few keys need copying."""
+    if keys.size <= _CHUNK:
+        return None
+    sample = np.sort(keys[np.random.default_rng(0).integers(keys.size, size=_SAMPLE)])
+    middle = count * _SAMPLE // keys.size
+    low = sample[middle - _MARGIN] if middle >= _MARGIN else 0
+    high = sample[middle + _MARGIN] if middle + _MARGIN < _SAMPLE else keys.max()
+
+    # Ties at either end are only counted: an already pruned weight is mostly ties.
+    at_low = at_high = 0
+    between = []
+    for part in _chunks(keys):
+        chunk = keys[part]
+        count -= int(np.count_nonzero(chunk < low))
+        near = chunk.compress((chunk >= low) & (chunk <= high))
+        between.append(near[(near > low) & (near < high)])
+        at_low += int(np.count_nonzero(near == low))
+        at_high += int(np.count_nonzero(near == high)) if high > low else 0
+    inner = np.concatenate(between)
+    below_high = at_low + len(inner)
+    if not 0 < count <= below_high + at_high:
+        return None
+    if count <= at_low:
+        return low, count
+    return _cut(inner, count - at_low) if count <= below_high else (high, count - below_high)
+
+
+def _keys(scores: NDArray[Any]) -> Keys:
+    return scores.ravel().view(f"u{scores.itemsize}")
+
+
+def _chunks(keys: Keys) -> list[slice]:
+    return [slice(start, start + _CHUNK) for start in range(0, keys.size, _CHUNK)]

@@ -1,0 +1,166 @@
+"""Turns a recipe and tensor names, shapes and roles into a plan, reading no weights."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pruner.erk import erk_sparsities
+from pruner.errors import PrunerError, RecipeError
+from pruner.layout import Grid
+from pruner.options import MaskOptions
+from pruner.recipe import Recipe, Rule
+from pruner.tensors import FLOAT_TYPES, TensorInfo
+from pruner.validation import shorten
+
+_NO_RULE = Rule(match=("*",))
+
+
+@dataclass(frozen=True)
+class Target:
+    """A tensor to prune, with its options resolved."""
+
+    info: TensorInfo
+    options: MaskOptions
+    grid: Grid
+    in_budget: bool
+    """It shares the recipe's sparsity with other tensors, under `global` or `erk`."""
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    tensors: tuple[TensorInfo, ...]
+    targets: dict[str, Target]
+    skipped: dict[str, str]
+    """The reason for each tensor that is left alone."""
+    followers: dict[str, str]
+    """Stored averages and copies, each with the target whose mask it takes."""
+    warnings: tuple[str, ...]
+
+    @property
+    def budget(self) -> list[Target]:
+        """The targets that share the recipe's sparsity, in the order that breaks ties."""
+        return [target for _, target in sorted(self.targets.items()) if target.in_budget]
+
+    def expected_sparsity(self, target: Target) -> float | None:
+        """The share of blocks that will go, where that does not depend on the weights."""
+        options, (positions, inputs, outputs) = target.options, target.grid.shape
+        if options.pattern:
+            kept, group = options.kept_and_group
+            return 1 - (inputs // group * kept + min(kept, inputs % group)) / inputs
+        if options.sparsity is None or (target.in_budget and self.recipe.allocation == "global"):
+            return None
+        competing = positions * inputs * (1 if options.balanced else outputs)
+        return round(options.sparsity * competing) / competing
+
+
+def make_plan(recipe: Recipe, tensors: Sequence[TensorInfo]) -> Plan:
+    """Decide what happens to each tensor, or raise a `RecipeError` if the recipe does not fit."""
+    targets, skipped, warnings = {}, {}, []
+    rule_of = {}
+    for info in (info for info in tensors if info.follows is None):
+        rule = rule_of[info.name] = next(
+            (r for r in recipe.rules if r.matches(info.name)), _NO_RULE
+        )
+        if reason := _reason_to_skip(info, rule, recipe):
+            skipped[info.name] = reason
+        else:
+            targets[info.name] = _target(info, rule, recipe)
+        if info.role == "kernel" and info.dtype not in FLOAT_TYPES and not rule.skip:
+            warnings.append(f"{info.name} is {info.dtype} and stays dense; prune before quantising")
+    for index in range(len(recipe.rules)):
+        _check_rule_applies(index, recipe, rule_of, skipped)
+
+    followers = {t.name: t.follows for t in tensors if t.follows and t.follows in targets}
+    for info in tensors:
+        if info.follows and info.name not in followers:
+            skipped[info.name] = f"follows {info.follows}"
+    plan = Plan(recipe, tuple(tensors), targets, skipped, followers, tuple(warnings))
+    if recipe.allocation == "erk":
+        plan = _with_erk_sparsities(plan)
+    _check_prunes_something(plan)
+    return plan
+
+
+def _reason_to_skip(info: TensorInfo, rule: Rule, recipe: Recipe) -> str | None:
+    if rule.skip:
+        return "skipped by a rule"
+    if (rule.role or info.role) != "kernel":
+        return "not a kernel"
+    if info.dtype not in FLOAT_TYPES:
+        return f"stored as {info.dtype}"
+    if len(info.shape) < 2:
+        return "fewer than two axes"
+    if info.size == 0:
+        return "empty"
+    if not (rule.amount or recipe.amount):
+        return "no sparsity, threshold or pattern"
+    return None
+
+
+def _target(info: TensorInfo, rule: Rule, recipe: Recipe) -> Target:
+    amount = rule.amount or recipe.amount
+    # One top-level layout cannot fit both dense and convolution kernels.
+    layout = rule.layout or (recipe.layout if len(recipe.layout or "") == len(info.shape) else None)
+    balanced = recipe.balanced if rule.balanced is None else rule.balanced
+    options = MaskOptions(
+        **amount,
+        block=rule.block or recipe.block,
+        pooling=rule.pooling or recipe.pooling,
+        balanced=balanced and "sparsity" in amount,
+        layout=layout or info.layout,
+    )
+    try:
+        grid = Grid.over(info.shape, options.layout, options.block)
+    except PrunerError as error:
+        raise RecipeError(f"{info.name}: {error}") from None
+    assumed = options.layout is None or (info.assumed and not (layout and rule.role))
+    info = replace(info, role="kernel", layout=grid.layout, assumed=assumed)
+    return Target(info, options, grid, in_budget=recipe.allocation != "uniform" and not rule.amount)
+
+
+def _check_rule_applies(
+    index: int, recipe: Recipe, rule_of: dict[str, Rule], skipped: dict[str, str]
+) -> None:
+    rule, key = recipe.rules[index], f"rules[{index}].match"
+    for glob in rule.match:
+        if not any(map(Rule(match=(glob,)).matches, rule_of)):
+            nearest = difflib.get_close_matches(glob[:200], rule_of, n=1, cutoff=0)
+            hint = f"; the nearest name is {nearest[0]!r}" if nearest else ""
+            raise RecipeError(f"{key}: {shorten(glob)} matches no tensor{hint}")
+    won = [name for name, winner in rule_of.items() if winner is rule]
+    if not won:
+        raise RecipeError(f"{key}: earlier rules take every tensor that it matches; move it up")
+    if not rule.skip and all(name in skipped for name in won):
+        reason = skipped[won[0]]
+        hint = "; add `role: kernel` to prune it anyway" if reason == "not a kernel" else ""
+        raise RecipeError(f"{key}: matches nothing that can be pruned ({won[0]}: {reason}){hint}")
+
+
+def _with_erk_sparsities(plan: Plan) -> Plan:
+    budget, targets = plan.budget, dict(plan.targets)
+    shares = erk_sparsities([(t.info.shape, t.grid) for t in budget], plan.recipe.sparsity or 0)
+    for target, share in zip(budget, shares, strict=True):
+        options = target.options.model_copy(update={"sparsity": share})
+        targets[target.name] = replace(target, options=options)
+    return replace(plan, targets=targets)
+
+
+def _check_prunes_something(plan: Plan) -> None:
+    if not plan.targets:
+        if not any(info.role == "kernel" for info in plan.tensors):
+            cause = "no tensor is known to be a kernel; name some in a rule with `role: kernel`"
+        elif not plan.recipe.amount:
+            cause = "give a sparsity, a threshold or a pattern"
+        else:
+            cause = "every kernel is skipped"
+        raise RecipeError(f"the recipe would prune nothing: {cause}")
+    if not plan.recipe.keep_zeros and all(
+        0 in (plan.expected_sparsity(target), *target.options.amount.values())
+        for target in plan.targets.values()
+    ):
+        raise RecipeError("the recipe would prune nothing: no tensor loses a whole block")

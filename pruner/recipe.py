@@ -1,0 +1,122 @@
+"""Recipes: what to prune, and by how much."""
+
+import os
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from pruner.options import Amount, Block, Layout, MaskDefaults, Pooling
+from pruner.schedule import Schedule
+from pruner.validation import StrictModel, one_of
+from pruner.yaml_file import read_yaml
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_globs(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Globs = Annotated[
+    tuple[str, ...], BeforeValidator(_as_globs, json_schema_input_type=str | list[str])
+]
+Allocation = Annotated[Literal["uniform", "global", "erk"], one_of("uniform", "global", "erk")]
+Method = Annotated[
+    Literal["magnitude", "wanda", "reconstruct"], one_of("magnitude", "wanda", "reconstruct")
+]
+
+
+class Rule(Amount):
+    """Settings for some tensors. What it leaves out comes from the recipe."""
+
+    match: Globs
+    """A glob, or a list of them, over the names that `pruner inspect` prints."""
+    skip: bool = False
+    """Leave these tensors alone."""
+    role: Annotated[Literal["kernel"], one_of("kernel")] | None = None
+    """Prune these tensors even if they are not kernels: embeddings, for example."""
+    block: Block | None = None
+    pooling: Pooling | None = None
+    balanced: bool | None = None
+    layout: Layout | None = None
+
+    def matches(self, name: str) -> bool:
+        return any(name == glob or fnmatchcase(name, glob) for glob in self.match)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        settings = self.model_dump(exclude={"match", "skip"}, exclude_none=True)
+        if self.skip and settings:
+            raise ValueError(f"a rule that skips cannot also set {', '.join(settings)}")
+        if self.balanced and self.threshold is not None:
+            raise ValueError("a threshold cannot be balanced; give a sparsity instead")
+        if not self.match:
+            raise ValueError("match needs at least one glob")
+        return self
+
+
+class Calibration(StrictModel):
+    """Unlabelled sample input, with which pruning keeps each layer's output close."""
+
+    data: Location
+    """An .npz file, relative to the recipe."""
+
+
+class Recipe(MaskDefaults):
+    """One description of pruning, for a checkpoint, a live model or a training run.
+
+    >>> Recipe(sparsity=0.8, block=(4, 4), rules=[{"match": "head/*", "skip": True}]).block
+    (4, 4)
+    """
+
+    input: Location | None = None
+    """The checkpoint to prune: a path relative to the recipe, or hf://org/name."""
+    output: Location | None = None
+    """Where to write, relative to the working directory."""
+    allocation: Allocation = "uniform"
+    """How the sparsity is shared: equally, by score across tensors, or by shape (ERK)."""
+    rules: tuple[Rule, ...] = ()
+    """Exceptions for some tensors. The first match wins."""
+    schedule: Schedule | None = None
+    """The ramp to the sparsity. Only training uses it."""
+    keep_zeros: bool = False
+    """In training, hold the zeros that the model already has."""
+    method: Method | None = None
+    """The default is reconstruct with calibration data, and magnitude without."""
+    calibration: Calibration | None = None
+
+    @model_validator(mode="after")
+    def _budget_given(self) -> Self:
+        if self.allocation != "uniform" and self.sparsity is None:
+            raise ValueError(f"allocation: {self.allocation} needs a top-level sparsity to share")
+        return self
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a recipe, resolving its `input` and calibration data against its folder."""
+        file = Path(path)
+        recipe = cls.checked(read_yaml(file), context=str(file))
+
+        def beside_file(location: str) -> str:
+            return location if "://" in location else str(file.parent / Path(location).expanduser())
+
+        resolved: dict[str, Any] = {}
+        if recipe.input:
+            resolved["input"] = beside_file(recipe.input)
+        if recipe.calibration:
+            data = beside_file(recipe.calibration.data)
+            resolved["calibration"] = recipe.calibration.model_copy(update={"data": data})
+        return recipe.model_copy(update=resolved)
+
+
+def check_is_recipe(recipe: object) -> None:
+    if not isinstance(recipe, Recipe):
+        raise TypeError(
+            f"expected a Recipe, got {type(recipe).__name__}; "
+            "use Recipe(sparsity=0.8) or Recipe.from_yaml(path)"
+        )

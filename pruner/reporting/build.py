@@ -1,0 +1,67 @@
+"""Makes a `Report` from a plan and what came of it."""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pruner.errors import PruningWarning, RecipeError
+from pruner.plan import Plan, Target
+from pruner.report import Report, TensorReport
+from pruner.reporting.picture import mask_picture
+
+
+def describe(target: Target, kept: NDArray[np.bool_], **details: object) -> TensorReport:
+    """The row of a tensor whose `kept` blocks are known. `details` are further fields."""
+    return TensorReport.of(
+        target.info,
+        block=target.options.block,
+        removed=target.grid.weights - target.grid.weights_in(kept),
+        picture=mask_picture(kept),
+        **details,
+    )
+
+
+def dry_run_report(plan: Plan) -> Report:
+    rows = {}
+    for name, target in plan.targets.items():
+        share = plan.expected_sparsity(target)
+        removed = None if share is None else round(share * target.info.size)
+        rows[name] = TensorReport.of(target.info, block=target.options.block, removed=removed)
+    return build_report(plan, rows, dry_run=True)
+
+
+def final_report(plan: Plan, rows: Mapping[str, TensorReport]) -> Report:
+    """The report of a one-shot run, which must have removed something."""
+    report = build_report(plan, rows)
+    if not report.removed:
+        lowest = min(row.threshold or 0 for row in rows.values())
+        raise RecipeError(f"the recipe would prune nothing: the lowest block score is {lowest:.3g}")
+    return report
+
+
+def build_report(plan: Plan, rows: Mapping[str, TensorReport], dry_run: bool = False) -> Report:
+    """Complete the targets' `rows` with those of the other tensors."""
+    tensors = []
+    for info in plan.tensors:
+        if info.name in plan.followers:
+            leader = rows[plan.followers[info.name]]
+            tensors.append(TensorReport.of(info, block=leader.block, removed=leader.removed))
+        elif info.name in plan.skipped:
+            tensors.append(TensorReport.of(info, skipped=plan.skipped[info.name]))
+        else:
+            tensors.append(rows[info.name])
+    emptied = [
+        f"{name} loses all its weights; skip it in a rule, or give it a smaller block or amount"
+        for name, row in rows.items()
+        if row.removed == row.weights
+    ]
+    return Report(tensors=tuple(tensors), warnings=(*plan.warnings, *emptied), dry_run=dry_run)
+
+
+def warn_of(report: Report) -> Report:
+    """Raise the report's warnings at the line that called the entry point."""
+    for message in report.warnings:
+        warnings.warn(message, PruningWarning, stacklevel=3)
+    return report

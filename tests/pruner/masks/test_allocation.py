@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pruner import Recipe
+from pruner.engine import MagnitudePruning
+from pruner.masks import allocate, allocation, score_blocks
+from pruner.plan import make_plan
+from pruner.tensors import TensorInfo
+from tests.mask_oracle import blocks_of
+
+
+def plan_for(arrays, **recipe):
+    infos = [TensorInfo(name, a.shape, a.dtype.name, "kernel") for name, a in arrays.items()]
+    return make_plan(Recipe(**recipe), infos)
+
+
+def masks_for(arrays, **recipe):
+    run = MagnitudePruning(plan_for(arrays, **recipe), arrays.__getitem__)
+    return {name: run.pruned(name) != 0 for name in arrays}
+
+
+def nonzero_arrays(shapes, seed=0, levels=1000, dtype=np.float32):
+    rng = np.random.default_rng(seed)
+    return {name: rng.integers(1, levels, shape).astype(dtype) for name, shape in shapes.items()}
+
+
+@settings(max_examples=25)
+@given(
+    seed=st.integers(0, 999),
+    levels=st.sampled_from([2, 3, 1000]),
+    sparsity=st.sampled_from([0.1, 0.5, 0.77, 1]),
+    block=st.sampled_from([(1, 1), (2, 2), (4, 3)]),
+    dtype=st.sampled_from([np.float32, np.float64]),
+)
+def test_global_removes_the_nearest_prefix_of_one_sorted_list(seed, levels, sparsity, block, dtype):
+    arrays = nonzero_arrays({"b": (9, 7), "a": (2, 5, 6)}, seed, levels)
+    arrays |= nonzero_arrays({"c": (8, 8)}, seed + 1, levels, dtype)
+    ranked = sorted(
+        (float(score), name, at, members)
+        for name, array in arrays.items()
+        for at, (score, members) in blocks_of(array, block, "max").items()
+    )
+    totals = np.cumsum([0] + [len(members) for *_, members in ranked])
+    expected = {name: np.ones(array.size, bool) for name, array in arrays.items()}
+    for _, name, _, members in ranked[: np.abs(totals - sparsity * totals[-1]).argmin()]:
+        expected[name][members] = False
+
+    masks = masks_for(arrays, sparsity=sparsity, block=block, pooling="max", allocation="global")
+    for name, mask in masks.items():
+        np.testing.assert_array_equal(mask.ravel(), expected[name])
+
+
+def test_global_is_the_same_in_pieces(monkeypatch):
+    arrays = nonzero_arrays({"a": (21, 6), "b": (10, 6)}, levels=3)
+    recipe = {"sparsity": 0.3, "block": (2, 1), "allocation": "global"}
+    whole = masks_for(arrays, **recipe)
+    monkeypatch.setattr(allocation, "_PIECE", 20)
+    np.testing.assert_equal(masks_for(arrays, **recipe), whole)
+
+
+@pytest.mark.parametrize("kind", ["global", "erk"])
+def test_a_rule_with_its_own_amount_is_outside_the_budget(kind):
+    arrays = nonzero_arrays({"a": (20, 10), "b": (10, 10), "own": (10, 10)})
+    rules = [{"match": "own", "sparsity": 0.1}]
+    masks = masks_for(arrays, sparsity=0.8, allocation=kind, rules=rules)
+    assert (~masks["own"]).sum() == 10
+    assert (~masks["a"]).sum() + (~masks["b"]).sum() == 240
+
+
+def test_erk_keeps_weights_in_proportion_to_the_sum_of_sizes():
+    arrays = nonzero_arrays({"conv": (3, 3, 14, 20), "dense": (100, 60), "head": (4, 2)})
+    masks = masks_for(arrays, sparsity=1 - 1008 / 8528, allocation="erk")
+    # The head's share is more than it has; 1000 are left for the sums 40 and 160.
+    assert [masks[name].sum() for name in ("conv", "dense", "head")] == [200, 800, 8]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_erk_meets_the_budget_to_half_a_block(seed):
+    arrays = nonzero_arrays({"a": (64, 64), "b": (33, 50), "c": (30, 10), "d": (18, 22)}, seed)
+    masks = masks_for(arrays, sparsity=0.83, block=(4, 4), allocation="erk")
+    wanted = 0.83 * sum(array.size for array in arrays.values())
+    assert abs(sum((~mask).sum() for mask in masks.values()) - wanted) <= 8
+
+
+@pytest.mark.parametrize("kind", ["global", "erk"])
+def test_a_compiled_ramp_allocates_as_an_eager_one(kind):
+    arrays = nonzero_arrays({"a": (16, 12), "b": (9, 7)}, levels=4)
+    plan = plan_for(arrays, sparsity=0.8, block=(2, 2), allocation=kind)
+
+    def shares(tensors, progress):
+        def scores_of(target):
+            return score_blocks(tensors[target.name], target.grid, "mean", target.name)
+
+        return allocate(plan, scores_of, lambda final: final * progress)
+
+    tensors = {name: tf.constant(array) for name, array in arrays.items()}
+    compiled = tf.function(shares, jit_compile=True, autograph=False)
+    for progress in tf.constant([0, 0.4, 1], tf.float64):
+        eager = {name: float(share) for name, share in shares(tensors, progress).items()}
+        assert compiled(tensors, progress) == pytest.approx(eager)
