@@ -99,5 +99,5 @@ def test_a_compiled_ramp_allocates_as_an_eager_one(kind):
     tensors = {name: tf.constant(array) for name, array in arrays.items()}
     compiled = tf.function(shares, jit_compile=True, autograph=False)
     for progress in tf.constant([0, 0.4, 1], tf.float64):
-        eager = {name: float(share) for name, share in shares(tensors, progress).items()}
-        assert compiled(tensors, progress) == pytest.approx(eager)
+        eager, traced = shares(tensors, progress), compiled(tensors, progress)
+        np.testing.assert_allclose([traced["a"], traced["b"]], [eager["a"], eager["b"]])
