@@ -1,6 +1,6 @@
 """Time and memory of pruning a safetensors file, beside copying it and a torch.ao script.
 
-    python -m benchmarks.checkpoint [--gigabytes 0.5 5] [--rounds 3] [--torch] [FILE ...]
+    python -m benchmarks.checkpoint [MODEL ...] [--gigabytes 0.5 5] [--rounds 3] [--torch]
 
 Each run has a process of its own. Its clock starts after the imports, and stops once the output
 is on the disk. The input is in the page cache for all alike. Memory is read from Linux's /proc.
@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import print_table, seconds
+from pruner.formats import locate, open_checkpoint
 from pruner.formats.safetensors_header import read_header, write_header
 
 SIDE = 4096
@@ -47,8 +48,6 @@ def torch_job() -> Job:
     import torch
     from safetensors.torch import load_file, save_file
     from torch.ao.pruning import WeightNormSparsifier
-
-    from pruner.formats import open_checkpoint
 
     def prune(source: Path, output: Path) -> None:
         with open_checkpoint(source) as checkpoint:
@@ -96,6 +95,7 @@ def write_sample(path: Path, gigabytes: float) -> Path:
 
 
 def compare(source: Path, output: Path, contenders: dict[str, Callable[[], Job]], rounds: int):
+    shutil.copyfile(source, os.devnull)  # Fills the page cache.
     samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, start_up in contenders.items():
@@ -126,8 +126,8 @@ def compare(source: Path, output: Path, contenders: dict[str, Callable[[], Job]]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("files", nargs="*", type=Path, help="real safetensors files")
-    parser.add_argument("--gigabytes", nargs="*", type=float, default=[0.5, 5])
+    parser.add_argument("models", nargs="*", help="safetensors files, or hf://org/name")
+    parser.add_argument("--gigabytes", nargs="*", type=float, default=[], help="random files")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--torch", action="store_true", help="also run the torch.ao script")
     arguments = parser.parse_args()
@@ -139,15 +139,14 @@ def main() -> None:
     if arguments.torch:
         contenders["torch.ao"] = torch_job
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        run = partial(compare, contenders=contenders, rounds=arguments.rounds)
-        for source in arguments.files:
-            run(source, folder / "output.safetensors")
+        sample, output = Path(name, "random.safetensors"), Path(name, "output.safetensors")
+        run = partial(compare, output=output, contenders=contenders, rounds=arguments.rounds)
+        for model in arguments.models:
+            source = locate(model)
+            print(model)
+            run(source / "model.safetensors" if source.is_dir() else source)
         for gigabytes in arguments.gigabytes:
-            run(
-                write_sample(folder / "random.safetensors", gigabytes),
-                folder / "output.safetensors",
-            )
+            run(write_sample(sample, gigabytes))
 
 
 if __name__ == "__main__":

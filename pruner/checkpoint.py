@@ -1,6 +1,7 @@
 """Prunes a checkpoint into a new one of the same format, one tensor at a time."""
 
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def prune_checkpoint(
         recipe: What to prune. Its own `input` and `output` are not used here.
         force: Replace an existing output.
         dry_run: Only report the plan, reading no weights and writing nothing.
-        progress: Called with the number of weights done so far and their total.
+        progress: Called, from any thread, with the number of weights done and their total.
     """
     source = locate(input)
     with open_checkpoint(source) as checkpoint:
@@ -62,14 +63,16 @@ def _write_pruned(checkpoint: Checkpoint, path: Path, plan: Plan, progress: Prog
     changed = plan.targets.keys() | plan.followers.keys()
     sizes = {info.name: info.size for info in plan.tensors if info.name in changed}
     done, total = 0, sum(sizes.values())
+    counting = threading.Lock()
     progress(done, total)
     pruning = MagnitudePruning(plan, checkpoint.read)
 
     def replace(name: str) -> NDArray[Any]:
         nonlocal done
         values = pruning.pruned(name)
-        done += sizes[name]
-        progress(done, total)
+        with counting:
+            done += sizes[name]
+            progress(done, total)
         return values
 
     checkpoint.write_copy(path, changed, replace)

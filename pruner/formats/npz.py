@@ -97,11 +97,12 @@ class NpzFile:
 
     @contextmanager
     def _reading(self, *also: type[Exception]) -> Iterator[None]:
+        signs_of_damage = (BadZipFile, EOFError, zlib.error, NotImplementedError, *also)
         try:
             yield
         except PrunerError:
             raise
-        except (BadZipFile, EOFError, zlib.error, NotImplementedError, *also) as error:
+        except signs_of_damage as error:
             raise PrunerError(f"{self.path} is truncated, damaged or not .npz: {error}") from error
 
 

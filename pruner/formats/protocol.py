@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pruner.tensors import TensorInfo
 
 Replace = Callable[[str], NDArray[Any]]
-"""Gives a tensor's new values, in its own shape and type."""
+"""Gives a tensor's new values, in its own shape and type. Threads may call it at once."""
 
 
 class Checkpoint(Protocol):
@@ -27,7 +27,7 @@ class Checkpoint(Protocol):
         """Return one tensor's values, keeping no reference to them."""
 
     def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
-        """Write a copy in which each of `names` holds `replace(name)`, one tensor at a time.
+        """Write a copy in which each of `names` holds `replace(name)`, in bounded memory.
 
         `destination` has the output's final name and lies in an empty staging folder. A format
         of several files writes the others beside it; the caller then publishes them all.

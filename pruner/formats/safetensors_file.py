@@ -1,7 +1,7 @@
 """One safetensors file, which may be a shard."""
 
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
 from pruner.formats.name_roles import guess_tensors
+from pruner.formats.overlap import flushing, run_overlapped
 from pruner.formats.protocol import Replace
 from pruner.formats.safetensors_header import read_header
-from pruner.formats.stored_array import read_bytes, read_chunks
+from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
 from pruner.tensors import TensorInfo
 
 PACKED_VERSION_KEY = "pruner.packed"
@@ -38,14 +39,32 @@ class SafetensorsFile:
             return array.decode(read_bytes(stream, array.nbytes))
 
     def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
-        with self.path.open("rb") as source, destination.open("wb") as copy:
-            copy.writelines(read_chunks(source, self.header.size))
-            for name, array in self.header.arrays.items():
-                if name in names:
-                    copy.write(array.encode(replace(name)))
-                else:
-                    source.seek(array.offset)
-                    copy.writelines(read_chunks(source, array.nbytes))
+        """Calls `replace` from several threads, for tensors that together fit the largest."""
+
+        def keep(offset: int, count: int) -> None:
+            with self.path.open("rb") as source:
+                source.seek(offset)
+                _write_at(destination, offset, read_chunks(source, count))
+
+        def change(array: StoredArray) -> None:
+            _write_at(destination, array.offset, [array.encode(replace(array.name))])
+
+        arrays = self.header.arrays.values()
+        jobs = (
+            (array.nbytes, partial(change, array))
+            if array.name in names
+            else (0, partial(keep, array.offset, array.nbytes))
+            for array in arrays
+        )
+        with flushing(destination):
+            keep(0, self.header.size)
+            run_overlapped(jobs, budget=max((array.nbytes for array in arrays), default=0))
 
     def close(self) -> None:
         pass
+
+
+def _write_at(path: Path, offset: int, chunks: Iterable[NDArray[Any]]) -> None:
+    with path.open("r+b") as stream:
+        stream.seek(offset)
+        stream.writelines(chunk.data for chunk in chunks)

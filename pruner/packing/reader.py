@@ -89,7 +89,7 @@ class _PackedFile:
         with self._reading(), self.path.open("rb") as stream:
             stream.seek(head_start)
             for array, data in self._pieces(stream, member):
-                crc32 = zlib.crc32(data, crc32)
+                crc32 = zlib.crc32(data.data, crc32)
                 yield array, data
             if crc32 != member.crc32:
                 raise ValueError(f"{member.path!r} fails its checksum")
@@ -101,9 +101,9 @@ class _PackedFile:
         head = read_bytes(stream, member.head)
         yield None, head
         if member.kind == "npy":
-            arrays = [parse_npy_header(io.BytesIO(head), member.path)]
+            arrays = [parse_npy_header(io.BytesIO(head.data), member.path)]
         else:
-            arrays = list(parse_header(io.BytesIO(head)).arrays.values())
+            arrays = list(parse_header(io.BytesIO(head.data)).arrays.values())
         for array in arrays:
             yield array, self._restore(stream, array, member)
 

@@ -79,10 +79,10 @@ def _survey(source: SourceMember) -> _Survey:
     tilings, kept, crc32 = {}, {}, 0
     with source.open() as stream:
         for chunk in read_chunks(stream, source.head):
-            crc32 = zlib.crc32(chunk, crc32)
+            crc32 = zlib.crc32(chunk.data, crc32)
         for array in source.arrays:
             data = read_bytes(stream, array.nbytes)
-            crc32 = zlib.crc32(data, crc32)
+            crc32 = zlib.crc32(data.data, crc32)
             if found := _tiling_that_pays(data, array):
                 tiling, kept[array.name] = found
                 tilings[array.name] = tiling.view, tiling.block
@@ -123,18 +123,18 @@ def _write(path: Path, manifest: Manifest, surveys: list[_Survey]) -> None:
             with survey.source.open() as stream:
                 for key, data in _pieces(stream, survey):
                     packed.seek(offsets[key])
-                    offsets[key] += packed.write(data)
+                    offsets[key] += packed.write(data.data)
 
 
 def _pieces(stream: IO[bytes], survey: _Survey) -> Iterator[tuple[str, NDArray[np.uint8]]]:
     """The second reading: bytes to append to the packed file's tensors."""
     member, crc32 = survey.member, 0
     for chunk in read_chunks(stream, member.head):
-        crc32 = zlib.crc32(chunk, crc32)
+        crc32 = zlib.crc32(chunk.data, crc32)
         yield HEADS, chunk
     for array in survey.source.arrays:
         data = read_bytes(stream, array.nbytes)
-        crc32 = zlib.crc32(data, crc32)
+        crc32 = zlib.crc32(data.data, crc32)
         if array.name in member.tilings:
             values, index = split(_words(data, array), Tiling(*member.tilings[array.name]))
             data = values.view(np.uint8)
