@@ -1,0 +1,115 @@
+"""Puts the server together, and runs it."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+
+import tensorflow as tf
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Gauge,
+    ProcessCollector,
+    generate_latest,
+)
+from starlette.requests import ClientDisconnect
+
+from pruner.api import openapi
+from pruner.api.middleware import HEALTH_PATH, Admit, LimitTransfers, Measure, RequireToken
+from pruner.api.operations import OPERATIONS
+from pruner.api.prune_route import PruneRoute
+from pruner.api.replies import refusal
+from pruner.api.settings import Settings, TooLargeError
+from pruner.api.tensor_route import TensorRoute
+from pruner.errors import PrunerError, PruningWarning
+from pruner.ops._dispatch import compilations
+
+
+def create_app(settings: Settings) -> FastAPI:
+    app = FastAPI(
+        title="pruner",
+        summary="Block-sparse masks, volume patches and checkpoint pruning.",
+        version=version("tile-pruner"),
+        redoc_url=None,
+        exception_handlers={
+            TooLargeError: _too_large,
+            PrunerError: _unusable,
+            ClientDisconnect: _gone,
+            MemoryError: _out_of_memory,
+            tf.errors.ResourceExhaustedError: _out_of_memory,
+        },
+    )
+    registry = CollectorRegistry()
+    _add_computing_routes(app, settings)
+    _add_monitoring_routes(app, registry)
+    document = app.openapi()
+
+    # A request meets the last of these first.
+    app.add_middleware(LimitTransfers, settings.transfer_timeout)
+    app.add_middleware(Admit, settings.max_requests, registry)
+    if settings.api_token:
+        app.add_middleware(RequireToken, settings.api_token.get_secret_value())
+        openapi.declare_token(document)
+    app.add_middleware(Measure, registry, set(document["paths"]))
+    return app
+
+
+def run(app: FastAPI, settings: Settings) -> None:
+    """Serve until SIGTERM or SIGINT, and then until the requests in progress are answered."""
+    compilations.limit = settings.max_compilations
+    warnings.simplefilter("ignore", PruningWarning)  # They are the client's, and in its report.
+    tf.zeros(1)  # Finds the devices now, so that a server that listens is ready.
+    uvicorn.Server(uvicorn_config(app, settings)).run()
+
+
+def uvicorn_config(app: FastAPI, settings: Settings) -> uvicorn.Config:
+    # Without lifespan events and WebSockets, the middleware sees nothing but HTTP.
+    return uvicorn.Config(
+        app, settings.host, settings.port, access_log=settings.access_log, lifespan="off", ws="none"
+    )
+
+
+def _add_computing_routes(app: FastAPI, settings: Settings) -> None:
+    pool = ThreadPoolExecutor(settings.workers, thread_name_prefix="compute")
+    for operation in OPERATIONS:
+        route = TensorRoute(operation, settings, pool)
+        app.post(f"/v1{operation.path}", **openapi.describe_tensor_route(route))(route.answer)
+    app.post("/v1/prune", **openapi.describe_prune_route())(PruneRoute(settings, pool).answer)
+
+
+def _add_monitoring_routes(app: FastAPI, registry: CollectorRegistry) -> None:
+    ProcessCollector(registry=registry)
+    programs = Gauge("pruner_xla_compilations", "XLA programs held.", registry=registry)
+    programs.set_function(lambda: len(compilations))
+
+    @app.get(HEALTH_PATH, operation_id="health", summary="Answer 200 once ready, even when busy.")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get(
+        "/metrics",
+        operation_id="metrics",
+        summary="Report metrics for Prometheus.",
+        response_class=PlainTextResponse,
+    )
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _too_large(_: Request, error: Exception) -> Response:
+    return refusal(413, str(error))
+
+
+async def _unusable(_: Request, error: Exception) -> Response:
+    return refusal(422, str(error))
+
+
+async def _gone(*_: object) -> Response:
+    return refusal(499, "the client left before its body ended")  # Only the metrics see this.
+
+
+async def _out_of_memory(*_: object) -> Response:
+    return refusal(503, "the server is out of memory; try again", {"Retry-After": "1"})

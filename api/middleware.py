@@ -1,0 +1,122 @@
+"""What every request passes before its route, and before its body is read."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Collection
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pruner.api.replies import refusal
+
+HEALTH_PATH = "/healthz"
+
+_SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
+
+
+class Measure:
+    """Counts and times requests. Unknown paths share a label, so clients cannot add series."""
+
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry, paths: Collection[str]) -> None:
+        self.app = app
+        self.paths = paths
+        self.requests = Counter(
+            "pruner_requests", "Requests answered.", ["route", "status"], registry=registry
+        )
+        self.seconds = Histogram(
+            "pruner_request_seconds",
+            "Time from a request's headers to the end of its reply.",
+            ["route"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = scope["path"] if scope["path"] in self.paths else "other"
+        start, status = time.perf_counter(), 500
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self.app(scope, receive, send_and_note)
+        finally:
+            self.requests.labels(route, status).inc()
+            self.seconds.labels(route).observe(time.perf_counter() - start)
+
+
+class RequireToken:
+    def __init__(self, app: ASGIApp, token: str) -> None:
+        self.app = app
+        self.token = token.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        known = scheme.lower() == "bearer" and hmac.compare_digest(
+            given.strip().encode(), self.token
+        )
+        answer = self.app
+        if not (known or scope["path"] == HEALTH_PATH):
+            cause = "the token is missing or wrong; send Authorization: Bearer TOKEN"
+            answer = refusal(401, cause, {"WWW-Authenticate": "Bearer"})
+        await answer(scope, receive, send)
+
+
+class Admit:
+    """Bounds the POST requests in progress, each of which holds memory until its reply is sent."""
+
+    def __init__(self, app: ASGIApp, most: int, registry: CollectorRegistry) -> None:
+        self.app = app
+        self.most = most
+        self.in_progress = 0
+        gauge = Gauge("pruner_requests_in_progress", "POST requests admitted.", registry=registry)
+        gauge.set_function(lambda: self.in_progress)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST":
+            await self.app(scope, receive, send)
+        elif self.in_progress >= self.most:
+            cause = f"the server is busy with {self.most} requests (--max-requests); try again"
+            await refusal(503, cause, {"Retry-After": "1"})(scope, receive, send)
+        else:
+            self.in_progress += 1
+            try:
+                await self.app(scope, receive, send)
+            finally:
+                self.in_progress -= 1
+
+
+class LimitTransfers:
+    """Keeps a stalled client from holding its place. The clock stops while the server works."""
+
+    def __init__(self, app: ASGIApp, seconds: float) -> None:
+        self.app = app
+        self.seconds = seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        replying = False
+
+        async def timed_receive() -> Message:
+            message = await receive()
+            if not (replying or message.get("more_body") or clock.expired()):
+                clock.reschedule(None)
+            return message
+
+        async def timed_send(message: Message) -> None:
+            nonlocal replying
+            if not (replying or clock.expired()):
+                clock.reschedule(asyncio.get_running_loop().time() + self.seconds)
+            replying = True
+            await send(message)
+
+        try:
+            async with asyncio.timeout(self.seconds) as clock:
+                await self.app(scope, timed_receive, timed_send)
+        except TimeoutError:
+            if not replying:
+                cause = f"the body took over {self.seconds:g} s to arrive (--transfer-timeout)"
+                await refusal(408, cause, {"Connection": "close"})(scope, receive, send)

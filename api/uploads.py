@@ -1,0 +1,74 @@
+"""Limits on an uploaded checkpoint, checked from its index before any weight is read."""
+
+import io
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
+
+from starlette.datastructures import UploadFile
+
+from pruner.api.settings import Settings, TooLargeError
+from pruner.errors import PrunerError
+from pruner.formats import open_checkpoint
+from pruner.validation import shorten
+
+SUFFIXES = (".safetensors", ".npz")
+MOST_TENSORS = 10_000
+MOST_INDEX_BYTES = 4 << 20
+
+
+def save_checkpoint(upload: UploadFile, folder: Path, settings: Settings) -> Path:
+    """Store an upload under a name of our own, and refuse it if it is past a limit."""
+    name = upload.filename or ""
+    suffix = next(filter(name.lower().endswith, SUFFIXES), None)
+    if suffix is None:
+        raise PrunerError(f"the file's name must end in .safetensors or .npz, got {shorten(name)}")
+    path = folder / f"upload{suffix}"
+    with path.open("wb") as file:
+        shutil.copyfileobj(upload.file, file)
+
+    size = _inflated_size(path) if suffix == ".npz" else _safetensors_size(path)
+    settings.check_size("the decompressed checkpoint", size, "max_body", "max_output")
+    with open_checkpoint(path) as checkpoint:
+        if len(checkpoint.tensors) > MOST_TENSORS:
+            raise TooLargeError(f"the checkpoint is over the limit of {MOST_TENSORS} tensors")
+        for tensor in checkpoint.tensors:
+            settings.check_rank(shorten(tensor.name), len(tensor.shape))
+    return path
+
+
+def _safetensors_size(path: Path) -> int:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+    if header_size <= size:  # Otherwise it is not safetensors, as opening it will say.
+        _check_index(header_size)
+    return size
+
+
+def _inflated_size(path: Path) -> int:
+    """The size that the members declare, past which `zipfile` does not inflate them."""
+    members = []
+    # Opening a damaged archive as a checkpoint says what is wrong with it.
+    with suppress(BadZipFile, NotImplementedError), _IndexReader(path) as file:
+        members = ZipFile(file).infolist()
+    # Under bzip2 and LZMA, `zipfile` inflates without bound before it compares sizes.
+    if any(member.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for member in members):
+        raise PrunerError("an .npz must be stored or deflated, as NumPy writes it")
+    return sum(member.file_size for member in members)
+
+
+class _IndexReader(io.FileIO):
+    """`zipfile` reads an index whole, and makes an object of every entry."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        _check_index(size or 0)
+        return super().read(size)
+
+
+def _check_index(size: int) -> None:
+    if size > MOST_INDEX_BYTES:
+        raise TooLargeError(
+            f"the checkpoint's list of tensors is over the limit of {MOST_INDEX_BYTES >> 20} MiB"
+        )

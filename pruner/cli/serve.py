@@ -1,0 +1,52 @@
+"""`pruner serve`."""
+
+import inspect
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import typer
+from pydantic import ByteSize
+
+from pruner.api.settings import Settings
+from pruner.errors import PrunerError
+
+_SERVE_EXTRA = (
+    "fastapi",
+    "mimeparse",
+    "orjson",
+    "prometheus_client",
+    "python_multipart",
+    "uvicorn",
+)
+
+
+def serve(**options: Any) -> None:
+    """Serve masks, patches and pruning over HTTP. Set PRUNER_API_TOKEN to require a token."""
+    token = os.environ.get("PRUNER_API_TOKEN")
+    settings = Settings.checked({**options, "api_token": token}, context="serve")
+    if missing := [module for module in _SERVE_EXTRA if find_spec(module) is None]:
+        raise PrunerError(
+            f"serve needs the `serve` extra ({missing[0]} is missing); "
+            "in the project's folder, run: pip install '.[serve]'"
+        )
+    from pruner.api.app import create_app, run
+
+    run(create_app(settings), settings)
+
+
+def _as_parameter(name: str) -> inspect.Parameter:
+    field = Settings.model_fields[name]
+    kind, default, metavar = field.annotation, field.default, None
+    if isinstance(default, ByteSize):
+        kind, default, metavar = str, default.human_readable(), "SIZE"
+    option = typer.Option(
+        default, envvar=f"PRUNER_{name.upper()}", help=field.description, metavar=metavar
+    )
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
+
+
+# Typer reads a command's flags from its signature. The token has none, as `ps` would show it.
+serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [_as_parameter(name) for name in Settings.model_fields if name != "api_token"]
+)
