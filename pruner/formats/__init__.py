@@ -21,12 +21,26 @@ def _holding(*patterns: str) -> Callable[[Path], bool]:
     return lambda path: any(any(path.glob(pattern)) for pattern in patterns)
 
 
+def _is_checkpoint_prefix(path: Path) -> bool:
+    """A TensorFlow checkpoint is named by what its files share, or by one of them."""
+    is_part = path.suffix.startswith((".index", ".meta", ".data-"))
+    return Path(f"{path.with_suffix('') if is_part else path}.index").is_file()
+
+
 # The first match wins. Each opener takes the path, and is imported only when chosen.
 _FORMATS: tuple[tuple[Callable[[Path], bool], str], ...] = (
     (_named(".safetensors"), "safetensors_file:SafetensorsFile"),
     (_named(".safetensors.index.json"), "safetensors_shards:ShardedSafetensors"),
     (_named(".npz"), "npz:NpzFile"),
-    (_holding("*.safetensors"), "model_folder:ModelFolder"),
+    (_named(".keras"), "keras_model:open_keras_file"),
+    (_named(".h5", ".hdf5"), "keras_hdf5:KerasHdf5"),
+    (_named(".weights.json"), "keras_hdf5:ShardedKerasHdf5"),
+    (_named("saved_model.pb"), "tf_checkpoint:SavedModel"),
+    (_is_checkpoint_prefix, "tf_checkpoint:CheckpointPrefix"),
+    (_holding("*.safetensors", "*.safetensors.index.json"), "model_folder:ModelFolder"),
+    (_holding("model.weights.h5", "model.weights.json"), "keras_model:KerasFolder"),
+    (_holding("saved_model.pb", "saved_model.pbtxt"), "tf_checkpoint:SavedModel"),
+    (_holding("*.index"), "tf_checkpoint:CheckpointFolder"),
 )
 
 

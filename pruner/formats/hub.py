@@ -38,13 +38,19 @@ def download(address: str) -> Path:
 
     folder = fetch([*_SUPPORTING_FILES, *USUAL_WEIGHTS], match["revision"])
     commit = folder.name
-    if indexes := sorted(folder.glob(f"*{INDEX_SUFFIX}")):
-        fetch(map(glob.escape, set(read_weight_map(indexes[0]).values())), commit)
-    elif not any((folder / name).exists() for name in USUAL_WEIGHTS):
-        fetch(["*.safetensors"], commit, "*/*")
-    if not any(folder.glob("*.safetensors")):
+    weights = _weight_files(folder)
+    if not weights:  # Perhaps they have an unusual name.
+        weights = _weight_files(fetch(["*.safetensors"], commit, "*/*"))
+    if not weights:
         raise PrunerError(
             f"{address} has no safetensors weights in its top folder. Pickle-based weights, such "
             "as pytorch_model.bin, can run code and are never fetched: convert them first"
         )
-    return fetch(["*/*.safetensors"], commit)  # Other parts of the model, if it has any.
+    # Subfolders hold other parts of the model, if it has any.
+    return fetch([*map(glob.escape, weights), "*/*.safetensors"], commit)
+
+
+def _weight_files(folder: Path) -> set[str]:
+    if index := min(folder.glob(f"*{INDEX_SUFFIX}"), default=None):
+        return set(read_weight_map(index).values())
+    return {path.name for path in folder.glob("*.safetensors")}
