@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _CHUNK = 1 << 17  # scores that fit the cache
-_SAMPLE = 1 << 15
-_MARGIN = 3 * math.isqrt(_SAMPLE)  # at least six standard deviations of a rank in the sample
+_MARGIN = 3.5  # standard deviations of the cut's rank in the sample; a miss only costs time
 
 Keys = NDArray[np.unsignedinteger[Any]]
 Cut = tuple[Any, int]
@@ -46,18 +45,21 @@ def _sampled_cut(keys: Keys, count: int) -> Cut | None:
     """Bracket the cut with a sample (Floyd and Rivest), so that few keys need copying."""
     if keys.size <= _CHUNK:
         return None
-    sample = np.sort(keys[np.random.default_rng(0).integers(keys.size, size=_SAMPLE)])
-    middle = count * _SAMPLE // keys.size
-    low = sample[middle - _MARGIN] if middle >= _MARGIN else 0
-    high = sample[middle + _MARGIN] if middle + _MARGIN < _SAMPLE else keys.max()
+    size, share = round(keys.size ** (2 / 3)), count / keys.size
+    sample = np.sort(keys[np.random.default_rng(0).integers(keys.size, size=size)])
+    middle = round(share * size)
+    margin = math.ceil(_MARGIN * (1 + math.sqrt(size * share * (1 - share))))
+    low = sample[middle - margin] if middle >= margin else 0
+    high = sample[middle + margin] if middle + margin < size else keys.max()
 
     # Ties at either end are only counted: an already pruned weight is mostly ties.
     at_low = at_high = 0
     between = []
     for part in _chunks(keys):
         chunk = keys[part]
-        count -= int(np.count_nonzero(chunk < low))
-        near = chunk.compress((chunk >= low) & (chunk <= high))
+        from_low = chunk >= low
+        count -= chunk.size - int(np.count_nonzero(from_low))
+        near = chunk.compress(from_low & (chunk <= high))
         between.append(near[(near > low) & (near < high)])
         at_low += int(np.count_nonzero(near == low))
         at_high += int(np.count_nonzero(near == high)) if high > low else 0
