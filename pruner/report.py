@@ -98,3 +98,8 @@ class Report(BaseModel):
         from pruner.reporting.terminal import as_text
 
         return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from pruner.reporting.html import as_frame
+
+        return as_frame(self)

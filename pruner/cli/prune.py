@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from pruner.cli.console import progress_bar, show
+from pruner.cli.page import Page, page_writer
 from pruner.errors import PrunerError, RecipeError
 from pruner.recipe import Recipe
 from pruner.report import Report
@@ -26,6 +27,7 @@ def prune(
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
     as_json: AsJson = False,
+    page: Page = None,
 ) -> None:
     """Write a copy of a checkpoint with whole blocks of weights set to zero."""
     from pruner.checkpoint import prune_checkpoint
@@ -37,10 +39,14 @@ def prune(
     if output is None and not dry_run:
         raise PrunerError(f"{recipe_file}: no output; add `output: PATH` or pass --output")
     try:
-        with progress_bar("Pruning") as advance:
+        with (
+            page_writer(page, [recipe_file, source], output, force) as write_page,
+            progress_bar("Pruning") as advance,
+        ):
             report = prune_checkpoint(
                 source, output or "", recipe, force=force, dry_run=dry_run, progress=advance
             )
+            write_page(report)
     except RecipeError as error:
         raise PrunerError(f"{recipe_file}: {error}") from None
     _print(report, as_json)
@@ -51,17 +57,25 @@ def prune(
 def inspect(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint, or hf://org/name.")],
     as_json: AsJson = False,
+    page: Page = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing report.")] = False,
 ) -> None:
     """List a checkpoint's tensors, with the names that rules match and the share of zeros."""
     from pruner.formats import open_checkpoint
     from pruner.inspection import inspect_tensors
 
     rows = []
-    with open_checkpoint(path) as checkpoint, progress_bar("Reading") as advance:
+    with (
+        page_writer(page, [path], None, force) as write_page,
+        open_checkpoint(path) as checkpoint,
+        progress_bar("Reading") as advance,
+    ):
         for row in inspect_tensors(checkpoint):
             rows.append(row)
             advance(len(rows), len(checkpoint.tensors))
-    _print(Report(tensors=tuple(rows)), as_json, every_tensor=True)
+        report = Report(tensors=tuple(rows))
+        write_page(report)
+    _print(report, as_json, every_tensor=True)
 
 
 def _print(report: Report, as_json: bool, every_tensor: bool = False) -> None:

@@ -27,18 +27,18 @@ def as_text(report: Report) -> str:
 
 def render(report: Report, every_tensor: bool = False) -> Group:
     """A table and its totals. Vectors and optimizer state are only counted, unless asked for."""
-    shown = [tensor for tensor in report.tensors if every_tensor or _is_notable(tensor)]
-    rows = [_cells(tensor) for tensor in shown]
+    shown = [tensor for tensor in report.tensors if every_tensor or is_notable(tensor)]
+    rows = [cells(tensor) for tensor in shown]
     headings = [heading for heading in rows[0] if any(row[heading] for row in rows)] if rows else []
     table = Table(*map(_column, headings), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for tensor, row in zip(shown, rows, strict=True):
-        cells = (printable(row[heading]) for heading in headings)
-        table.add_row(*cells, style="dim" if tensor.skipped else None)
+        texts = (printable(row[heading]) for heading in headings)
+        table.add_row(*texts, style="dim" if tensor.skipped else None)
 
     notes = []
     if any(tensor.assumed for tensor in shown):
         notes.append("? assumed; a rule's `role` or `layout` corrects it")
-    if not every_tensor and (rest := Counter(t.role for t in report.tensors if not _is_notable(t))):
+    if not every_tensor and (rest := Counter(t.role for t in report.tensors if not is_notable(t))):
         counts = ", ".join(f"{count} {role}" for role, count in rest.most_common())
         notes.append(f"Also left alone: {counts}")
     return Group(table, "", *(Text(note, "dim") for note in notes), Text(totals(report), "bold"))
@@ -54,7 +54,7 @@ def totals(report: Report) -> str:
     )
 
 
-def _is_notable(tensor: TensorReport) -> bool:
+def is_notable(tensor: TensorReport) -> bool:
     return not tensor.skipped or (len(tensor.shape) > 1 and tensor.role != "optimizer")
 
 
@@ -63,7 +63,7 @@ def _column(heading: str) -> Column:
     return Column(heading, overflow="fold", justify="right" if justify_right else "left")
 
 
-def _cells(tensor: TensorReport) -> dict[str, str]:
+def cells(tensor: TensorReport) -> dict[str, str]:
     follows = f"follows {tensor.follows}" if tensor.follows else None
     return {
         "Tensor": tensor.name,

@@ -1,0 +1,39 @@
+"""The `--report` flag of `prune` and `inspect`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pruner.errors import PrunerError
+from pruner.formats.output import staged_output
+from pruner.report import Report
+
+Page = Annotated[
+    Path | None,
+    typer.Option("--report", metavar="FILE.html", help="Also write the report as a web page."),
+]
+
+
+@contextmanager
+def page_writer(
+    page: Path | None, inputs: Iterable[str | Path], output: str | None, force: bool
+) -> Iterator[Callable[[Report], object]]:
+    """Refuse a bad path now, before the work, and yield the function that fills the page."""
+    if page is None:
+        yield lambda _: None
+        return
+    from pruner.reporting.html import as_html
+
+    target = page.expanduser().resolve()
+    if page.suffix.lower() not in (".html", ".htm") or target.is_dir():
+        raise PrunerError(f"--report needs a file name that ends in .html, not {page}")
+    if output:
+        written = Path(output).expanduser().resolve()
+        if target.is_relative_to(written) or written.is_relative_to(target):
+            raise PrunerError(f"--report {page} overlaps the output {output}; put it beside that")
+    local = [path for path in (Path(name).expanduser() for name in inputs) if path.exists()]
+    with staged_output(page, inputs=local, force=force) as staged:
+        yield lambda report: staged.write_text(as_html(report), "utf-8")

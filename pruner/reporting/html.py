@@ -1,0 +1,43 @@
+"""A report as one self-contained page."""
+
+import base64
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+
+from pruner.report import Report, TensorReport
+from pruner.reporting.terminal import cells, is_notable, printable, totals
+
+
+def as_html(report: Report) -> str:
+    """The page. It loads nothing, and shows every name as text."""
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(cells=cells, png_url=_png_url, visible=_visible)
+    source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    return environment.from_string(source).render(
+        report=report,
+        totals=totals(report),
+        notable=[tensor for tensor in report.tensors if is_notable(tensor)],
+        others=[tensor for tensor in report.tensors if not is_notable(tensor)],
+    )
+
+
+def as_frame(report: Report) -> str:
+    """The page in a frame, which keeps its styles and script apart from a notebook's."""
+    height = min(720, 290 + 64 * sum(map(is_notable, report.tensors)))
+    frame = Markup(
+        '<iframe title="Pruning report" sandbox="allow-scripts" srcdoc="{}" '
+        'style="width: 100%; height: {}px; border: 0"></iframe>'
+    )
+    return str(frame.format(as_html(report), height))
+
+
+def _png_url(tensor: TensorReport) -> str:
+    return "data:image/png;base64," + base64.b64encode(tensor.picture or b"").decode()
+
+
+def _visible(text: str) -> str:
+    return printable(text).plain
