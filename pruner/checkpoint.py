@@ -43,8 +43,7 @@ def prune_checkpoint(
     """
     source = locate(input)
     with open_checkpoint(source) as checkpoint:
-        if recipe.calibration or recipe.method not in (None, "magnitude"):
-            raise RecipeError("calibration runs the model, so it needs a .keras input")
+        _check_calibration(recipe, source)
         plan = make_plan(recipe, checkpoint.tensors)
         if dry_run:
             return warn_of(dry_run_report(plan))
@@ -53,8 +52,29 @@ def prune_checkpoint(
         if source.is_file():
             check_suffix(output, source.suffix)
         with staged_output(output, inputs=checkpoint.files, force=force) as staged:
-            report = _write_pruned(checkpoint, staged, plan, progress or (lambda *_: None))
+            if recipe.calibration:
+                from pruner.calibration.keras_file import write_calibrated
+
+                samples = recipe.calibration.data
+                report = write_calibrated(checkpoint, staged, plan, samples, progress)
+            else:
+                report = _write_pruned(checkpoint, staged, plan, progress or (lambda *_: None))
     return warn_of(report)
+
+
+def _check_calibration(recipe: Recipe, source: Path) -> None:
+    if not recipe.calibration and recipe.method in (None, "magnitude"):
+        return
+    if source.suffix.lower() != ".keras":
+        raise RecipeError(
+            f"calibration runs the model, so it needs a .keras input, not {source.name}. "
+            "In Python, build the model, load these weights into it, and call "
+            "pruner.prune_model(model, recipe, calibration=samples)"
+        )
+    if not recipe.calibration:
+        raise RecipeError(
+            f"method: {recipe.method} needs sample input; add `calibration: {{data: samples.npz}}`"
+        )
 
 
 def _write_pruned(checkpoint: Checkpoint, path: Path, plan: Plan, progress: Progress) -> Report:

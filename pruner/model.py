@@ -1,5 +1,6 @@
 """Prunes a live Keras model in place."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -7,11 +8,10 @@ import keras
 import tensorflow as tf
 
 from pruner._internals import weight_average
+from pruner.calibration import Outcome, calibrate, read_samples
 from pruner.engine import MagnitudePruning
-from pruner.errors import PrunerError
+from pruner.errors import RecipeError
 from pruner.keras_weights import ModelWeight, model_weights
-from pruner.layout import Grid
-from pruner.masks import zero_blocks
 from pruner.plan import Plan, make_plan
 from pruner.recipe import Recipe, check_is_recipe
 from pruner.report import Report
@@ -19,21 +19,30 @@ from pruner.reporting.build import warn_of
 
 
 def prune_model(model: keras.Layer, recipe: Recipe, calibration: Any = None) -> Report:
-    """Zero the blocks that `recipe` removes. After an error the model is as it was."""
+    """Zero the blocks that `recipe` removes. After an error or an interrupt the model is as it was.
+
+    Args:
+        model: A built Keras model.
+        recipe: What to prune, and by which method.
+        calibration: Unlabelled input as `predict` takes it: an array, a list or dict of arrays,
+            or a `tf.data.Dataset` of batches. It takes the place of the recipe's own. The default
+            method is then `reconstruct`, which also refits the kept weights and the biases.
+    """
     check_is_recipe(recipe)
-    if calibration is not None or recipe.calibration or recipe.method not in (None, "magnitude"):
-        raise PrunerError("calibration is not available")
     weights = {weight.info.name: weight for weight in model_weights(model)}
     plan = _plan(recipe, weights)
-    run = MagnitudePruning(plan, lambda name: weights[name].variable.value)
-    kept = {
-        name: run.select(target, tf.convert_to_tensor(weights[name].variable.value))
-        for name, target in plan.targets.items()
-    }
-    report = run.report()
-    for name, target in plan.targets.items():
-        _zero_in_place(model, weights[name].variable, kept[name], target.grid)
-    return warn_of(report)
+    if calibration is None and recipe.calibration:
+        calibration = read_samples(recipe.calibration.data, model)
+    if calibration is not None:
+        outcome = calibrate(model, weights, plan, calibration)
+    elif recipe.method in (None, "magnitude"):
+        outcome = _by_magnitude(plan, weights)
+    else:
+        raise RecipeError(f"method: {recipe.method} needs sample input; pass calibration=samples")
+    # First, because a warning can be set to raise.
+    report = warn_of(outcome.report)
+    _apply(outcome, model, weights)
+    return report
 
 
 def _plan(recipe: Recipe, weights: dict[str, ModelWeight]) -> Plan:
@@ -46,8 +55,24 @@ def _plan(recipe: Recipe, weights: dict[str, ModelWeight]) -> Plan:
     return replace(plan, warnings=(*plan.warnings, *adapted))
 
 
-def _zero_in_place(model: keras.Layer, variable: Any, kept: tf.Tensor, grid: Grid) -> None:
-    # The next `fit` would copy a dense average over the pruned weight.
-    average = weight_average(getattr(model, "optimizer", None), variable)
-    for holder in (variable,) if average is None else (variable, average):
-        holder.assign(zero_blocks(kept, tf.convert_to_tensor(holder.value), grid))
+def _by_magnitude(plan: Plan, weights: dict[str, ModelWeight]) -> Outcome:
+    run = MagnitudePruning(plan, lambda name: weights[name].variable.value)
+    kept = {
+        name: run.select(target, tf.convert_to_tensor(weights[name].variable.value))
+        for name, target in plan.targets.items()
+    }
+    return Outcome(plan, run.report(), kept, refitted={})
+
+
+def _apply(outcome: Outcome, model: keras.Layer, weights: dict[str, ModelWeight]) -> None:
+    """Change every weight, or none."""
+    with ExitStack() as undo:
+        for name in outcome.changed:
+            variable = weights[name].variable
+            # The next `fit` would copy a dense average over the pruned weight.
+            average = weight_average(getattr(model, "optimizer", None), variable)
+            for holder in (variable,) if average is None else (variable, average):
+                values = tf.convert_to_tensor(holder.value)
+                undo.callback(holder.assign, values)
+                holder.assign(outcome.updated(name, values))
+        undo.pop_all()

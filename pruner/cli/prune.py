@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from pruner.cli.console import progress_bar, show
+from pruner.cli.console import show
 from pruner.cli.page import Page, page_writer
 from pruner.errors import PrunerError, RecipeError
 from pruner.recipe import Recipe
 from pruner.report import Report
+from pruner.reporting.progress import progress_bar
 from pruner.reporting.terminal import printable, render
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]

@@ -1,0 +1,98 @@
+"""Turns what `predict` takes, or an .npz file, into checked batches."""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.lib.npyio import NpzFile
+from numpy.typing import NDArray
+
+from pruner.calibration.spool import Spool
+from pruner.errors import PrunerError
+
+BATCH_SIZE = 32
+
+
+def spool_batches(data: Any, spool: Spool) -> Any:
+    """Read `data` once into `spool`, as flat lists. Return the specs that all batches fit."""
+    specs = None
+    for batch in _from_dataset(data) if isinstance(data, tf.data.Dataset) else _from_arrays(data):
+        tensors = tf.nest.map_structure(_checked_tensor, batch)
+        own = tf.nest.map_structure(tf.TensorSpec.from_tensor, tensors)
+        specs = own if specs is None else tf.nest.map_structure(_common_spec, specs, own)
+        spool.append([np.asarray(tensor) for tensor in tf.nest.flatten(tensors)])
+    if specs is None:
+        raise PrunerError("the calibration data is empty")
+    return specs
+
+
+def read_samples(path: str, model: keras.Layer) -> Any:
+    """Read an .npz file that holds one array, or one under the name of each model input."""
+    try:
+        with Path(path).open("rb") as file, NpzFile(file) as archive:
+            arrays = dict(archive)
+    except OSError as error:
+        raise PrunerError(f"calibration data {path} cannot be read: {error.strerror}") from error
+    except (ValueError, EOFError, BadZipFile, zlib.error) as error:
+        raise PrunerError(f"calibration data {path} is no .npz file of arrays: {error}") from error
+
+    inputs = getattr(model, "input", None) if isinstance(model, keras.Function) else None
+    if isinstance(model, keras.Sequential):
+        inputs = model.inputs[0]
+    if inputs is None:  # A subclassed model does not declare its inputs.
+        return next(iter(arrays.values())) if len(arrays) == 1 else arrays
+    names = (
+        sorted(inputs) if isinstance(inputs, dict) else [x.name for x in tf.nest.flatten(inputs)]
+    )
+    if len(names) == len(arrays) == 1:
+        names = list(arrays)
+    if not set(names) <= set(arrays):
+        raise PrunerError(
+            f"calibration data {path} holds {list(arrays)}, but the model's inputs are {names}; "
+            "save one array for each, under its name, and no labels"
+        )
+    return tf.nest.pack_sequence_as(inputs, [arrays[name] for name in names])
+
+
+def _from_dataset(dataset: tf.data.Dataset) -> Iterator[Any]:
+    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise PrunerError("the calibration dataset never ends; limit it with .take(batches)")
+    for element in dataset:
+        # As in `predict`, a tuple is (inputs, labels, weights).
+        yield element[0] if isinstance(element, tuple) else element
+
+
+def _from_arrays(data: Any) -> Iterator[Any]:
+    def as_array(values: Any) -> NDArray[Any]:
+        if not np.ndim(values):
+            raise PrunerError(
+                "calibration data must be an array of samples, a list or dict of such arrays, "
+                f"or a tf.data.Dataset of batches; found {type(values).__name__}"
+            )
+        return np.asarray(values)
+
+    arrays = [as_array(values) for values in tf.nest.flatten(data)]
+    lengths = sorted({len(array) for array in arrays})
+    if len(lengths) > 1:
+        raise PrunerError(f"the calibration arrays differ in their number of samples: {lengths}")
+    for start in range(0, sum(lengths), BATCH_SIZE):
+        yield tf.nest.pack_sequence_as(data, [a[start : start + BATCH_SIZE] for a in arrays])
+
+
+def _checked_tensor(values: Any) -> tf.Tensor:
+    try:
+        tensor = tf.convert_to_tensor(values)
+    except (TypeError, ValueError) as error:
+        raise PrunerError("calibration data must be dense arrays of numbers or text") from error
+    if tensor.dtype.is_floating and not tf.reduce_all(tf.math.is_finite(tensor)):
+        raise PrunerError("the calibration data holds NaN or infinity")
+    return tensor
+
+
+def _common_spec(a: tf.TensorSpec, b: tf.TensorSpec) -> tf.TensorSpec:
+    return a.most_specific_common_supertype([b])

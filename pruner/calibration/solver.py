@@ -1,0 +1,113 @@
+"""Chooses the weights to keep, and refits them, so that `x @ weights` stays close to `y`.
+
+The mask comes from ADMM (Boža, arXiv 2401.02938), which alternates a ridge solve with a
+projection onto the best blocks while the sparsity rises. Conjugate gradients then finish the fit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import tensorflow as tf
+
+from pruner.calibration.statistics import Moments
+
+Project = Callable[[tf.Tensor, float], tf.Tensor]
+"""Zeroes the worst blocks of matrices: the given share of those that must go in the end."""
+
+_STEPS = 40
+_RAMP_STEPS = 34
+_PENALTY = 1.0
+_RELAXATION = 1.6
+_DAMPING = 0.05
+_LEAST_DAMPING = 1e-4
+
+# A small layer can afford to converge; a large one gains next to nothing after the first steps.
+_REFIT_STEPS = range(6, 300)
+_REFIT_PRODUCTS = 1 << 31
+
+_DIRECT_INVERSE = 256
+
+
+@dataclass(frozen=True)
+class LeastSquares:
+    """The equations `gram @ (scale * weights) = target`, scaled to give `gram` a unit diagonal.
+
+    In these units a weight's square is what removing it alone would cost.
+    """
+
+    gram: tf.Tensor
+    target: tf.Tensor
+    scale: tf.Tensor
+
+    @classmethod
+    def damped(cls, moments: Moments, dense: tf.Tensor) -> Self:
+        """The fit to `moments`, drawn towards the `dense` weights where the data says little."""
+        pull = damping(moments)
+        gram = moments.xx / moments.count + tf.linalg.diag(pull[..., 0])
+        scale = tf.sqrt(tf.linalg.diag_part(gram))[..., None]
+        target = moments.xy / moments.count + pull * dense
+        return cls(gram / scale / tf.linalg.matrix_transpose(scale), target / scale, scale)
+
+    def search(self, dense: tf.Tensor, project: Project) -> tf.Tensor:
+        """Return sparse weights that fit well. The last call of `project` has chosen their mask."""
+        identity = tf.eye(self.gram.shape[-1], dtype=self.gram.dtype)
+        inverse = _inverse(self.gram / _PENALTY + identity)
+        target = self.target / _PENALTY
+        sparse, removed = dense * self.scale, tf.zeros_like(dense)
+        for step in range(1, _STEPS + 1):
+            fitted = inverse @ (target + sparse - removed)
+            proposal = sparse + _RELAXATION * (fitted - sparse) + removed
+            sparse = project(proposal, 1 - max(1 - step / _RAMP_STEPS, 0) ** 3)
+            removed = proposal - sparse
+        return sparse / self.scale
+
+    def refit(self, start: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        """Solve for the weights in `mask`, by conjugate gradients on all outputs at once."""
+        allowed = tf.cast(mask, start.dtype)
+        weights = start * self.scale * allowed
+        direction = residual = allowed * (self.target - self.gram @ weights)
+        size = _dot(residual, residual)
+        negligible = 1e-13 * _dot(self.target, self.target)
+        affordable = _REFIT_PRODUCTS // (start.shape.num_elements() * start.shape[1])
+        for _ in range(np.clip(affordable, _REFIT_STEPS.start, _REFIT_STEPS.stop)):
+            unsolved = size > negligible
+            if not tf.reduce_any(unsolved):
+                break
+            change = allowed * (self.gram @ direction)
+            length = tf.where(unsolved, size / _dot(direction, change), 0)
+            weights += length * direction
+            residual -= length * change
+            size, last_size = _dot(residual, residual), size
+            direction = residual + tf.where(unsolved, size / last_size, 0) * direction
+        return weights / self.scale
+
+
+def damping(moments: Moments) -> tf.Tensor:
+    """The price of moving each input's weights. It falls as the samples outnumber the inputs.
+
+    A typical input's size is part of it, or an input that is all but dead would get huge weights.
+    """
+    squares = moments.mean_squares()
+    alive = squares.numpy()[squares > 0]
+    typical = float(np.median(alive)) if alive.size else 1.0
+    variances = tf.linalg.diag_part(moments.xx)[..., None] / moments.count
+    return max(_DAMPING * squares.shape[1] / moments.count, _LEAST_DAMPING) * (variances + typical)
+
+
+def _dot(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(a * b, axis=1, keepdims=True)
+
+
+def _inverse(matrix: tf.Tensor) -> tf.Tensor:
+    """Invert positive definite matrices by halves: products are far faster than `linalg.inv`."""
+    if matrix.shape[-1] <= _DIRECT_INVERSE:
+        return tf.linalg.inv(matrix)
+    half = matrix.shape[-1] // 2
+    first, cross = _inverse(matrix[:, :half, :half]), matrix[:, :half, half:]
+    solved = first @ cross
+    last = _inverse(matrix[:, half:, half:] - tf.matmul(cross, solved, transpose_a=True))
+    corner = -solved @ last
+    top = tf.concat([first - tf.matmul(corner, solved, transpose_b=True), corner], axis=2)
+    return tf.concat([top, tf.concat([tf.linalg.matrix_transpose(corner), last], axis=2)], axis=1)

@@ -1,0 +1,85 @@
+"""All that a least-squares fit needs to know of its data, gathered batch by batch."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import tensorflow as tf
+
+
+@dataclass
+class Moments:
+    """Means of inputs `x` and targets `y`, and sums of products about those means.
+
+    Taking the means out first keeps float32 accurate when they dwarf the spread.
+    """
+
+    count: int = 0
+    x: Any = 0.0
+    """[groups, 1, features]"""
+    y: Any = 0.0
+    """[groups, 1, outputs]"""
+    xx: Any = 0.0
+    """[groups, features, features]"""
+    xy: Any = 0.0
+    """[groups, features, outputs]"""
+    yy: Any = 0.0
+    """[groups, 1, outputs]"""
+
+    def add(self, x: tf.Tensor, y: tf.Tensor) -> None:
+        """Take in rows of `[groups, samples, features]` and `[groups, samples, outputs]`."""
+        if not x.shape[1]:
+            return
+        self.count += x.shape[1]
+        share = x.shape[1] / self.count
+        x, self.x = _centred(x, self.x, share)
+        y, self.y = _centred(y, self.y, share)
+        self.xx += tf.matmul(x, x, transpose_a=True)
+        self.xy += tf.matmul(x, y, transpose_a=True)
+        self.yy += tf.reduce_sum(tf.square(y), axis=1, keepdims=True)
+
+    def columns(self, start: int, stop: int) -> Self:
+        """The moments for some of the outputs."""
+        y, xy, yy = (moment[..., start:stop] for moment in (self.y, self.xy, self.yy))
+        return replace(self, y=y, xy=xy, yy=yy)
+
+    def about_zero(self) -> Self:
+        """The same data with the means put back in, for a fit that has no bias."""
+        x, y = self.x * math.sqrt(self.count), self.y * math.sqrt(self.count)
+        return replace(
+            self,
+            x=tf.zeros_like(x),
+            y=tf.zeros_like(y),
+            xx=self.xx + tf.linalg.matrix_transpose(x) * x,
+            xy=self.xy + tf.linalg.matrix_transpose(x) * y,
+            yy=self.yy + y * y,
+        )
+
+    def mean_squares(self) -> tf.Tensor:
+        """Of each input, as `[groups, features, 1]`."""
+        variances = tf.linalg.diag_part(self.xx)[..., None] / self.count
+        return variances + tf.square(tf.linalg.matrix_transpose(self.x))
+
+    def mean_residual(self, weights: tf.Tensor) -> tf.Tensor:
+        """What a bias must add to `x @ weights` for it to have the mean of `y`."""
+        return self.y - self.x @ weights
+
+    def squared_error(self, weights: tf.Tensor, shift: Any) -> float:
+        """‖x @ weights + shift − y‖²"""
+        spread = _total(weights * (self.xx @ weights - 2 * self.xy)) + _total(self.yy)
+        offset = self.count * _total(tf.square(self.mean_residual(weights) - shift))
+        return max(spread + offset, 0)
+
+    def is_finite(self) -> bool:
+        return math.isfinite(_total(self.mean_squares()) + _total(self.yy))
+
+
+def _centred(rows: tf.Tensor, mean: Any, share: float) -> tuple[tf.Tensor, tf.Tensor]:
+    """Return the rows, offset so that their products also make up for the mean's move, and it."""
+    own_mean = tf.reduce_mean(rows, axis=1, keepdims=True)
+    move = own_mean - mean
+    return rows - (own_mean - math.sqrt(1 - share) * move), mean + share * move
+
+
+def _total(values: tf.Tensor) -> float:
+    return float(tf.reduce_sum(tf.cast(values, tf.float64)))

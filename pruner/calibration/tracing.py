@@ -1,0 +1,91 @@
+"""Traces a model into one graph, and finds in it where each kernel is applied."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from pruner.errors import PrunerError
+from pruner.keras_weights import ModelWeight
+
+
+@dataclass
+class Calls:
+    """What a layer did while the model was traced."""
+
+    inputs: list[tf.Tensor] = field(default_factory=list)
+    outputs: list[tf.Tensor] = field(default_factory=list)
+    kernel_reads: set[tf.Operation] = field(default_factory=set)
+
+
+class Trace:
+    """A model's forward pass on batches that fit `specs`. The model is left as it is."""
+
+    def __init__(self, model: keras.Layer, specs: Any, watched: Mapping[str, ModelWeight]) -> None:
+        self.calls: dict[str, Calls] = {}
+        """By kernel name, in the order of the first calls."""
+        self._watched = watched
+        self._model = model
+        self._specs = specs
+        try:
+            self.function = tf.compat.v1.wrap_function(self._forward, tf.nest.flatten(specs))
+        except (ValueError, TypeError, LookupError, AttributeError, tf.errors.OpError) as error:
+            shapes = tf.nest.map_structure(lambda s: f"{s.dtype.name}{s.shape.as_list()}", specs)
+            raise PrunerError(
+                f"the model cannot run on calibration batches of {shapes}: {cause_of(error)}"
+            ) from error
+
+    def kernel(self, name: str) -> tf.Tensor:
+        """The tensor that stands for a kernel's variable in the graph."""
+        return self.function.graph.capture(self._watched[name].variable.value.handle)
+
+    def obstacle(self, name: str) -> str | None:
+        """Why the calls that were seen do not tell all that a kernel does, if they do not."""
+        calls = self.calls.get(name, Calls())
+        if set(self.kernel(name).consumers()) - calls.kernel_reads:
+            return "it is used in a loop, a branch, a tf.function or another layer"
+        return None if calls.inputs else "the model does not call it"
+
+    def _forward(self, *inputs: tf.Tensor) -> None:
+        self.inputs = list(inputs)
+        has_mode = "training" in inspect.signature(self._model.call).parameters
+        with ExitStack() as stack:
+            for name, weight in self._watched.items():
+                stack.enter_context(self._watching(name, weight))
+            batch = tf.nest.pack_sequence_as(self._specs, inputs)
+            self._model(batch, **({"training": False} if has_mode else {}))
+
+    @contextmanager
+    def _watching(self, name: str, weight: ModelWeight) -> Iterator[None]:
+        graph, layer, call = tf.compat.v1.get_default_graph(), weight.layer, weight.layer.call
+        kernel = graph.capture(weight.variable.value.handle)
+
+        def watched_call(inputs: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
+            earlier_reads = set(kernel.consumers())
+            outputs = call(inputs, *args, **kwargs)
+            if tf.is_symbolic_tensor(inputs) and inputs.graph is outputs.graph is graph:
+                calls = self.calls.setdefault(name, Calls())
+                calls.inputs.append(inputs)
+                calls.outputs.append(outputs)
+                calls.kernel_reads |= set(kernel.consumers()) - earlier_reads
+            return outputs
+
+        try:
+            vars(layer)["call"] = watched_call
+            yield
+        finally:
+            vars(layer).pop("call", None)
+
+
+def cause_of(error: Exception) -> str:
+    """The sentence that matters in the long messages of Keras and TensorFlow."""
+    message = getattr(error, "message", str(error))
+    if bold := re.findall(r"\x1b\[1m([^\x1b]*)\x1b\[0m", message):
+        message = bold[-1]
+    lines = message.split("\t [[")[0].strip().splitlines() or [type(error).__name__]
+    return str(lines[-1] if isinstance(error, tf.errors.OpError) else lines[0])
