@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from pruner.checkpoint import prune_checkpoint as prune_checkpoint
     from pruner.errors import PrunerError as PrunerError
     from pruner.errors import PruningWarning as PruningWarning
+    from pruner.inference.conversion import to_block_sparse as to_block_sparse
+    from pruner.inference.export import export_litert as export_litert
+    from pruner.inference.layer import BlockSparseDense as BlockSparseDense
     from pruner.masks import compute_mask as compute_mask
     from pruner.model import prune_model as prune_model
     from pruner.packing.reader import load_packed as load_packed
@@ -15,18 +18,25 @@ if TYPE_CHECKING:
     from pruner.packing.writer import pack as pack
     from pruner.recipe import Recipe as Recipe
     from pruner.report import Report as Report
+    from pruner.training.callback import PruningCallback as PruningCallback
+    from pruner.training.hook import PruningHook as PruningHook
 
 # Imported on first use: TensorFlow takes seconds, and recipes and `--help` do not need it.
 _MODULE_OF = {
+    "BlockSparseDense": "inference.layer",
     "PrunerError": "errors",
+    "PruningCallback": "training.callback",
+    "PruningHook": "training.hook",
     "PruningWarning": "errors",
     "Recipe": "recipe",
     "Report": "report",
     "compute_mask": "masks",
+    "export_litert": "inference.export",
     "load_packed": "packing.reader",
     "pack": "packing.writer",
     "prune_checkpoint": "checkpoint",
     "prune_model": "model",
+    "to_block_sparse": "inference.conversion",
     "unpack": "packing.reader",
 }
 __all__ = sorted(_MODULE_OF)

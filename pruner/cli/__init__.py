@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from pruner.cli import pack, prune, serve
+from pruner.cli import export, pack, prune, serve
 from pruner.cli.console import complain
 from pruner.errors import PrunerError, PruningWarning
 
@@ -17,6 +17,7 @@ app.command()(prune.prune)
 app.command()(prune.inspect)
 app.command()(pack.pack)
 app.command()(pack.unpack)
+app.command()(export.export)
 app.command()(serve.serve)
 
 

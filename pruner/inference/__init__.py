@@ -1,0 +1,1 @@
+"""Turns a pruned model's zeros into a smaller and faster model."""

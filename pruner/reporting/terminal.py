@@ -4,7 +4,7 @@ import io
 from collections import Counter
 
 from rich import box
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -20,8 +20,12 @@ def printable(text: str) -> Text:
 
 
 def as_text(report: Report) -> str:
+    return plain_text(render(report))
+
+
+def plain_text(renderable: RenderableType) -> str:
     output = io.StringIO()
-    Console(file=output, width=UNWRAPPED, force_jupyter=False).print(render(report))
+    Console(file=output, width=UNWRAPPED, force_jupyter=False).print(renderable)
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 

@@ -1,0 +1,66 @@
+"""Runs and times LiteRT models, on one thread."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from numpy.typing import NDArray
+
+Arrays = Mapping[str, NDArray[Any]]
+
+BACK_ENDS = {
+    "default": OpResolverType.AUTO,
+    "XNNPACK off": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+}
+_ROUNDS = 7
+_BURST_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A model's bytes, and its median latency on the faster of LiteRT's two CPU back ends."""
+
+    size: int
+    seconds: float
+    back_end: str
+
+
+def run(model: bytes, back_end: str, examples: Sequence[Arrays]) -> list[Arrays]:
+    signature = _load(model, back_end).get_signature_runner()
+    return [signature(**example) for example in examples]
+
+
+def measure(models: Sequence[bytes], example: Arrays) -> list[Measurement]:
+    """Time the models in turns, so that a change in the machine's load hits all alike."""
+    interpreters = {(model, end): _load(model, end) for model in models for end in BACK_ENDS}
+    for interpreter in interpreters.values():
+        interpreter.get_signature_runner()(**example)  # This leaves the input in place.
+    samples: dict[tuple[bytes, str], list[float]] = defaultdict(list)
+    for _ in range(_ROUNDS):
+        for key, interpreter in interpreters.items():
+            samples[key].append(statistics.median(_burst(interpreter)))
+    fastest = [
+        min((statistics.median(samples[model, end]), end) for end in BACK_ENDS) for model in models
+    ]
+    return [Measurement(len(model), *best) for model, best in zip(models, fastest, strict=True)]
+
+
+def _load(model: bytes, back_end: str) -> Interpreter:
+    return Interpreter(
+        model_content=model, num_threads=1, experimental_op_resolver_type=BACK_ENDS[back_end]
+    )
+
+
+def _burst(interpreter: Interpreter) -> Iterator[float]:
+    """Time calls in a row, so that the cache holds this model rather than its rival."""
+    end = time.perf_counter() + _BURST_SECONDS
+    while True:
+        start = time.perf_counter()
+        interpreter.invoke()
+        yield time.perf_counter() - start
+        if start > end:
+            return

@@ -1,0 +1,196 @@
+"""Rewrites the weights of a dense LiteRT model in LiteRT's sparse encoding.
+
+The converter has an experimental option for this, but it also encodes weights that the sparse
+kernels then multiply wrongly, or that the default delegate refuses to load.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
+from numpy.typing import NDArray
+
+from pruner.packing.blocks import Tiling
+
+_Op = schema.BuiltinOperator
+_OPS_WITH_WEIGHTS = (_Op.FULLY_CONNECTED, _Op.CONV_2D, _Op.DEPTHWISE_CONV_2D, _Op.TRANSPOSE_CONV)
+_WEIGHTS_OPERAND = 1
+_SPARSE_FULLY_CONNECTED_VERSION = 8
+_DTYPES = {schema.TensorType.FLOAT32: "float32", schema.TensorType.INT8: "int8"}
+
+KERNEL_BLOCK = {"float32": 4, "int8": 16}
+"""The consecutive inputs of one output that each sparse kernel takes at a time."""
+LOWEST_FAST_SPARSITY = 0.8
+"""Below this the dense kernels win, since they use wider vector instructions."""
+LOWEST_PRUNED_SPARSITY = 0.3
+MOST_INT8_BLOCKS = 255
+"""The int8 kernel keeps each block's position, and each row's count of blocks, in one byte."""
+
+
+@dataclass(frozen=True)
+class ExportedWeight:
+    shape: tuple[int, ...]
+    """In Keras's order: any spatial axes, inputs, outputs."""
+    dtype: str
+    sparsity: float
+    encoding: Literal["sparse", "expanded on loading", "dense"]
+    """Only the first runs on a sparse kernel. The second makes the file smaller."""
+    obstacle: str | None
+    """Why a pruned weight does not run on a sparse kernel."""
+
+
+def encode_sparse(dense_model: bytes) -> tuple[bytes, list[ExportedWeight]]:
+    """Return the model with its pruned weights encoded, and what became of each weight."""
+    model = flatbuffer_utils.read_model_from_bytearray(dense_model)
+    outcomes = [
+        _encode_weight(model, graph, index, readers)
+        for graph in model.subgraphs
+        for index, readers in _weights_and_readers(model, graph).items()
+    ]
+    in_use = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
+    in_use |= {entry.buffer for entry in model.metadata or ()}
+    for index in set(range(len(model.buffers))) - in_use:
+        model.buffers[index].data = None
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model)), outcomes
+
+
+def _weights_and_readers(model: Any, graph: Any) -> dict[int, list[Any]]:
+    """The constant tensors that serve only as weights, each with the operators that read it."""
+    readers = defaultdict(list)
+    other_uses = set(graph.outputs)
+    for operator in graph.operators:
+        for position, index in enumerate(() if operator.inputs is None else operator.inputs):
+            if position == _WEIGHTS_OPERAND and _kind(model, operator) in _OPS_WITH_WEIGHTS:
+                readers[index].append(operator)
+            else:
+                other_uses.add(index)
+    return {
+        index: operators
+        for index, operators in readers.items()
+        if index not in other_uses
+        and graph.tensors[index].type in _DTYPES
+        and model.buffers[graph.tensors[index].buffer].data is not None
+    }
+
+
+def _kind(model: Any, operator: Any) -> int:
+    return int(model.operatorCodes[operator.opcodeIndex].builtinCode)
+
+
+def _encode_weight(model: Any, graph: Any, index: int, readers: list[Any]) -> ExportedWeight:
+    tensor = graph.tensors[index]
+    dtype = _DTYPES[tensor.type]
+    values = np.frombuffer(model.buffers[tensor.buffer].data, dtype).reshape(tensor.shape)
+    shape = (*values.shape[1:], values.shape[0])
+    sparsity = 1 - np.count_nonzero(values) / values.size
+    if sparsity < LOWEST_PRUNED_SPARSITY:
+        return ExportedWeight(shape, dtype, sparsity, "dense", None)
+
+    obstacle = _obstacle(values)
+    if obstacle is None:
+        _store(model, tensor, _Compressed.of(values, KERNEL_BLOCK[dtype]))
+        code = model.operatorCodes[readers[0].opcodeIndex]
+        code.version = max(code.version, _SPARSE_FULLY_CONNECTED_VERSION)
+        return ExportedWeight(shape, dtype, sparsity, "sparse", None)
+
+    if dtype == "float32":  # The default delegate cannot expand int8 weights.
+        blocks = [block for block in (1, 2, 4, 8, 16, 32) if values.shape[-1] % block == 0]
+        smallest = min((_Compressed.of(values, block) for block in blocks), key=lambda e: e.nbytes)
+        if smallest.nbytes < values.nbytes:
+            _expand_on_loading(model, graph, index, readers)
+            _store(model, tensor, smallest)
+            return ExportedWeight(shape, dtype, sparsity, "expanded on loading", obstacle)
+    return ExportedWeight(shape, dtype, sparsity, "dense", obstacle)
+
+
+def _obstacle(values: NDArray[Any]) -> str | None:
+    """Say why no sparse kernel can multiply `[outputs, ..., inputs]` correctly and faster."""
+    if values.ndim != 2:
+        return "LiteRT's sparse kernels serve Dense layers, not convolutions"
+    dtype, inputs = values.dtype.name, values.shape[1]
+    block = KERNEL_BLOCK[dtype]
+    if inputs % block:
+        return f"the sparse {dtype} kernel needs a multiple of {block} inputs"
+    kept = _kept_blocks(values, block)
+    if dtype == "int8" and max(kept.shape[1] - 1, kept.sum(axis=1).max()) > MOST_INT8_BLOCKS:
+        most = (MOST_INT8_BLOCKS + 1) * block
+        return f"the sparse int8 kernel takes up to {most} inputs, and no output that keeps all"
+    if round(1 - kept.mean(), 2) < LOWEST_FAST_SPARSITY:
+        return (
+            f"for {dtype} weights to run faster, prune with `block: [{block}, 1]` "
+            f"and a sparsity of {LOWEST_FAST_SPARSITY:.0%} or more"
+        )
+    return None
+
+
+def _kept_blocks(values: NDArray[Any], block: int) -> NDArray[np.bool_]:
+    rows = values.reshape(-1, values.shape[-1])
+    return Tiling(rows.shape, (1, block)).kept_blocks(rows != 0)
+
+
+@dataclass(frozen=True)
+class _Compressed:
+    """Compressed sparse rows, with blocks along the last axis."""
+
+    blocks: NDArray[Any]
+    row_starts: NDArray[Any]
+    positions: NDArray[Any]
+
+    @classmethod
+    def of(cls, values: NDArray[Any], block: int) -> "_Compressed":
+        kept = _kept_blocks(values, block)
+        row_starts = np.concatenate([[0], kept.sum(axis=1).cumsum()])
+        blocks = values.reshape(-1, block)[kept.ravel()]
+        return cls(blocks, _narrowed(row_starts), _narrowed(np.nonzero(kept)[1]))
+
+    @property
+    def nbytes(self) -> int:
+        return self.blocks.nbytes + self.row_starts.nbytes + self.positions.nbytes
+
+
+def _narrowed(indices: NDArray[Any]) -> NDArray[Any]:
+    smallest = np.min_scalar_type(indices.max(initial=0))
+    return indices.astype(smallest if smallest.itemsize < 4 else np.int32)
+
+
+def _store(model: Any, tensor: Any, compressed: _Compressed) -> None:
+    def dense_axis(size: int) -> Any:
+        return schema.DimensionMetadataT(schema.DimensionType.DENSE, size)
+
+    def vector(indices: NDArray[Any]) -> tuple[int, Any]:
+        name = f"{indices.dtype.name.capitalize()}Vector"
+        return getattr(schema.SparseIndexVector, name), getattr(schema, f"{name}T")(indices)
+
+    block, last_axis = compressed.blocks.shape[1], len(tensor.shape) - 1
+    rows = schema.DimensionMetadataT(
+        schema.DimensionType.SPARSE_CSR,
+        0,
+        *vector(compressed.row_starts),
+        *vector(compressed.positions),
+    )
+    axes = [*map(dense_axis, tensor.shape[:-1]), rows, *([dense_axis(block)] if block > 1 else [])]
+    tensor.sparsity = schema.SparsityParametersT(
+        traversalOrder=list(range(len(axes))),
+        blockMap=[last_axis] if block > 1 else [],
+        dimMetadata=axes,
+    )
+    # Equal constants share a buffer, so the old one may still be needed.
+    tensor.buffer = len(model.buffers)
+    model.buffers.append(schema.BufferT(compressed.blocks.ravel().view(np.uint8)))
+
+
+def _expand_on_loading(model: Any, graph: Any, index: int, readers: list[Any]) -> None:
+    """Put a DENSIFY operator, which runs once, between a tensor and its readers."""
+    if _Op.DENSIFY not in (code.builtinCode for code in model.operatorCodes):
+        code = schema.OperatorCodeT(deprecatedBuiltinCode=_Op.DENSIFY, builtinCode=_Op.DENSIFY)
+        model.operatorCodes.append(code)
+    opcode = [code.builtinCode for code in model.operatorCodes].index(_Op.DENSIFY)
+    stored, expanded = graph.tensors[index], len(graph.tensors)
+    graph.tensors.append(schema.TensorT(stored.shape, stored.type, name=stored.name + b"/dense"))
+    for operator in readers:
+        operator.inputs[_WEIGHTS_OPERAND] = expanded
+    densify = schema.OperatorT(opcode, inputs=[index], outputs=[expanded])
+    graph.operators.insert(graph.operators.index(readers[0]), densify)
