@@ -13,7 +13,7 @@ _MOST_ERRORS_SHOWN = 5
 
 
 class StrictModel(BaseModel):
-    """Immutable settings. An unknown key is an error, and an empty value is an absent one."""
+    """Immutable settings, in which an unknown key or a forgotten value is an error."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -24,9 +24,11 @@ class StrictModel(BaseModel):
     def _check_keys(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        for key in data:
+        for key, value in data.items():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {shorten(key)}; {suggest(key, cls.model_fields)}")
+            if value is None and cls.model_fields[key].default not in (None, ()):
+                raise ValueError(f"{key} has no value")
         return {key: value for key, value in data.items() if value is not None}
 
     @classmethod

@@ -45,7 +45,7 @@ def load(tmp_path):
         CLEAN.replace("true", "yes"),
         CLEAN.replace('"2:4"', "2:4"),
         CLEAN.replace("\n", "\r\n"),
-        CLEAN + "schedule:\n",
+        CLEAN + "schedule:\nlayout:\n",
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
     ],
@@ -82,10 +82,21 @@ def test_recipes_as_people_type_them(load, typed):
         ("rules:\n\t- match: a", "not a tab"),
         ("sparsity:0.8", "expected `key: value` lines"),
         ("sparsity: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        ("rules:\n  - match: a\n    skip:", "rules[0]: skip has no value"),
+        ("sparsity:\xa00.8\nblock: 4x4", "no-break spaces"),
         ("# nothing", "empty"),
         pytest.param(CLEAN.encode("cp1252"), "not YAML in UTF-8", id="cp1252"),
         pytest.param("#" * 300_000, "too large", id="huge"),
         pytest.param("- " * 5000 + "a", "nested too deeply", id="deep"),
+        pytest.param(
+            "a0: &a0 {x: 1}\n"
+            + "".join(f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(18)),
+            "aliases are expanded",
+            id="aliases",
+        ),
+        ("balanced: !!bool maybe", "not YAML"),
+        ("%YAML 1.3\n---\nsparsity: 0.5", "not YAML"),
+        ('layout: "\\UFFFFFFFF"', "not YAML"),
     ],
 )
 def test_errors_name_the_file_the_key_and_the_remedy(load, content, message):
