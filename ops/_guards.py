@@ -50,3 +50,12 @@ def require_indexable(op: str, sizes: Sequence[Size], growth: Sequence[Size]) ->
     inexact = tf.cast(tf.convert_to_tensor(factors, tf.int64), tf.float64)
     fits = tf.reduce_prod(tf.maximum(inexact, 1)) <= MOST_ELEMENTS
     return require(op, "the output must be small enough to index", [fits], "", factors)
+
+
+def withheld(sizes: Sequence[Size], guards: Guards) -> list[Size]:
+    """The same sizes, but those known only at run time have no value unless the guards pass.
+
+    XLA infers shapes before it meets a guard, and would abort on one that overflows.
+    """
+    zero = sum(tf.size(guard, tf.int64) for guard in guards)
+    return [size + zero if tf.is_tensor(size) else size for size in sizes]

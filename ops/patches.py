@@ -15,7 +15,7 @@ from pruner.ops._arguments import (
     sizes_of,
 )
 from pruner.ops._gradients import widened
-from pruner.ops._guards import Guards, require, require_indexable
+from pruner.ops._guards import Guards, require, require_indexable, withheld
 from pruner.ops._windows import (
     Sizes,
     Windows,
@@ -131,7 +131,7 @@ def _read_output_shape(
     for axis, size in ((0, batch), (4, channels)):
         if isinstance(size, int):  # The patches may know what the shape leaves to run time.
             volume[axis] = size
-    return volume, guards
+    return withheld(volume, guards), guards
 
 
 def _require_fit(op: str, volume: list[Size], windows: Windows) -> Guards:

@@ -14,7 +14,7 @@ from pruner.ops._arguments import (
     sizes_of,
 )
 from pruner.ops._copies import repeat_whole
-from pruner.ops._guards import Guards, require, require_indexable
+from pruner.ops._guards import Guards, require, require_indexable, withheld
 
 
 def tile(x: Any, reps: Any) -> tf.Tensor:
@@ -100,5 +100,6 @@ def _choose(condition: Any, size: Size, otherwise: Size) -> Size:
 
 
 def _tile(op: str, x: tf.Tensor, counts: list[Size], guards: Guards) -> tf.Tensor:
-    with tf.control_dependencies(guards + require_indexable(op, sizes_of(x), counts)):
-        return repeat_whole(x, counts)
+    guards = guards + require_indexable(op, sizes_of(x), counts)
+    with tf.control_dependencies(guards):
+        return repeat_whole(x, withheld(counts, guards))
