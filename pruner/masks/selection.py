@@ -20,6 +20,7 @@ def select_blocks(scores: tf.Tensor, options: MaskOptions, amount: Any = None) -
     """
     if options.pattern:
         kept, group = options.kept_and_group
+        group = min(group, scores.shape[1] or group)  # The rest of a group would be all padding.
         return _best_of_each_group(scores, kept=kept, group=group)
     if options.threshold is not None:
         threshold = options.threshold if amount is None else amount

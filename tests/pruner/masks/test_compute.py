@@ -191,3 +191,11 @@ def test_nan_or_infinity_is_an_error(bad, pooling, size, dtype):
 def test_bad_arguments(shape, options, message):
     with pytest.raises(PrunerError, match=message):
         compute_mask(np.ones(shape), **options)
+
+
+def test_a_group_longer_than_the_inputs_is_not_padded(monkeypatch):
+    padded, pad = [], tf.pad
+    monkeypatch.setattr(tf, "pad", lambda *a, **k: padded.append(pad(*a, **k)) or padded[-1])
+    mask = compute_mask([[1.0, 6.0], [3.0, 5.0], [2.0, 4.0]], pattern="2:256")
+    assert mask.numpy().tolist() == [[False, True], [True, True], [True, False]]
+    assert all(x.shape[1] != 256 for x in padded)
