@@ -59,10 +59,8 @@ def _parse_header(start: bytearray) -> StoredArray:
         header = parse_npy_header(io.BytesIO(start), "the body")
     except PrunerError:
         raise
-    except Exception:  # The header is a Python literal, whose parsers raise errors of many kinds.
+    except ValueError:  # NumPy's message would quote the body.
         raise PrunerError("the body is not .npy, or its header is truncated or damaged") from None
-    if not all(type(size) is int and 0 <= size < 2**63 for size in header.shape):
-        raise PrunerError("the .npy header's shape holds something that is not a size")
     if header.dtype.name not in DTYPES:
         raise PrunerError(f"the .npy holds {header.dtype.name}; use one of {', '.join(DTYPES)}")
     return header

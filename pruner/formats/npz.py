@@ -24,7 +24,13 @@ from pruner.formats.stored_array import CHUNK_BYTES, StoredArray, read_bytes
 def parse_npy_header(stream: IO[bytes], member: str) -> StoredArray:
     version = npy.read_magic(stream)
     read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-    shape, fortran, dtype = read_header(stream)
+    try:
+        shape, fortran, dtype = read_header(stream)
+    except (TokenError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+        # The header is a Python literal, and NumPy lets its parser's errors through.
+        raise ValueError(f"the header of {member!r} cannot be parsed") from None
+    if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+        raise ValueError(f"the shape of {member!r} holds something that is not a size")
     if dtype.hasobject:
         raise PrunerError(
             f"{member!r} holds pickled objects, and reading a pickle can run any code. "
@@ -57,12 +63,9 @@ class NpzFile:
         for member in self.archive.infolist():
             if not member.filename.endswith(".npy"):
                 continue
-            with self.open(member.filename) as stream, self._reading(ValueError, TokenError):
+            with self.open(member.filename) as stream, self._reading(ValueError):
                 array = arrays[member.filename] = parse_npy_header(stream, member.filename)
-                if (
-                    min(array.shape, default=0) < 0
-                    or array.offset + array.nbytes != member.file_size
-                ):
+                if array.offset + array.nbytes != member.file_size:
                     raise BadZipFile(f"the size of {member.filename!r} does not fit its shape")
         return arrays
 

@@ -70,3 +70,20 @@ def test_no_damage_passes_for_other_values(tmp_path, save):
             except PrunerError:
                 continue
             assert all(values.tobytes() == VALUES.tobytes() for values in read.values())
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        b"{[]: 1}",
+        b"\n  1\n 1",
+        b"{'descr': (), 'fortran_order': False, 'shape': (4,)}",
+        b"{'descr': '<f4', 'fortran_order': False, 'shape': (True, 4)}",
+    ],
+)
+def test_a_header_that_trips_numpys_parser_is_called_damaged(tmp_path, header):
+    with zipfile.ZipFile(tmp_path / "m.npz", "w") as archive:
+        start = np.lib.format.magic(1, 0) + len(header).to_bytes(2, "little")
+        archive.writestr("w.npy", start + header + bytes(16))
+    with pytest.raises(PrunerError, match="damaged"), open_checkpoint(tmp_path / "m.npz"):
+        pass
