@@ -25,7 +25,9 @@ from pruner.api.replies import refusal
 from pruner.api.settings import Settings, TooLargeError
 from pruner.api.tensor_route import TensorRoute
 from pruner.errors import PrunerError, PruningWarning
-from pruner.ops._dispatch import compilations
+from pruner.ops._dispatch import compilations, direct_calls
+
+_DIRECT_GRAPHS = 128  # Each keeps about a third of a megabyte.
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -60,6 +62,7 @@ def create_app(settings: Settings) -> FastAPI:
 def run(app: FastAPI, settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT, and then until the requests in progress are answered."""
     compilations.limit = settings.max_compilations
+    direct_calls.left = _DIRECT_GRAPHS
     warnings.simplefilter("ignore", PruningWarning)  # They are the client's, and in its report.
     tf.zeros(1)  # Finds the devices now, so that a server that listens is ready.
     uvicorn.Server(uvicorn_config(app, settings)).run()

@@ -34,7 +34,25 @@ class Compilations:
             return self._programs.get(key)
 
 
+class DirectCalls:
+    """Runs a graph as one eager op, at a quarter of the cost of calling it on a small tensor.
+
+    Such a call has no gradient and its graph is never freed, so a process that takes no
+    gradients opts in by setting how many graphs are `left` to be called this way.
+    """
+
+    left = 0
+
+    def wrap(self, graph: Any) -> Any:
+        if self.left <= 0:
+            return graph
+        self.left -= 1
+        captured, types = graph.captured_inputs, [graph.output_dtypes]
+        return lambda *xs: tf.raw_ops.PartitionedCall(args=[*xs, *captured], Tout=types, f=graph)[0]
+
+
 compilations = Compilations(limit=512)
+direct_calls = DirectCalls()
 
 
 def fused(kernel: Kernel) -> Kernel:
@@ -80,6 +98,6 @@ def _generic(
     @functools.cache
     def graph() -> Any:
         specs = [tf.TensorSpec([None] * rank, dtype) for dtype, rank in types_and_ranks]
-        return tf.function(body, autograph=False).get_concrete_function(*specs)
+        return direct_calls.wrap(tf.function(body, autograph=False).get_concrete_function(*specs))
 
     return lambda *tensors: (body if next(calls) < _CALLS_BEFORE_TRACING else graph())(*tensors)
