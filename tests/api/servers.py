@@ -1,0 +1,68 @@
+"""Servers on loopback, and ways to call them."""
+
+import threading
+import time
+from contextlib import closing, contextmanager
+
+import httpx
+import uvicorn
+
+from benchmarks.api_client import HOST, NPY, connect, to_npy
+from pruner.api.app import create_app, uvicorn_config
+from pruner.api.settings import Settings
+
+
+def client_for(port):
+    # Idle connections go well before the server would close them under a request.
+    limits = httpx.Limits(keepalive_expiry=1)
+    return httpx.Client(
+        base_url=f"http://{HOST}:{port}", timeout=600, limits=limits, trust_env=False
+    )
+
+
+@contextmanager
+def serving_in_thread(**options):
+    """Run uvicorn in this process, which spares settings of their own a TensorFlow import."""
+    settings = Settings(port=0, **options)
+    server = uvicorn.Server(uvicorn_config(create_app(settings), settings))
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    try:
+        wait_until(lambda: server.started)
+        with client_for(server.servers[0].sockets[0].getsockname()[1]) as client:
+            yield client
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def wait_until(condition):
+    for _ in range(6000):
+        if condition():
+            return
+        time.sleep(0.01)
+    raise TimeoutError
+
+
+def post_npy(client, route, array, **options):
+    content = array if isinstance(array, bytes) else to_npy(array)
+    return client.post(f"/v1/{route}", content=content, params=options, headers=NPY)
+
+
+@contextmanager
+def unfinished_post(port, path, start, length, headers=NPY):
+    """Announce a body of `length` bytes, and send only its `start`."""
+    with closing(connect(port)) as connection:
+        connection.request("POST", path, start, {**headers, "Content-Length": length})
+        yield connection
+
+
+def metric(client, name):
+    lines = client.get("/metrics").text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
+
+
+def assert_refused(response, status, cause):
+    assert response.status_code == status, response.text
+    assert cause in response.json()["detail"]
+    assert len(response.content) < 600
