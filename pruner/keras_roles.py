@@ -5,17 +5,20 @@ everything here also works from shapes alone. Nothing here imports Keras.
 """
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pruner.tensors import FLOAT_TYPES, Role, TensorInfo
+
+Key = TypeVar("Key")
 
 
 class Weight(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
-    name: str | None = None
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -101,9 +104,10 @@ def describe_weights(layer: LayerFacts, weights: Sequence[Weight]) -> list[Tenso
     labels = f"{snake_case(layer.class_name)} {layer.labels}".lower()
     family = family or _guess_family(labels, [weight.shape for weight in weights])
 
+    keeps_names = not assumed or all(_role_by_name(weight.name) for weight in weights)
     described = []
     for weight, name in zip(weights, _weight_names(family, layer.config, weights), strict=True):
-        if weight.name and (not assumed or _is_no_kernel(weight.name, name)):
+        if weight.name and (keeps_names or _is_no_kernel(weight.name, name)):
             name = weight.name
         role = _role(family, name, weight.shape)
         info = TensorInfo(name, weight.shape, weight.dtype, role, assumed=assumed)
@@ -113,8 +117,31 @@ def describe_weights(layer: LayerFacts, weights: Sequence[Weight]) -> list[Tenso
     return described
 
 
-def unique_names(names: Iterable[str]) -> list[str]:
-    """Number the repeats of a name: `dense`, `dense_1`. Keras lets sublayers share a name."""
+def describe_paths(weights: Sequence[Weight], layers: Mapping[str, LayerFacts]) -> list[TensorInfo]:
+    """Describe weights named `layer/kernel`, where `layers` has what is known of each `layer`."""
+    owners: dict[tuple[str, int], list[int]] = defaultdict(list)
+    repeats: Counter[str] = Counter()
+    for index, weight in enumerate(weights):
+        # A path that comes again belongs to another layer of the same name.
+        owners[weight.name.rpartition("/")[0], repeats[weight.name]].append(index)
+        repeats[weight.name] += 1
+
+    described = {}
+    for (path, _), indices in owners.items():
+        facts = layers.get(path, LayerFacts(labels=path.rpartition("/")[-1]))
+        own = [weights[i]._replace(name=weights[i].name.rpartition("/")[-1]) for i in indices]
+        for index, info in zip(indices, describe_weights(facts, own), strict=True):
+            described[index] = replace(info, name=f"{path}/{info.name}".lstrip("/"))
+    return [described[index] for index in range(len(weights))]
+
+
+def with_unique_names(tensors: Mapping[Key, TensorInfo]) -> dict[Key, TensorInfo]:
+    """Number the repeats of a name, since Keras lets sublayers share theirs."""
+    names = _numbered(info.name for info in tensors.values())
+    return {k: replace(i, name=name) for (k, i), name in zip(tensors.items(), names, strict=True)}
+
+
+def _numbered(names: Iterable[str]) -> list[str]:
     wanted = list(names)
     taken, seen, unique = set(wanted), set(), []
     for name in wanted:
@@ -187,7 +214,7 @@ def _dense_names(weights: Sequence[Weight]) -> list[str]:
     """Quantised layers add state, and only the count tells whether a bias is among it."""
     count = len(weights)
     if weights[0].dtype == "int8":
-        return ["kernel", *["bias"] * (count % 2), "kernel_scale", "kernel_zero", "g_idx"]
+        return ["kernel", *["bias"] * (count % 2), "kernel_scale", "zero_point", "g_idx"]
     if count > len(_FLOAT8_STATE):
         return ["kernel", *["bias"] * (count - len(_FLOAT8_STATE) - 1), *_FLOAT8_STATE]
     if count > 1 and weights[1].dtype == "uint8":
@@ -205,7 +232,7 @@ def _custom_names(weights: Sequence[Weight]) -> list[str]:
             outputs = weight.shape[-1:]
         else:
             names.append("bias" if weight.shape == outputs else str(index))
-    return unique_names(names)
+    return _numbered(names)
 
 
 def _is_no_kernel(own_name: str, guessed_name: str) -> bool:
@@ -218,8 +245,12 @@ def _is_no_kernel(own_name: str, guessed_name: str) -> bool:
     )
 
 
+def _role_by_name(name: str) -> Role | None:
+    return next((role for role, regex in _ROLES.items() if re.fullmatch(regex, name)), None)
+
+
 def _role(family: str, name: str, shape: tuple[int, ...]) -> Role:
-    role = next((role for role, regex in _ROLES.items() if re.fullmatch(regex, name)), None)
+    role = _role_by_name(name)
     if role in ("kernel", "depthwise", "embedding") and len(shape) < 2:
         return "other"
     if role == "kernel" and family == "depthwise":

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import keras
 
+from pruner._internals import own_weights
 from pruner.errors import PrunerError
-from pruner.keras_roles import LayerFacts, Weight, describe_weights, family_of, unique_names
+from pruner.keras_roles import LayerFacts, Weight, describe_weights, family_of, with_unique_names
 from pruner.tensors import TensorInfo
 
 
@@ -21,20 +22,20 @@ class ModelWeight:
 def model_weights(model: keras.Layer) -> list[ModelWeight]:
     """List each weight of a built model once, in the order of `model.weights`."""
     _check_built(model)
-    position = {id(variable): index for index, variable in enumerate(model.weights)}
-    unclaimed = set(position)
-    found = []
+    found: dict[int, ModelWeight] = {}
     for prefix, attribute, layer in _walk(model, "", "", set()):
-        own = [variable for variable in layer.weights if id(variable) in unclaimed]
-        unclaimed -= {id(variable) for variable in own}
+        own = own_weights(layer)
         weights = [Weight(tuple(v.shape), v.dtype, v.name) for v in own]
         infos = describe_weights(_facts(layer, attribute), weights)
         for info, variable in zip(infos, own, strict=True):
-            found.append(ModelWeight(replace(info, name=prefix + info.name), variable, layer))
+            # A tied weight goes to the first layer that holds it, or to a later built-in one.
+            holder = found.get(id(variable))
+            if holder is None or (holder.info.assumed and not info.assumed):
+                named = replace(info, name=prefix + info.name)
+                found[id(variable)] = ModelWeight(named, variable, layer)
 
-    names = unique_names(weight.info.name for weight in found)
-    found = [replace(w, info=replace(w.info, name=n)) for w, n in zip(found, names, strict=True)]
-    return sorted(found, key=lambda weight: position[id(weight.variable)])
+    unique = with_unique_names({key: weight.info for key, weight in found.items()})
+    return [replace(found[id(v)], info=unique[id(v)]) for v in model.weights]
 
 
 def _check_built(model: keras.Layer) -> None:
@@ -52,12 +53,12 @@ def _check_built(model: keras.Layer) -> None:
 def _walk(
     layer: keras.Layer, prefix: str, attribute: str, seen: set[int]
 ) -> Iterator[tuple[str, str, keras.Layer]]:
-    """Yield each layer once, after its sublayers, with the prefix of its weights' names."""
+    """Yield each layer once, with the prefix of its weights' names."""
     seen.add(id(layer))
+    yield prefix, attribute, layer
     for held_as, sublayer in _sublayers(layer):
         if id(sublayer) not in seen:
             yield from _walk(sublayer, f"{prefix}{sublayer.name}/", held_as, seen)
-    yield prefix, attribute, layer
 
 
 def _sublayers(layer: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:

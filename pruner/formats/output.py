@@ -42,6 +42,9 @@ def staged_output(
             new.mkdir()
             old.mkdir()
             yield new / target.name
+            if target.with_name("checkpoint") in map(Path.resolve, inputs):
+                # Beside its input, a TensorFlow checkpoint leaves the folder's state file alone.
+                (new / "checkpoint").unlink(missing_ok=True)
             written = sorted(new.iterdir(), key=lambda path: _publishing_order(path, target))
             for path in written:
                 _check_replaceable(target.with_name(path.name), inputs, force)

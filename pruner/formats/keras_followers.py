@@ -1,0 +1,77 @@
+"""Finds the averages and copies of weights in Keras's HDF5 files, which do not label them.
+
+They are told by their values, from a sample of each tensor that could be one.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pruner.tensors import FLOAT_TYPES, TensorInfo
+
+Sample = Callable[[str], NDArray[np.float64]]
+
+# Relative to a weight's norm, a momentum lies about 1 away, and an unrelated weight about 1.4.
+_AVERAGE_DISTANCE = 0.5
+_AVERAGE_COSINE = 0.5
+
+
+def find_followers(
+    tensors: Mapping[str, TensorInfo], sample: Sample, averaging: bool | None
+) -> dict[str, str]:
+    """Map each follower's key to its weight's. `averaging` is `use_ema`, or None if unknown."""
+    sample = functools.cache(sample)
+    weights: dict[tuple[int, ...], list[str]] = defaultdict(list)
+    optimizers: dict[str, list[str]] = defaultdict(list)
+    for key, info in tensors.items():
+        if len(info.shape) < 2 or not info.size or info.dtype not in FLOAT_TYPES:
+            continue
+        if info.role != "optimizer":
+            weights[info.shape].append(key)
+        elif averaging is not False:
+            optimizers[key.rpartition("/vars/")[0]].append(key)
+
+    followers = {}
+    for alike in weights.values():
+        followers |= _tied_copies(alike, tensors, sample)
+    for slots in optimizers.values():
+        pairs = [(s, w) for s in slots for w in weights[tensors[s].shape] if w not in followers]
+        followers |= _averages(pairs, sample, averaging)
+    return followers
+
+
+def _tied_copies(
+    alike: Sequence[str], tensors: Mapping[str, TensorInfo], sample: Sample
+) -> dict[str, str]:
+    """A custom layer that holds a built-in layer's variable saves it a second time."""
+    built_in = [key for key in alike if not tensors[key].assumed]
+    return {
+        key: original
+        for key in alike
+        if tensors[key].assumed
+        for original in built_in
+        if np.array_equal(sample(key), sample(original)) and sample(key).std() > 0
+    }
+
+
+def _averages(
+    pairs: Sequence[tuple[str, str]], sample: Sample, averaging: bool | None
+) -> dict[str, str]:
+    """Pair one optimizer's slots with weights, one to one and nearest first."""
+    similar = []
+    with np.errstate(all="ignore"):  # Zeros and NaN give NaN, which resembles nothing.
+        for slot, weight in pairs:
+            a, w = sample(slot), sample(weight)
+            if a @ w / np.sqrt((a @ a) * (w @ w)) > _AVERAGE_COSINE:
+                similar.append((float(np.linalg.norm(a - w) / np.linalg.norm(w)), slot, weight))
+    similar.sort(key=lambda match: match[0])
+    if not similar or not (averaging or similar[0][0] < _AVERAGE_DISTANCE):
+        return {}
+    averages: dict[str, str] = {}
+    for _, slot, weight in similar:
+        if slot not in averages and weight not in averages.values():
+            averages[slot] = weight
+    return averages

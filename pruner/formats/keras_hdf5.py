@@ -1,0 +1,177 @@
+"""Keras weights in HDF5: `.weights.h5`, its shards with their `.weights.json`, and legacy `.h5`."""
+
+import json
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from pruner.errors import PrunerError
+from pruner.formats.hdf5 import Hdf5File
+from pruner.formats.keras_config import SavedLayer, parse_config, uses_averaging
+from pruner.formats.keras_followers import find_followers
+from pruner.formats.keras_names import describe_legacy, describe_numbered, is_legacy
+from pruner.formats.name_roles import guess_tensor
+from pruner.formats.output import check_suffix
+from pruner.formats.protocol import Replace
+from pruner.keras_roles import with_unique_names
+from pruner.tensors import TensorInfo
+
+WEIGHTS_SUFFIX = ".weights.h5"
+INDEX_SUFFIX = ".weights.json"
+
+
+class KerasWeights:
+    """The tensors of one model, spread over `parts`, under the names of its live weights."""
+
+    def __init__(self, parts: Sequence[Hdf5File], config: dict[str, Any], label: object) -> None:
+        self._part_of: dict[str, Hdf5File] = {}
+        for part in parts:
+            for key in part.arrays:
+                if self._part_of.setdefault(key, part) is not part:
+                    raise PrunerError(f"{label} holds {key!r} in two shards")
+        described = with_unique_names(_describe(parts, config, label))
+        followers = find_followers(
+            described, lambda key: self._part_of[key].sample(key), uses_averaging(config)
+        )
+        for key, weight in followers.items():
+            described[key] = replace(described[key], follows=described[weight].name)
+        self.tensors = list(described.values())
+        self._keys = {info.name: key for key, info in described.items()}
+
+    def read(self, name: str) -> NDArray[Any]:
+        key = self._keys[name]
+        return self._part_of[key].read(key)
+
+    def write_part(
+        self,
+        part: Hdf5File,
+        source: IO[bytes],
+        target: IO[bytes],
+        names: Collection[str],
+        replace: Replace,
+        scratch: Path,
+    ) -> None:
+        name_of = {self._keys[name]: name for name in names if self._keys[name] in part.arrays}
+        part.write_copy(source, target, name_of, lambda key: replace(name_of[key]), scratch)
+
+
+class _Hdf5Files:
+    def __init__(self, paths: Sequence[Path], config: dict[str, Any], label: Path) -> None:
+        with ExitStack() as stack:
+            self._parts = {p: Hdf5File(stack.enter_context(p.open("rb")), p) for p in paths}
+            self._weights = KerasWeights(list(self._parts.values()), config, label)
+            self._open_files = stack.pop_all()
+        self.tensors = self._weights.tensors
+        self.files = list(paths)
+
+    def read(self, name: str) -> NDArray[Any]:
+        return self._weights.read(name)
+
+    def close(self) -> None:
+        self._open_files.close()
+
+    def _write(self, path: Path, copy: Path, names: Collection[str], replace: Replace) -> None:
+        with path.open("rb") as source, copy.open("wb") as target:
+            self._weights.write_part(self._parts[path], source, target, names, replace, copy.parent)
+
+
+class KerasHdf5(_Hdf5Files):
+    """One file of either kind, which its content tells apart."""
+
+    def __init__(self, path: Path, config: dict[str, Any] | None = None) -> None:
+        shard = re.fullmatch(r"(.*)_\d{5}\.weights\.h5", path.name)
+        if shard and (index := path.with_name(shard[1] + INDEX_SUFFIX)).exists():
+            raise PrunerError(f"{path} is one shard of several; give {index} instead")
+        super().__init__([path], config or {}, path)
+        self._path = path
+
+    def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
+        is_weights_file = self._path.name.endswith(WEIGHTS_SUFFIX)
+        if destination.name.endswith(WEIGHTS_SUFFIX) != is_weights_file:
+            raise PrunerError(
+                f"Keras picks its loader by name, so like {self._path.name} the output's name "
+                f"must {'' if is_weights_file else 'not '}end in {WEIGHTS_SUFFIX}"
+            )
+        self._write(self._path, destination, names, replace)
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str | list[str]]
+
+
+class ShardedKerasHdf5(_Hdf5Files):
+    def __init__(self, index: Path, config: dict[str, Any] | None = None) -> None:
+        self._index = index
+        self._content = parse_config(index.read_bytes(), index)
+        listed = self._listed_shards()
+        super().__init__([index.with_name(s) for s in sorted(listed)], config or {}, index)
+        self.files.insert(0, index)
+        for path, part in self._parts.items():
+            held = {f"/{key}".rpartition("/")[0] for key in part.arrays}
+            if missing := listed[path.name] - held:
+                self.close()
+                raise PrunerError(f"{index} places {min(missing)!r} in {path.name}, which lacks it")
+
+    def _listed_shards(self) -> dict[str, set[str]]:
+        """The name of each shard, with the groups that it should hold."""
+        try:
+            weight_map = _Index.model_validate(self._content).weight_map
+        except ValidationError as error:
+            raise PrunerError(f"{self._index} has no `weight_map` of groups to shards") from error
+        listed = defaultdict(set)
+        for group, shards in weight_map.items():
+            for shard in [shards] if isinstance(shards, str) else shards:
+                if shard in ("", ".", "..") or any(character in shard for character in "/\\\0"):
+                    raise PrunerError(
+                        f"{self._index} names the shard {shard!r}, which is outside its folder"
+                    )
+                listed[shard].add(group)
+        return listed
+
+    def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
+        """Write an index with its shards beside it, or a folder that holds them."""
+        if not destination.name.endswith(INDEX_SUFFIX):
+            if destination.suffix == ".json":
+                raise PrunerError(f"for Keras to load it, the output must end in {INDEX_SUFFIX}")
+            check_suffix(destination.name, "")
+            destination.mkdir()
+            destination /= self._index.name
+        # Keras finds the first shard from the index's name, so the shards follow that name.
+        stem = destination.stem.replace(".weights", "")
+        renamed = {p.name: f"{stem}_{n:05}{WEIGHTS_SUFFIX}" for n, p in enumerate(self._parts)}
+        for path in self._parts:
+            self._write(path, destination.with_name(renamed[path.name]), names, replace)
+        if all(old == new for old, new in renamed.items()):
+            shutil.copyfile(self._index, destination)
+            return
+        weight_map = {
+            group: renamed[shards] if isinstance(shards, str) else [renamed[s] for s in shards]
+            for group, shards in self._content["weight_map"].items()
+        }
+        destination.write_text(json.dumps({**self._content, "weight_map": weight_map}, indent=4))
+
+
+def _describe(
+    parts: Sequence[Hdf5File], config: dict[str, Any], label: object
+) -> dict[str, TensorInfo]:
+    arrays = {key: array for part in parts for key, array in part.arrays.items()}
+    attributes: dict[str, dict[str, Any]] = defaultdict(dict)
+    for part in parts:  # A layer can span shards, of which one has its name.
+        for key, values in part.attributes.items():
+            attributes[key] |= values
+    if is_legacy(attributes):
+        described = describe_legacy(arrays, attributes, label)
+    else:
+        described = describe_numbered(arrays, attributes, SavedLayer.of(config))
+    for key, array in arrays.items():
+        if key not in described:
+            described[key] = replace(guess_tensor(key, array.shape, array.dtype.name), role="other")
+    return described

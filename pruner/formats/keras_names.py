@@ -1,0 +1,161 @@
+"""Describes the datasets of Keras's two kinds of HDF5 file as the model's own weights."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pruner.errors import PrunerError
+from pruner.formats.keras_config import SavedLayer, parse_config
+from pruner.formats.name_roles import guess_tensor
+from pruner.formats.stored_array import StoredArray
+from pruner.keras_roles import LayerFacts, Weight, describe_paths, describe_weights
+from pruner.tensors import TensorInfo
+
+Arrays = Mapping[str, StoredArray]
+Attributes = Mapping[str, Mapping[str, Any]]
+Keys = tuple[str, ...]
+
+
+def is_legacy(attributes: Attributes) -> bool:
+    roots = (attributes.get(root, {}) for root in ("", "model_weights"))
+    return any("layer_names" in root or "layer_names0" in root for root in roots)
+
+
+def describe_numbered(
+    arrays: Arrays, attributes: Attributes, model: SavedLayer
+) -> dict[str, TensorInfo]:
+    """Describe Keras 3 datasets, whose keys look like `layers/dense_1/vars/0`."""
+    stored_names = {
+        _split(key)[:-1]: _text(values.get("name", ""))
+        for key, values in attributes.items()
+        if _split(key)[-1] == "vars"
+    }
+    owned: dict[Keys, list[StoredArray]] = defaultdict(list)
+    for key in sorted(arrays, key=_saving_order):
+        if _split(key)[-2:-1] == ("vars",):
+            owned[_split(key)[:-2]].append(arrays[key])
+
+    described = {}
+    for keys, own in owned.items():
+        if _is_optimizer(keys, own):
+            for array in own:
+                name = "/".join((*keys, _split(array.name)[-1]))
+                described[array.name] = TensorInfo(name, array.shape, array.dtype.name, "optimizer")
+        else:
+            prefix, facts = _find_layer(model, keys, stored_names)
+            for array, info in zip(own, _describe_own(facts, own), strict=True):
+                described[array.name] = replace(info, name=prefix + info.name)
+    return _in_model_order(described, model)
+
+
+def describe_legacy(arrays: Arrays, attributes: Attributes, label: object) -> dict[str, TensorInfo]:
+    """Describe legacy datasets, whose keys are a top layer's name and then a variable's path."""
+    config = _text(attributes[""].get("model_config", "{}"))
+    model = SavedLayer.of(parse_config(config, f"the model config in {label}"))
+    top_layers = {layer.name: layer for layer in model.listed.values()}
+    root = "model_weights" if "model_weights" in attributes else ""
+
+    described = {}
+    for top in (*_name_list(attributes[root], "layer_names"), "top_level_model_weights"):
+        group = f"{root}/{top}".lstrip("/")
+        keys, weights, layers = [], [], {}
+        for stored_path in _name_list(attributes.get(group, {}), "weight_names"):
+            array = arrays.get(f"{group}/{stored_path}")
+            if array is None:
+                raise PrunerError(f"{label} lists the weight {stored_path!r} but does not hold it")
+            *scopes, leaf = stored_path.removesuffix(":0").split("/")
+            if top == "top_level_model_weights":
+                path, layer = [], model
+            else:
+                path, layer = _find_legacy_layer(top, top_layers.get(top, SavedLayer()), scopes)
+            layers["/".join(path)] = LayerFacts(layer.class_name, "".join(path[-1:]), layer.config)
+            keys.append(array.name)
+            weights.append(Weight(array.shape, array.dtype.name, "/".join([*path, leaf])))
+        described.update(zip(keys, describe_paths(weights, layers), strict=True))
+
+    for key, array in arrays.items():
+        if key.startswith("optimizer_weights/"):
+            name = key.removesuffix(":0")
+            described[key] = TensorInfo(name, array.shape, array.dtype.name, "optimizer")
+    return described
+
+
+def _find_layer(
+    model: SavedLayer, keys: Keys, stored_names: Mapping[Keys, str]
+) -> tuple[str, LayerFacts]:
+    """Walk down from the model; each group with `vars` on the way is a layer."""
+    prefix, labels, layer, start = "", stored_names.get((), ""), model, 0
+    for end in range(1, len(keys) + 1):
+        if keys[:end] in stored_names:
+            step, start = keys[start:end], end
+            layer = layer.child(step)
+            name = stored_names[keys[:end]] or layer.name or step[-1].lstrip("_")
+            prefix += f"{name}/"
+            labels = f"{name} {step[0]}" if len(step) == 1 else name
+    return prefix, LayerFacts(layer.class_name, labels, layer.config)
+
+
+def _find_legacy_layer(
+    top: str, layer: SavedLayer, scopes: list[str]
+) -> tuple[list[str], SavedLayer]:
+    """A variable's scopes may start with the model's name, and may omit nested models."""
+    path = [top]
+    if below := re.search(rf"(?:^|/){re.escape(top)}(?:/|$)(.*)", "/".join(scopes)):
+        scopes = below[1].split("/") if below[1] else []
+    elif layer.class_name not in ("", "functional", "model", "sequential"):
+        scopes = scopes[1:]  # The layer was renamed after it was built.
+    for scope in scopes:
+        found = (entry for entry in layer.descendants() if entry[1].name == scope)
+        steps, layer = next(found, ([scope], SavedLayer()))
+        path += steps
+    return path, layer
+
+
+def _describe_own(facts: LayerFacts, own: Sequence[StoredArray]) -> list[TensorInfo]:
+    leaves = [_split(array.name)[-1] for array in own]
+    if leaves == [str(index) for index in range(len(own))]:
+        return describe_weights(facts, [Weight(array.shape, array.dtype.name) for array in own])
+    # The layer has a `save_own_variables` that chooses its own keys.
+    return [guess_tensor(leaf, a.shape, a.dtype.name) for leaf, a in zip(leaves, own, strict=True)]
+
+
+def _is_optimizer(keys: Keys, own: Sequence[StoredArray]) -> bool:
+    """Under any attribute, an optimizer starts with its step count and its learning rate."""
+    scalars = "".join(array.dtype.kind if not array.shape else "-" for array in own[:2])
+    return scalars == "if" or (scalars.startswith("i") and "opt" in "".join(keys))
+
+
+def _in_model_order(described: dict[str, TensorInfo], model: SavedLayer) -> dict[str, TensorInfo]:
+    position = {layer.name: index for index, layer in enumerate(model.listed.values())}
+
+    def order(item: tuple[str, TensorInfo]) -> int:
+        return position.get(item[1].name.partition("/")[0], len(position))
+
+    return dict(sorted(described.items(), key=order))
+
+
+def _saving_order(key: str) -> str:
+    """Private attributes last, and `dense_2` before `dense_10`."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), f"/{key}".replace("/_", "/~"))
+
+
+def _split(key: str) -> Keys:
+    return tuple(re.split(r"[/\\]", key))  # Keras 2 on Windows joins keys with backslashes.
+
+
+def _name_list(attributes: Mapping[str, Any], name: str) -> list[str]:
+    """Read a list that Keras splits into `name0`, `name1`, ... when it outgrows an attribute."""
+    numbered = itertools.takewhile(
+        attributes.__contains__, (f"{name}{n}" for n in itertools.count())
+    )
+    parts = [name] if name in attributes else numbered
+    return [_text(item) for part in parts for item in np.ravel(attributes[part])]
+
+
+def _text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

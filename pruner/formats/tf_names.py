@@ -1,0 +1,191 @@
+"""Names, roles and followers of the tensors in a TensorFlow checkpoint."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+from pruner.errors import PrunerError
+from pruner.formats.name_roles import guess_tensor
+from pruner.formats.tf_bundle import Bundle
+from pruner.keras_roles import Weight, describe_paths, with_unique_names
+from pruner.tensors import TensorInfo
+
+_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+_TF1_AVERAGE = "/ExponentialMovingAverage"
+_KERAS_EDGES = {"_inbound_nodes", "_all_variables", "keras_api", "layer_with_weights-0", "_kernel"}
+
+
+def describe_bundle(bundle: Bundle) -> dict[str, TensorInfo]:
+    """Describe each tensor, by its key."""
+    if _GRAPH_KEY in bundle.shapes:
+        graph = _ObjectGraph(bundle)
+        described, followers = graph.describe(), graph.followers
+    else:
+        described = {
+            key: _guess(bundle, key, key.removesuffix(_TF1_AVERAGE)) for key in bundle.shapes
+        }
+        described = {key: replace(info, name=key) for key, info in described.items()}
+        followers = dict(_tf1_averages(bundle))
+    described = with_unique_names(described)
+    for key, weight in followers.items():
+        if bundle.shapes[key] == bundle.shapes[weight]:
+            described[key] = replace(described[key], follows=described[weight].name)
+    return described
+
+
+def _guess(bundle: Bundle, key: str, name: str) -> TensorInfo:
+    return guess_tensor(name, bundle.shapes[key], bundle.dtypes[key].name)
+
+
+def _tf1_averages(bundle: Bundle) -> Iterator[tuple[str, str]]:
+    for key in bundle.shapes:
+        if key.endswith(_TF1_AVERAGE):
+            # An average made inside a variable scope has that scope before its weight's name.
+            parts = key.removesuffix(_TF1_AVERAGE).split("/")
+            names = ("/".join(parts[start:]) for start in range(len(parts)))
+            if weight := next((name for name in names if name in bundle.shapes), None):
+                yield key, weight
+
+
+class _ObjectGraph:
+    """The objects of a TensorFlow 2 checkpoint.
+
+    A key is only the shortest path to a variable, which for a Keras 3 weight leads through the
+    optimizer. So the variable's own name and the edges to it decide what it is.
+    """
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        try:
+            nodes = TrackableObjectGraph.FromString(bundle.read(_GRAPH_KEY).item()).nodes
+        except (DecodeError, TypeError, ValueError) as error:
+            raise PrunerError(f"{bundle.prefix} has a damaged object graph: {error}") from error
+        self._edges: dict[int, dict[str, int]] = defaultdict(dict)
+        self._keys: dict[int, str] = {}
+        self._full_names: dict[str, str] = {}
+        self._slots = [slot for node in nodes for slot in node.slot_variables]
+        for number, node in enumerate(nodes):
+            self._edges[number] = {child.local_name: child.node_id for child in node.children}
+            for value in (a for a in node.attributes if a.name == "VARIABLE_VALUE"):
+                self._add_variable(number, value)
+        self._paths = self._find_weights()
+        self.followers = self._copies()
+        self.followers |= {key: self.followers.get(w, w) for key, w in self._averages()}
+
+    def describe(self) -> dict[str, TensorInfo]:
+        bundle = self._bundle
+        names = {key: self._name(key) for key in self._paths if key not in self.followers}
+        if any(_KERAS_EDGES & edges.keys() for edges in self._edges.values()):
+            described = _describe_keras(bundle, names)
+        else:
+            described = {key: _guess(bundle, key, name) for key, name in names.items()}
+        for key, shape in bundle.shapes.items():
+            if key not in described:
+                is_slot = key in self._full_names and key not in self._paths
+                name, dtype = key.removesuffix(_VALUE_SUFFIX), bundle.dtypes[key].name
+                described[key] = TensorInfo(name, shape, dtype, "optimizer" if is_slot else "other")
+        return described
+
+    def _add_variable(self, number: int, value: Any) -> None:
+        if value.checkpoint_key not in self._bundle.shapes:
+            raise PrunerError(f"{self._bundle.prefix} lists {value.checkpoint_key!r} but lacks it")
+        self._keys[number] = value.checkpoint_key
+        self._full_names[value.checkpoint_key] = value.full_name
+
+    def _find_weights(self) -> dict[str, list[str]]:
+        """The key of each variable that is not an optimizer's own, with the edges to it."""
+        optimizers = [e for e in self._edges.values() if {"_iterations", "_variables"} <= e.keys()]
+        state = {slot.slot_variable_node_id for slot in self._slots}
+        for edges in optimizers:
+            state.update(edges.values(), self._children(edges, "_variables").values())
+        paths: dict[int, list[str]] = {0: []}
+        queue = deque([0])
+        while queue:
+            parent = queue.popleft()
+            for name, child in self._edges[parent].items():
+                if child not in paths and child not in state:
+                    paths[child] = [*paths[parent], name]
+                    queue.append(child)
+        for edges in optimizers:  # An optimizer saved without its model still holds the weights.
+            for index, child in self._children(edges, "_trainable_variables").items():
+                paths.setdefault(child, ["variables", index])
+        return {key: paths[number] for number, key in self._keys.items() if number in paths}
+
+    def _name(self, key: str) -> str:
+        full_name, path = self._full_names[key], self._paths[key]
+        if "/" in full_name or not path:
+            return full_name
+        # A bare name, such as the default `Variable`, says less than the path does.
+        steps = [step.lstrip("_") for step in path if step not in ("_functional", "_operations")]
+        if path[-1].isdigit() and not re.fullmatch(r"(Variable)?(_\d+)?", full_name):
+            steps.append(full_name)
+        return "/".join(steps)
+
+    def _copies(self) -> dict[str, str]:
+        """`model.export` of Keras 3.3 to 3.12 stores each weight again in `_all_variables`."""
+        originals = defaultdict(list)
+        for key, path in self._paths.items():
+            if "_all_variables" not in path:
+                originals[self._signature(key)].append(key)
+        copies, read = {}, self._bundle.read
+        for key in (key for key, path in self._paths.items() if "_all_variables" in path):
+            alike = originals[self._signature(key)]
+            if len(alike) > 1:
+                values = read(key)
+                alike = [original for original in alike if np.array_equal(read(original), values)]
+            if alike:
+                copies[key] = alike[0]
+        return copies
+
+    def _averages(self) -> Iterator[tuple[str, str]]:
+        pairs = [
+            (slot.slot_variable_node_id, slot.original_variable_node_id)
+            for slot in self._slots
+            if slot.slot_name == "average"
+        ]
+        named = defaultdict(list)
+        for number, key in self._keys.items():
+            named[self._signature(key)].append(number)
+        for edges in list(self._edges.values()):
+            weights = self._children(edges, "_trainable_variables")
+            for index, average in self._children(edges, "_model_variables_moving_average").items():
+                if index in weights:
+                    pairs.append((average, weights[index]))
+                elif average in self._keys:  # Keras 2 keeps no list, but names `average/PATH`.
+                    name, shape = self._signature(self._keys[average])
+                    if alike := named[name.rpartition("average/")[-1], shape]:
+                        pairs.append((average, alike.pop(0)))
+        for number, key in self._keys.items():
+            name, shape = self._signature(key)
+            if name.endswith(_TF1_AVERAGE) and (
+                alike := named[name.removesuffix(_TF1_AVERAGE), shape]
+            ):
+                pairs.append((number, alike.pop(0)))
+        for average, weight in pairs:
+            if average != weight and average in self._keys and weight in self._keys:
+                yield self._keys[average], self._keys[weight]
+
+    def _children(self, edges: dict[str, int], name: str) -> dict[str, int]:
+        return self._edges.get(edges[name], {}) if name in edges else {}
+
+    def _signature(self, key: str) -> tuple[str, tuple[int, ...]]:
+        return self._full_names[key], self._bundle.shapes[key]
+
+
+def _describe_keras(bundle: Bundle, names: dict[str, str]) -> dict[str, TensorInfo]:
+    """Leave out the model's own name, which Sequential and subclassed models put first."""
+    paths = [name.split("/") for key, name in names.items() if len(bundle.shapes[key]) > 1]
+    tops = {path[0] for path in paths}
+    prefix = f"{tops.pop()}/" if len(tops) == 1 and max(map(len, paths)) > 2 else ""
+    weights = [
+        Weight(bundle.shapes[key], bundle.dtypes[key].name, name.removeprefix(prefix))
+        for key, name in names.items()
+    ]
+    return dict(zip(names, describe_paths(weights, {}), strict=True))
