@@ -26,11 +26,16 @@ class Compilations:
     def __len__(self) -> int:
         return len(self._programs)
 
-    def get(self, key: Hashable, body: Callable[..., Any]) -> Callable[..., Any] | None:
-        """Return the program for `key`, or None if it is new and the cap is reached."""
+    def get(
+        self, name: Hashable, body: Callable[..., Any], tensors: tuple[tf.Tensor, ...]
+    ) -> Callable[..., Any] | None:
+        """Return `body` compiled for such `tensors`, or None if that would pass the cap."""
+        key = (name, tuple((t.dtype, tuple(t.shape)) for t in tensors))
         with self._lock:
             if key not in self._programs and len(self) < self.limit:
-                self._programs[key] = tf.function(body, jit_compile=True, autograph=False)
+                # Concrete, or TensorFlow would take our programs for one that keeps retracing.
+                function = tf.function(body, jit_compile=True, autograph=False)
+                self._programs[key] = function.get_concrete_function(*tensors)
             return self._programs.get(key)
 
 
@@ -68,8 +73,9 @@ def fused(kernel: Kernel) -> Kernel:
             return kernel(*tensors, **constants)
         settings = tuple(constants.items())
         if _worth_compiling(tensors):
-            key = (kernel, settings, tuple((t.dtype, tuple(t.shape)) for t in tensors))
-            program = compilations.get(key, lambda *args: kernel(*args, **constants))
+            program = compilations.get(
+                (kernel, settings), lambda *args: kernel(*args, **constants), tensors
+            )
             if program is not None:
                 return program(*tensors)
         return _generic(kernel, settings, tuple((t.dtype, t.ndim) for t in tensors))(*tensors)
