@@ -34,7 +34,7 @@ def find_followers(
         elif averaging is not False:
             optimizers[key.rpartition("/vars/")[0]].append(key)
 
-    followers = {}
+    followers: dict[str, str] = {}
     for alike in weights.values():
         followers |= _tied_copies(alike, tensors, sample)
     for slots in optimizers.values():

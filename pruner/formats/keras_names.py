@@ -60,7 +60,7 @@ def describe_legacy(arrays: Arrays, attributes: Attributes, label: object) -> di
     top_layers = {layer.name: layer for layer in model.listed.values()}
     root = "model_weights" if "model_weights" in attributes else ""
 
-    described = {}
+    described: dict[str, TensorInfo] = {}
     for top in (*_name_list(attributes[root], "layer_names"), "top_level_model_weights"):
         group = f"{root}/{top}".lstrip("/")
         keys, weights, layers = [], [], {}
@@ -70,7 +70,7 @@ def describe_legacy(arrays: Arrays, attributes: Attributes, label: object) -> di
                 raise PrunerError(f"{label} lists the weight {stored_path!r} but does not hold it")
             *scopes, leaf = stored_path.removesuffix(":0").split("/")
             if top == "top_level_model_weights":
-                path, layer = [], model
+                path, layer = list[str](), model
             else:
                 path, layer = _find_legacy_layer(top, top_layers.get(top, SavedLayer()), scopes)
             layers["/".join(path)] = LayerFacts(layer.class_name, "".join(path[-1:]), layer.config)
