@@ -30,7 +30,7 @@ def prune_model(model: keras.Layer, recipe: Recipe, calibration: Any = None) -> 
     """
     check_is_recipe(recipe)
     weights = {weight.info.name: weight for weight in model_weights(model)}
-    plan = _plan(recipe, weights)
+    plan = plan_model(recipe, weights)
     if calibration is None and recipe.calibration:
         calibration = read_samples(recipe.calibration.data, model)
     if calibration is not None:
@@ -45,7 +45,7 @@ def prune_model(model: keras.Layer, recipe: Recipe, calibration: Any = None) -> 
     return report
 
 
-def _plan(recipe: Recipe, weights: dict[str, ModelWeight]) -> Plan:
+def plan_model(recipe: Recipe, weights: dict[str, ModelWeight]) -> Plan:
     plan = make_plan(recipe, [weight.info for weight in weights.values()])
     adapted = [
         f"{name} has a LoRA adapter, which keeps its effective kernel dense; merge it first"

@@ -157,7 +157,7 @@ def _check_prunes_something(plan: Plan) -> None:
         elif not plan.recipe.amount:
             cause = "give a sparsity, a threshold or a pattern"
         else:
-            cause = "every kernel is skipped"
+            cause = plan.warnings[0] if plan.warnings else "every kernel is skipped"
         raise RecipeError(f"the recipe would prune nothing: {cause}")
     if not plan.recipe.keep_zeros and all(
         0 in (plan.expected_sparsity(target), *target.options.amount.values())

@@ -1,17 +1,36 @@
 """When, and how fast, training reaches the recipe's sparsity."""
 
-from pydantic import Field
+from typing import Self
 
-from pruner.options import Integer, Share
+from pydantic import Field, model_validator
+
+from pruner.options import Integer, Share, Threshold
 from pruner.validation import StrictModel
+
+LAST_STEP = 2**53  # float64 counts exactly up to here
 
 
 class Schedule(StrictModel):
-    """A ramp: s = final + (initial − final)(1 − progress)^power."""
+    """A ramp: s = final + (initial − final)(1 − progress)^power. A step is one batch."""
 
-    begin_step: Integer = Field(default=0, ge=0)
-    end_step: Integer | None = Field(default=None, ge=0)
-    frequency: Integer = Field(default=100, ge=1)
+    begin_step: Integer = Field(default=0, ge=0, le=LAST_STEP)
+    """The number of steps before the first mask update."""
+    end_step: Integer | None = Field(default=None, ge=0, le=LAST_STEP)
+    """The last update, which reaches the final sparsity. The callback can fit it to the run."""
+    frequency: Integer = Field(default=100, ge=1, le=LAST_STEP)
+    """The number of steps between updates."""
     initial_sparsity: Share = 0.0
-    power: float = Field(default=3, gt=0)
-    threshold_decay: float = Field(default=0, ge=0, lt=1)
+    """The sparsity of the first update."""
+    power: Threshold = Field(default=3, gt=0)
+    """1 is a straight line; a higher power prunes more at the start."""
+    threshold_decay: Threshold = Field(default=0, lt=1)
+    """d in threshold = d × previous + (1 − d) × new. The last update ignores it."""
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.end_step is not None and self.end_step < self.begin_step:
+            raise ValueError(
+                f"end_step {self.end_step} is before begin_step {self.begin_step}; "
+                "make them equal to prune in one shot"
+            )
+        return self

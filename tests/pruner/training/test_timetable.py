@@ -1,0 +1,82 @@
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pruner import PrunerError, Recipe
+from pruner.schedule import Schedule
+from pruner.training.timetable import Timetable
+
+
+def updates(timetable):
+    return [step for step in range(5000) if timetable.is_update(step)]
+
+
+def test_there_is_an_update_at_the_end_even_off_the_beat():
+    timetable = Timetable.of(Schedule(end_step=150, frequency=100), None)
+    assert updates(timetable) == [0, 100, 150]
+    assert float(timetable.sparsity_at(150)(0.8)) == 0.8
+
+
+def test_a_ramp_of_no_length_is_one_shot():
+    timetable = Timetable.of(Schedule(begin_step=7, end_step=7), None)
+    assert updates(timetable) == [7]
+    assert float(timetable.sparsity_at(7)(0.8)) == 0.8
+
+
+@given(st.integers(0, 20), st.integers(0, 20), st.integers(1, 9), st.integers(0, 50))
+def test_the_last_update_is_the_latest_one(begin, length, frequency, step):
+    schedule = Schedule(begin_step=begin, end_step=begin + length, frequency=frequency)
+    timetable = Timetable.of(schedule, None)
+    assert timetable.last_update(step) == max(
+        filter(timetable.is_update, range(step + 1)), default=-1
+    )
+
+
+@pytest.mark.parametrize("power", [0.5, 1, 3])
+def test_sparsity_follows_the_formula_with_the_same_bits_under_xla(power):
+    schedule = Schedule(begin_step=3, end_step=40, initial_sparsity="20%", power=power)
+    timetable = Timetable.of(schedule, None)
+    compiled = tf.function(lambda step: timetable.sparsity_at(step)(0.9), jit_compile=True)
+    for step in range(3, 41):
+        eager = float(timetable.sparsity_at(step)(0.9))
+        assert eager == pytest.approx(0.9 + (0.2 - 0.9) * (1 - (step - 3) / 37) ** power, abs=1e-11)
+        assert eager == float(compiled(tf.constant(step, tf.int64)))
+
+
+def test_a_tensor_below_the_initial_sparsity_starts_at_its_own():
+    timetable = Timetable.of(Schedule(end_step=10, initial_sparsity=0.5), None)
+    assert float(timetable.sparsity_at(0)(0.3)) == 0.3
+
+
+@pytest.mark.parametrize(
+    ("given_keys", "run", "expected"),
+    [
+        ({}, range(4690), (469, 3283, 100)),
+        ({}, range(100), (10, 70, 3)),
+        ({}, range(1), (0, 0, 1)),
+        ({}, range(100, 200), (110, 170, 3)),
+        ({"begin_step": 40, "frequency": 7}, range(100), (40, 80, 7)),
+        ({"end_step": 500}, range(100), (0, 500, 100)),
+    ],
+)
+def test_what_a_schedule_leaves_open_is_fitted_to_the_run(given_keys, run, expected):
+    timetable = Timetable.of(Schedule(**given_keys), None, run)
+    assert (timetable.begin, timetable.end, timetable.frequency) == expected
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ({"begin_step": 5, "end_step": 4}, "end_step 4 is before begin_step 5"),
+        ({"frequency": 0}, "schedule.frequency"),
+        ({"power": 0}, "schedule.power"),
+        ({"power": True}, "expected a number"),
+        ({"threshold_decay": 1}, "schedule.threshold_decay"),
+        ({"end_step": 10**30}, "schedule.end_step"),
+        ({"endstep": 3}, "did you mean 'end_step'"),
+    ],
+)
+def test_a_bad_schedule_is_refused(schedule, message):
+    with pytest.raises(PrunerError, match=message):
+        Recipe.checked({"sparsity": 0.5, "schedule": schedule}, "recipe")
