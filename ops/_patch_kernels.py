@@ -50,18 +50,25 @@ def _misfit(lengths: list[Size], windows: Windows) -> Margins:
 def gather_patches(x: tf.Tensor, windows: Windows) -> tf.Tensor:
     """Extract any windows."""
     volume = sizes_of(x)
-    return with_gradient(
-        x,
-        lambda x: _gather(x, volume, windows),
-        lambda dy: tf.cast(_add_up(widened(dy), volume, windows), dy.dtype),
-    )
+
+    def forward(x: tf.Tensor) -> tf.Tensor:
+        x = _pad(x, _zero_slots(volume[1:4], windows))
+        for selection in _selections(volume, windows):
+            x = selection.take(x)
+        return tf.reshape(x, patches_sizes(volume, windows))
+
+    def backward(dy: tf.Tensor) -> tf.Tensor:
+        return tf.cast(add_up_patches(widened(dy), volume, windows), dy.dtype)
+
+    return with_gradient(x, forward, backward)
 
 
 def add_up_patches(patches: tf.Tensor, volume: list[Size], windows: Windows) -> tf.Tensor:
     """The adjoint of `gather_patches`."""
-    return with_gradient(
-        patches, lambda y: _add_up(y, volume, windows), lambda dx: _gather(dx, volume, windows)
-    )
+    for selection in reversed(_selections(volume, windows)):
+        patches = selection.add_back(patches)
+    padded = tf.reshape(patches, _with_zero_slots(volume, windows))
+    return _crop(padded, _zero_slots(volume[1:4], windows))
 
 
 def coverage(lengths: list[Size], windows: Windows, dtype: tf.DType) -> tf.Tensor:
@@ -73,20 +80,6 @@ def coverage(lengths: list[Size], windows: Windows, dtype: tf.DType) -> tf.Tenso
         counts.append(tf.cast(tf.maximum(hits[:-1], 1), dtype))
     planes, rows, columns = counts
     return planes[:, None, None, None] * rows[:, None, None] * columns[:, None]
-
-
-def _gather(x: tf.Tensor, volume: list[Size], windows: Windows) -> tf.Tensor:
-    x = _pad(x, _zero_slots(volume[1:4], windows))
-    for selection in _selections(volume, windows):
-        x = selection.take(x)
-    return tf.reshape(x, patches_sizes(volume, windows))
-
-
-def _add_up(patches: tf.Tensor, volume: list[Size], windows: Windows) -> tf.Tensor:
-    for selection in reversed(_selections(volume, windows)):
-        patches = selection.add_back(patches)
-    padded = tf.reshape(patches, _with_zero_slots(volume, windows))
-    return _crop(padded, _zero_slots(volume[1:4], windows))
 
 
 class _Selection(NamedTuple):
@@ -103,6 +96,8 @@ class _Selection(NamedTuple):
 
     def add_back(self, taken: tf.Tensor) -> tf.Tensor:
         indices = tf.reshape(self.indices, [-1])
+        if isinstance(self.length, int) and self.length <= tf.int32.max:
+            indices = tf.cast(indices, tf.int32)  # Every thread of the sum reads all of them.
         taken = tf.reshape(taken, [self.outer, *sizes_of(indices), self.inner])
         total = tf.math.unsorted_segment_sum(tf.transpose(taken, [1, 0, 2]), indices, self.length)
         return tf.transpose(total, [1, 0, 2])

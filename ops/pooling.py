@@ -8,8 +8,9 @@ from typing import Any, Literal, get_args
 
 import tensorflow as tf
 
-from pruner.ops._arguments import Size, as_tensor, block_dims_for, sizes_of
+from pruner.ops._arguments import Size, as_tensor, block_dims_for, check_indexable, sizes_of
 from pruner.ops._dispatch import fused
+from pruner.ops._gradients import with_gradient
 from pruner.ops.expansion import expand_tensor
 
 Pooling = Literal["mean", "max", "l2"]
@@ -24,6 +25,9 @@ def block_pool(x: Any, block_dims: Sequence[int], pooling: Pooling = "mean") -> 
     Blocks start at index 0, and a partial edge block is reduced over the elements that it has.
     Integer results are truncated. `max` shares a tied gradient equally, and `l2` has gradient 0
     at an all-zero block.
+
+    >>> block_pool([1.0, 2.0, 7.0], [2], "mean").numpy().tolist()
+    [1.5, 7.0]
     """
     x = as_tensor("block_pool", "x", x)
     dims = block_dims_for("block_pool", block_dims, x.shape)
@@ -35,12 +39,12 @@ def block_pool(x: Any, block_dims: Sequence[int], pooling: Pooling = "mean") -> 
         dim if size is None else min(dim, size or 1)
         for dim, size in zip(dims, x.shape, strict=True)
     )
-
-    @tf.custom_gradient
-    def pool(x: tf.Tensor) -> Any:
-        return _pool(x, dims=dims, pooling=pooling), lambda dy: _gradient(dy, x, dims, pooling)
-
-    return pool(x)
+    check_indexable("block_pool", f"block_dims {list(dims)} on shape {list(x.shape)}", dims)
+    return with_gradient(
+        x,
+        lambda x: _pool(x, dims=dims, pooling=pooling),
+        lambda dy: _gradient(dy, x, dims, pooling),
+    )
 
 
 @fused
@@ -155,10 +159,10 @@ _smallest = functools.partial(functools.reduce, tf.minimum)
 
 def _gradient(dy: tf.Tensor, x: tf.Tensor, dims: tuple[int, ...], pooling: Pooling) -> tf.Tensor:
     """Written in differentiable ops, so that second gradients follow."""
-    dy = tf.convert_to_tensor(dy)
 
     def spread(per_block: tf.Tensor) -> tf.Tensor:
-        return tf.slice(expand_tensor(per_block, dims), [0] * len(dims), sizes_of(x))
+        # Not `tf.slice`, whose gradient stops at rank 6.
+        return expand_tensor(per_block, dims)[tuple(slice(size) for size in sizes_of(x))]
 
     # Half precision cannot count a large block.
     wide = tf.float64 if x.dtype == tf.float64 else tf.float32
@@ -167,8 +171,9 @@ def _gradient(dy: tf.Tensor, x: tf.Tensor, dims: tuple[int, ...], pooling: Pooli
     if pooling == "mean":
         return spread(tf.cast(share, x.dtype))
     if pooling == "max":
-        slope = tf.cast(values == spread(block_pool(values, dims, "max")), wide)
-        scale = block_pool(slope, dims, "mean")
+        highest = _pool(tf.stop_gradient(values), dims=dims, pooling="max")
+        slope = tf.cast(values == spread(highest), wide)
+        scale = _pool(slope, dims=dims, pooling="mean")
     else:
         slope, scale = values, block_pool(values, dims, "l2")
     return tf.cast(slope * spread(tf.math.divide_no_nan(share, scale)), x.dtype)
