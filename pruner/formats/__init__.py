@@ -73,7 +73,7 @@ def _opener(path: Path) -> Callable[[Path], Checkpoint]:
     if not path.exists():
         raise PrunerError(f"{path} does not exist")
     if _named(*PICKLE_SUFFIXES)(path) or _holding(*(f"*{end}" for end in PICKLE_SUFFIXES))(path):
-        raise pickle_refusal(path)
+        raise _pickle_refusal(path)
     raise PrunerError(
         f"{path} is not a known kind of checkpoint: safetensors (a file, an index or a model "
         "folder), .npz, .keras, .weights.h5, .weights.json, .h5, a TensorFlow checkpoint or a "
@@ -81,7 +81,7 @@ def _opener(path: Path) -> Callable[[Path], Checkpoint]:
     )
 
 
-def pickle_refusal(source: object) -> PrunerError:
+def _pickle_refusal(source: object) -> PrunerError:
     return PrunerError(
         f"{source} is pickle-based, and reading a pickle can run any code. If you trust it, "
         "convert it to safetensors first: safetensors.torch.save_file("
