@@ -20,6 +20,8 @@ from pruner.formats.name_roles import guess_tensors
 from pruner.formats.protocol import Replace
 from pruner.formats.stored_array import CHUNK_BYTES, StoredArray, read_bytes
 
+_ZIP_ERRORS: tuple[type[Exception], ...] = (BadZipFile, EOFError, zlib.error, NotImplementedError)
+
 
 def parse_npy_header(stream: IO[bytes], member: str) -> StoredArray:
     version = npy.read_magic(stream)
@@ -100,7 +102,7 @@ class NpzFile:
 
     @contextmanager
     def _reading(self, *also: type[Exception]) -> Iterator[None]:
-        signs_of_damage = (BadZipFile, EOFError, zlib.error, NotImplementedError, *also)
+        signs_of_damage = _ZIP_ERRORS + also
         try:
             yield
         except PrunerError:
