@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo test lint schema
+.PHONY: demo fashion-mnist test lint schema
 
 demo: .venv/with-demo
 	$(BIN)/python -m examples.digits.demo
+
+fashion-mnist: .venv/with-litert
+	$(BIN)/python -m examples.fashion_mnist $(if $(DATA),--data "$(DATA)")
 
 test: .venv/with-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
