@@ -1,0 +1,107 @@
+"""What pruning adds to `fit`, in time and in memory.
+
+    python -m benchmarks.training_cost
+
+The dense and the pruned fit take short turns, so that load on the machine hits both alike.
+"""
+
+import argparse
+import threading
+import time
+from pathlib import Path
+
+import keras
+import psutil
+
+import pruner
+from benchmarks import fashion_mnist
+from benchmarks import training_setup as setup
+from benchmarks.timing import print_table
+
+STEPS_PER_TURN = 67
+
+
+class TakeTurns(keras.callbacks.Callback):
+    """Lets one of two fits run at a time, and adds up the time of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.turn = threading.Semaphore(0)
+        self.seconds, self.finished = 0.0, False
+
+    def fit(self, model, data, callbacks):
+        self._take()
+        try:
+            setup.fit(model, data, [*callbacks, self])
+        finally:
+            self.finished = True
+            self._give()
+
+    def on_train_batch_end(self, batch, logs=None):
+        if batch % STEPS_PER_TURN == 0 and not self.other.finished:
+            self._give()
+            self._take()
+
+    def _take(self):
+        self.turn.acquire()
+        self._since = time.perf_counter()
+
+    def _give(self):
+        self.seconds += time.perf_counter() - self._since
+        self.other.turn.release()
+
+
+def recipe(schedule):
+    return pruner.Recipe(sparsity=0.9, block=(4, 4), rules=setup.SKIP_HEAD, schedule=schedule)
+
+
+def time_of_fits(train, seed, jit_compile):
+    """The seconds of a whole dense and a whole pruned fit, with tracing and compiling."""
+    dense, pruned = TakeTurns(), TakeTurns()
+    dense.other, pruned.other = pruned, dense
+    threads = []
+    for clock, callbacks in (dense, []), (pruned, [pruner.PruningCallback(recipe(setup.RAMP))]):
+        model = setup.network(keras, seed, jit_compile=jit_compile)
+        arguments = (model, setup.batches(*train, seed), callbacks)
+        threads.append(threading.Thread(target=clock.fit, args=arguments))
+        threads[-1].start()
+    dense.turn.release()
+    for thread in threads:
+        thread.join()
+    return dense, pruned
+
+
+def memory_by_update(train):
+    """Resident MiB after each of 60 mask updates."""
+    resident = []
+    probe = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: resident.append(psutil.Process().memory_info().rss)
+    )
+    callbacks = [pruner.PruningCallback(recipe({"end_step": 60, "frequency": 1})), probe]
+    data = setup.batches(*train, 0).take(60)
+    setup.network(keras, 0).fit(data, shuffle=False, callbacks=callbacks, verbose=0)
+    return [size / 2**20 for size in resident]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jit", action="store_true", help="compile both models with XLA")
+    parser.add_argument("--data", type=Path, default=fashion_mnist.DEBIAN_FOLDER)
+    arguments = parser.parse_args()
+    train = fashion_mnist.load(arguments.data, "train")
+    # The first fit of a process pays for imports and start-up, whichever it is.
+    warm_up = setup.network(keras, 0, jit_compile=arguments.jit)
+    warm_up.fit(setup.batches(*train, 0).take(2), shuffle=False, verbose=0)
+
+    dense, pruned = (clock.seconds for clock in time_of_fits(train, 0, arguments.jit))
+    row = [f"{dense:.1f}", f"{pruned:.1f}", f"{pruned / dense - 1:+.1%}"]
+    print_table(["Dense fit, s", "Pruned fit, s", "Overhead"], [row])
+    resident = memory_by_update(train)
+    updates = range(10, 61, 10)
+    print_table(
+        ["Update", *map(str, updates)], [["MiB", *(round(resident[n - 1]) for n in updates)]]
+    )
+
+
+if __name__ == "__main__":
+    main()
