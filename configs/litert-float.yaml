@@ -8,5 +8,5 @@
 # Few models keep their accuracy at this sparsity in one shot. Give the same recipe to
 # pruner.PruningCallback to reach it during training, and skip a small output layer in a rule.
 
-sparsity: 0.9   # the sparse kernel is used from 0.8; below that only the file shrinks
+sparsity: 0.9   # the sparse kernel is used from 0.8, or 0.9 for a layer under 1 MiB
 block: [4, 1]   # the float kernel takes 4 consecutive inputs of one output at a time

@@ -11,5 +11,6 @@
 # Few models keep their accuracy at this sparsity in one shot. Give the same recipe to
 # pruner.PruningCallback to reach it during training, and skip a small output layer in a rule.
 
-sparsity: 0.9    # the sparse kernel is used from 0.8
+sparsity: 0.9    # the sparse kernel is used from 0.8, or 0.9 for a layer under 1 MiB
 block: [16, 1]   # the int8 kernel takes 16 consecutive inputs of one output at a time
+balanced: true   # equal rows run a quarter faster; leave it out if accuracy matters more

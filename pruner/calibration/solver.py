@@ -16,11 +16,11 @@ from pruner.calibration.statistics import Moments
 Project = Callable[[tf.Tensor, float], tf.Tensor]
 """Zeroes the worst blocks of matrices: the given share of those that must go in the end."""
 
-_STEPS = 40
-_RAMP_STEPS = 34
+_STEPS = 20
+_RAMP_STEPS = 19
 _PENALTY = 1.0
 _RELAXATION = 1.6
-_DAMPING = 0.05
+_DAMPING = 0.1
 _LEAST_DAMPING = 1e-4
 
 # A small layer can afford to converge; a large one gains next to nothing after the first steps.

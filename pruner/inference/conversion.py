@@ -10,9 +10,8 @@ from pruner.packing.blocks import find_tiling
 
 # From benchmarks/inference_layer.py. Each gathered input serves one block's outputs, so narrow
 # blocks spend their saving on copies; small layers spend it on running more ops.
-FEWEST_WEIGHTS = 1 << 20
 NARROWEST_BLOCK = 16
-LOWEST_SPARSITY = 0.75
+LOWEST_SPARSITY_BY_WEIGHTS = {1024 * 1024: 0.88, 4096 * 2048: 0.8}
 
 
 def to_block_sparse(model: keras.Model) -> keras.Model:
@@ -36,9 +35,8 @@ def to_block_sparse(model: keras.Model) -> keras.Model:
     result = keras.models.clone_model(model, clone_function=convert, recursive=True)
     if not converted:
         warnings.warn(
-            f"no layer was converted: that pays for a Dense layer of {FEWEST_WEIGHTS:,} weights "
-            f"or more, at least {LOWEST_SPARSITY:.0%} sparse in blocks that span "
-            f"{NARROWEST_BLOCK} outputs or more, such as `block: [32, 32]`",
+            "no layer was converted: that pays for a Dense layer of 1024×1024 weights or more, "
+            "pruned with, for example, `sparsity: 0.9` and `block: [32, 32]`",
             PruningWarning,
             stacklevel=2,
         )
@@ -47,9 +45,10 @@ def to_block_sparse(model: keras.Model) -> keras.Model:
 
 def _block_that_pays(dense: keras.layers.Dense) -> tuple[int, int] | None:
     kernel = keras.ops.convert_to_numpy(dense.kernel)
-    if kernel.size < FEWEST_WEIGHTS:
+    enough = [share for size, share in LOWEST_SPARSITY_BY_WEIGHTS.items() if kernel.size >= size]
+    if not enough:
         return None
     tiling, kept = find_tiling(kernel)
     height, width = tiling.block
-    pays = width >= NARROWEST_BLOCK and round(1 - kept / kernel.size, 2) >= LOWEST_SPARSITY
+    pays = width >= NARROWEST_BLOCK and round(1 - kept / kernel.size, 2) >= min(enough)
     return (height, width) if pays else None

@@ -23,8 +23,8 @@ _DTYPES = {schema.TensorType.FLOAT32: "float32", schema.TensorType.INT8: "int8"}
 
 KERNEL_BLOCK = {"float32": 4, "int8": 16}
 """The consecutive inputs of one output that each sparse kernel takes at a time."""
-LOWEST_FAST_SPARSITY = 0.8
-"""Below this the dense kernels win, since they use wider vector instructions."""
+LOWEST_FAST_SPARSITY, LOWEST_FAST_SPARSITY_IN_CACHE, CACHE_BYTES = 0.8, 0.9, 1 << 20
+"""Below these the dense kernels win, by wider vectors, most of all on weights that stay cached."""
 LOWEST_PRUNED_SPARSITY = 0.3
 MOST_INT8_BLOCKS = 255
 """The int8 kernel keeps each block's position, and each row's count of blocks, in one byte."""
@@ -118,10 +118,11 @@ def _obstacle(values: NDArray[Any]) -> str | None:
     if dtype == "int8" and max(kept.shape[1] - 1, kept.sum(axis=1).max()) > MOST_INT8_BLOCKS:
         most = (MOST_INT8_BLOCKS + 1) * block
         return f"the sparse int8 kernel takes up to {most} inputs, and no output that keeps all"
-    if round(1 - kept.mean(), 2) < LOWEST_FAST_SPARSITY:
+    lowest = LOWEST_FAST_SPARSITY_IN_CACHE if values.nbytes < CACHE_BYTES else LOWEST_FAST_SPARSITY
+    if round(1 - kept.mean(), 2) < lowest:
         return (
             f"for {dtype} weights to run faster, prune with `block: [{block}, 1]` "
-            f"and a sparsity of {LOWEST_FAST_SPARSITY:.0%} or more"
+            f"and a sparsity of {lowest:.0%} or more"
         )
     return None
 

@@ -41,8 +41,8 @@ class PruningCallback(keras.callbacks.Callback):
         self._recipe, self._ramp = recipe, ramp
         self._run: Run | None = None
         self._masked: MaskedTrainFunction | None = None
-        self._installed: Any = None
-        self._batch: int | None = None
+        self._installed: Any = None  # `_train`, as the model holds it
+        self._batch: int | None = None  # begun, and not yet trained
 
     @property
     def masks(self) -> dict[str, tf.Tensor]:
@@ -61,13 +61,18 @@ class PruningCallback(keras.callbacks.Callback):
         return self._run.report()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._started, self._installed = False, None
+        self._started, self._installed, self._batch = False, None, None
         self._history = getattr(self.model, "history", None)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._batch is not None:
+            raise PrunerError(
+                "the last batch trained without masks, because something replaced the model's "
+                "train_function; give `fit` one PruningCallback, with a rule for each part"
+            )
         self._batch = batch
         # Checked for each batch, because another callback may compile the model again.
         if self._installed is None or self.model.train_function is not self._installed:

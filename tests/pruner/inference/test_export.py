@@ -54,7 +54,8 @@ def test_the_shipped_recipes_reach_the_sparse_kernels(recipe, int8, times_smalle
     ("inputs", "block", "sparsity", "int8", "encoding", "advice"),
     [
         (256, (1, 4), 0.9, False, "expanded on loading", r"256×64: .*block: \[4, 1\]"),
-        (256, (8, 1), 0.5, False, "expanded on loading", "80% or more"),
+        (256, (8, 1), 0.5, False, "expanded on loading", "90% or more"),
+        (4096, (8, 1), 0.7, False, "expanded on loading", "80% or more"),
         (256, (4, 1), 0.9, True, "dense", r"block: \[16, 1\]"),
         # The converter's own sparse encoding gives wrong outputs for these three.
         (202, (4, 1), 0.9, False, "expanded on loading", "multiple of 4 inputs"),
@@ -131,7 +132,7 @@ def test_named_inputs_and_outputs_attention_and_shared_or_equal_weights():
 
 def test_models_with_loops_export_at_batch_1():
     sparse = pruner.BlockSparseDense.from_dense(dense_model(32, 32, (8, 8), 0.5).layers[0])
-    model = sparsify(keras.Sequential([keras.Input((5, 64)), keras.layers.LSTM(32)]), (4, 1))
+    model = sparsify(keras.Sequential([keras.Input((5, 64)), keras.layers.LSTM(32)]), (4, 1), 0.95)
     model.add(sparse)
     report = pruner.export_litert(model, "m.tflite")
     assert {weight.encoding for weight in report.weights} >= {"sparse"}
@@ -142,7 +143,7 @@ def test_a_subclassed_model_needs_samples():
     class Subclassed(keras.Model):
         def __init__(self):
             super().__init__()
-            self.body = dense_model(64, 32, (4, 1))
+            self.body = dense_model(64, 32, (4, 1), 0.95)
 
         def call(self, x):
             return self.body(x)

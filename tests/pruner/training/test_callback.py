@@ -163,6 +163,11 @@ def test_a_run_that_removes_nothing_warns(settings):
         fit(network(), PruningCallback(Recipe(**settings)), epochs=1)
 
 
+def test_a_second_callback_cannot_silently_displace_the_first():
+    with pytest.raises(PrunerError, match="one PruningCallback"):
+        fit(network(), PruningCallback(RECIPE), PruningCallback(RECIPE))
+
+
 def test_before_fit_there_is_nothing_to_report():
     callback = PruningCallback(RECIPE)
     assert callback.masks == callback.thresholds == {}

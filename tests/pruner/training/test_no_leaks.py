@@ -172,6 +172,32 @@ def test_every_kind_of_layer_is_pruned():
     assert all(weights[name].all() for name in weights if "depthwise" in name)
 
 
+class Adversaries(keras.Model):
+    """Like a GAN, it has no `call`, and optimizers of its own."""
+
+    def __init__(self, *parts):
+        super().__init__()
+        self.parts, self.first, self.second = list(parts), averaging(), averaging()
+
+    def train_step(self, data):
+        for part, optimizer in zip(self.parts, (self.first, self.second), strict=True):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((part(data[0]) - data[1]) ** 2)
+            weights = part.trainable_weights
+            optimizer.apply(tape.gradient(loss, weights), weights)
+        return {"loss": loss}
+
+
+def test_a_model_of_parts_with_their_own_optimizers():
+    model = Adversaries(*(keras.Sequential([keras.Input([8]), SpyDense(4)]) for _ in range(2)))
+    model.compile()
+    fit(model, PruningCallback(AT_STEP_4), epochs=1)
+    for part, optimizer in zip(model.parts, (model.first, model.second), strict=True):
+        assert part.layers[0].zeros_seen == [0] * 4 + [0.75] * 2
+        optimizer.finalize_variable_values(part.trainable_weights)
+        assert share_of_zeros(*kernels(part)) == 0.75
+
+
 class Subclassed(keras.Model):
     def __init__(self, backbone):
         super().__init__()

@@ -1,0 +1,164 @@
+import errno
+import tracemalloc
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from pruner import PrunerError, Recipe, prune_model
+from pruner.calibration import Outcome, solver, spool
+from tests.pruner.calibration.samples import (
+    correlated,
+    dense,
+    mlp,
+    relative_error,
+    sequential,
+    weight_bytes,
+)
+
+X = correlated(80, 16)
+HALF = Recipe(sparsity=0.5, block=(2, 2))
+WANDA = Recipe(sparsity=0.5, block=(2, 2), method="wanda")
+Dataset = tf.data.Dataset
+
+
+def test_every_form_of_the_same_data_gives_the_same_weights():
+    forms = [X, X.astype("float64"), tf.constant(X), Dataset.from_tensor_slices((X, X)).batch(32)]
+    results = []
+    for data in forms:
+        model = sequential([16], dense(8, "a"))
+        prune_model(model, HALF, data)
+        results.append(weight_bytes(model))
+    assert results == results[:1] * len(forms)
+
+
+def test_a_dict_of_batches_that_vary_in_length_is_read_once():
+    tokens = keras.Input([None], dtype="int32")
+    embedded = keras.layers.Embedding(10, 8, mask_zero=True)(tokens)
+    model = keras.Model({"tokens": tokens}, dense(4, "b")(dense(8, "a")(embedded)))
+    batches = ({"tokens": np.arange(2 * n).reshape(2, n)} for n in (3, 5, 4))
+    signature = {"tokens": tf.TensorSpec([2, None], "int32")}
+
+    report = prune_model(
+        model, HALF, Dataset.from_generator(lambda: batches, None, None, None, signature)
+    )
+
+    assert 0 < report["b/kernel"].error < 1
+
+
+def test_ten_times_the_data_needs_the_same_memory():
+    def peak(batches):
+        model = sequential([500, 16], dense(24, "a"), dense(8, "b"))
+        data = Dataset.from_tensors(correlated(32, 500, 16)).repeat(batches)
+        tracemalloc.start()
+        try:
+            prune_model(model, WANDA, data)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(30) < 1.5 * peak(3)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [X[:1], X[:3], X * (np.arange(16) % 2), np.zeros_like(X), np.ones_like(X), X[:, :1] * X[0]],
+    ids=["one sample", "three samples", "dead inputs", "zeros", "constant", "rank one"],
+)
+def test_poor_data_gives_modest_weights(data):
+    model = mlp()
+    report = prune_model(model, HALF, data)
+    assert report.sparsity == 0.5
+    assert all(np.abs(kernel).max() < 3 for kernel in model.get_weights()[::2])
+    assert np.isfinite(model(X)).all()
+
+
+def test_an_input_that_barely_fires_gets_no_huge_weights():
+    model, data = mlp(), X.copy()
+    data[:, 0] = 0
+    data[0, 0] = 1e-4
+    prune_model(model, Recipe(sparsity=0.5, block=(4, 1)), data)
+    assert np.abs(model.get_weights()[0]).max() < 3
+
+
+@pytest.mark.parametrize("policy", ["float16", "bfloat16", "mixed_bfloat16", "float64"])
+def test_other_precisions_do_as_well_as_float32(policy):
+    errors = []
+    for dtype in ("float32", policy):
+        model = mlp(dtype=dtype)
+        model.set_weights(mlp().get_weights())
+        assert prune_model(model, HALF, X * 30).sparsity == 0.5
+        errors.append(relative_error(model(X * 30), mlp()(X * 30)))
+    assert errors[1] == pytest.approx(errors[0], rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (X[:, :15], r"cannot run on calibration batches of float32\[None, 15\]: .*16"),
+        ((X, X), "cannot run on calibration batches"),
+        (Dataset.from_tensor_slices(X), r"batches of float32\[16\]"),
+        (Dataset.from_tensors(X).repeat(), "never ends"),
+        (Dataset.from_tensors(tf.sparse.from_dense(X)), "dense arrays"),
+        (np.where(np.arange(80)[:, None] == 79, np.nan, X), "holds NaN"),
+        (X * 1e25, "a/kernel is empty, overflows"),
+        (X[:0], "is empty"),
+        ({"a": X, "b": X[:5]}, r"number of samples: \[5, 80\]"),
+        ("samples.npz", "found str"),
+        (iter([X]), "tf.data.Dataset of batches; found list_iterator"),
+    ],
+)
+def test_bad_data_is_explained_and_changes_nothing(data, message):
+    model = mlp()
+    before = weight_bytes(model)
+    with pytest.raises(PrunerError, match=message):
+        prune_model(model, HALF, data)
+    assert weight_bytes(model) == before
+
+
+def test_data_on_which_the_model_fails_is_explained():
+    model = sequential([3], keras.layers.Embedding(10, 8), dense(8, "a"))
+    with pytest.raises(PrunerError, match=r"fails on the calibration data: .*not in \[0, 10\)"):
+        prune_model(model, HALF, np.full((4, 3), 10))
+
+
+def test_a_weight_with_nan_is_named():
+    model = mlp()
+    model.weights[2].assign(model.weights[2] * np.nan)
+    with pytest.raises(PrunerError, match="b/kernel holds NaN"):
+        prune_model(model, HALF, X)
+
+
+def test_a_full_disk_is_explained(monkeypatch):
+    def dump(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(spool.pickle, "dump", dump)
+    with pytest.raises(PrunerError, match=r"No space left.*TMPDIR"):
+        prune_model(mlp(), HALF, X)
+
+
+@pytest.mark.parametrize(("owner", "step"), [(solver.LeastSquares, "refit"), (Outcome, "updated")])
+def test_an_interrupt_after_the_first_layer_leaves_the_model_as_it_was(monkeypatch, owner, step):
+    model, steps = mlp(), [getattr(owner, step)]
+    before = weight_bytes(model)
+
+    def interrupted(*args):
+        if not steps:
+            raise KeyboardInterrupt
+        return steps.pop()(*args)
+
+    monkeypatch.setattr(owner, step, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        prune_model(model, HALF, X)
+    assert weight_bytes(model) == before
+
+
+def test_a_terminal_shows_progress_and_a_pipe_does_not(monkeypatch, capsys):
+    prune_model(mlp(), WANDA, X)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    prune_model(mlp(), WANDA, X)
+    assert "Calibrating" in capsys.readouterr().err

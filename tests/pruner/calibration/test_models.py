@@ -1,0 +1,142 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from pruner import PruningWarning, Recipe, prune_model
+from pruner.calibration import replay, run
+from tests.pruner.calibration.samples import correlated, dense, mlp, relative_error, sequential
+
+X = correlated(40, 5, 8)
+HALF = Recipe(sparsity=0.5, block=(2, 2))
+WANDA = Recipe(sparsity=0.5, block=(2, 2), method="wanda")
+
+
+class Block(keras.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.attention = keras.layers.MultiHeadAttention(2, 4, dropout=0.5, name="attention")
+        self.norm = keras.layers.BatchNormalization()
+        self.up, self.down = dense(16, "up", "gelu"), dense(8, "down")
+
+    def call(self, x):
+        x += self.attention(x, x, use_causal_mask=True)
+        return x + self.down(self.up(self.norm(x)))
+
+
+class Custom(keras.Model):
+    """A model whose `call` is `forward(self, x)`."""
+
+    def __init__(self, forward, **layers):
+        super().__init__()
+        self.forward = forward
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def call(self, x):
+        return self.forward(self, x)
+
+
+def test_a_transformer_is_calibrated_throughout_with_shared_statistics(monkeypatch):
+    model = sequential([5, 8], Block(name="first"), Block(name="second"))
+    before, stretches, advance = model(X), [], replay.Replay.advance
+    monkeypatch.setattr(
+        replay.Replay, "advance", lambda *args: stretches.append(args) or advance(*args)
+    )
+
+    report = prune_model(model, HALF, X)
+
+    assert [tensor.method for tensor in report.tensors if tensor.block] == ["reconstruct"] * 12
+    assert len(stretches) == 8, "query, key and value are one stage"
+    error = relative_error(model(X), before)
+    assert report["second/down/kernel"].error == pytest.approx(error, rel=1e-3)
+
+
+def test_each_op_runs_once_per_model_and_none_after_the_last_pruned_layer():
+    runs = [0] * 5
+
+    def forward(model, x):
+        for index, layer in enumerate(model.stack):
+
+            def count(values, index=index):
+                runs[index] += 1
+                return values
+
+            x = layer(tf.ensure_shape(tf.numpy_function(count, [x], x.dtype), x.shape))
+        return x
+
+    model = Custom(forward, stack=[dense(8, f"layer_{n}", "tanh") for n in range(5)])
+    model(X)
+    runs[:] = [0] * 5
+    recipe = Recipe(sparsity=0.5, method="wanda", rules=[{"match": "layer_4/*", "skip": True}])
+
+    prune_model(model, recipe, X[:32])
+
+    assert runs == [1, 2, 2, 2, 0]
+
+
+def test_layers_after_a_shared_one_see_it_pruned_at_every_call():
+    model = Custom(
+        lambda m, x: m.head(m.shared(m.middle(m.shared(x)))),
+        shared=dense(8, "shared", "tanh"),
+        middle=dense(8, "middle", "tanh"),
+        head=dense(4, "head", use_bias=False),
+    )
+    before = model(X)
+    report = prune_model(model, WANDA, X)
+    assert report["shared/kernel"].method == "wanda"
+    assert report["head/kernel"].error == pytest.approx(relative_error(model(X), before), rel=1e-3)
+
+
+def test_a_recurrent_layer_falls_back_and_the_next_layer_sees_it_pruned():
+    model = sequential([5, 8], keras.layers.LSTM(8, name="lstm"), dense(4, "head", use_bias=False))
+    before = model(X)
+
+    report = prune_model(model, HALF, X)
+
+    cell = report["lstm/lstm_cell/kernel"]
+    assert (cell.method, cell.sparsity, cell.error) == ("magnitude", 0.5, None)
+    assert "by magnitude: LSTMCell cannot be calibrated" in str(report)
+    assert report["head/kernel"].error == pytest.approx(relative_error(model(X), before), rel=1e-3)
+
+
+class Doubled(keras.layers.Dense):
+    def call(self, x):
+        return super().call(2 * x)
+
+
+@pytest.mark.parametrize(
+    ("make", "forward", "reason"),
+    [
+        (lambda: Doubled(8, name="odd"), lambda m, x: m.odd(x), "Doubled cannot be"),
+        (lambda: dense(8, "odd", lora_rank=2), lambda m, x: m.odd(x), "LoRA"),
+        (lambda: dense(8, "odd"), lambda m, x: x, "does not call it"),
+        (lambda: dense(8, "odd"), lambda m, x: m.odd(x) @ m.odd.kernel, "another layer"),
+        (lambda: dense(8, "odd"), lambda m, x: tf.map_fn(m.odd, x), "a loop"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::pruner.PruningWarning")
+def test_a_kernel_whose_use_is_not_plain_falls_back(make, forward, reason):
+    model = Custom(lambda m, x: m.head(forward(m, x)), odd=make(), head=dense(4, "head"))
+    model.odd.build(X.shape)
+    model(X)
+
+    report = prune_model(model, WANDA, X)
+
+    assert (report["odd/kernel"].method, report["head/kernel"].method) == ("magnitude", "wanda")
+    assert reason in report["odd/kernel"].note
+
+
+def test_it_warns_if_no_layer_can_be_calibrated(monkeypatch):
+    monkeypatch.setattr(run, "MOST_FEATURES", 15)
+    with pytest.warns(PruningWarning, match="no layer can be calibrated"):
+        report = prune_model(mlp(), HALF, correlated(8, 16))
+    assert "16 inputs are too many" in report["a/kernel"].note
+
+
+def test_the_model_still_trains_and_holds_nothing_of_the_run():
+    model, x = mlp(), correlated(8, 16)
+    prune_model(model, WANDA, x)
+    assert all("call" not in vars(layer) for layer in model.layers)
+    model.compile("sgd", "mse")
+    assert np.isfinite(model.train_on_batch(x, x[:, :8]))
