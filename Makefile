@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PEERS := .venv-peers/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 .PHONY: demo fashion-mnist test lint schema
@@ -27,4 +28,11 @@ $(BIN)/python:
 # A stamp for each extra of pyproject.toml that has been installed.
 .venv/with-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+# The peers need an older Keras. TF Model Optimization asks for an absl-py that TensorFlow refuses.
+.venv-peers/ready: pyproject.toml benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS)/pip install --quiet --requirement benchmarks/peers.txt --editable .
+	$(PEERS)/pip install --quiet --no-deps tensorflow-model-optimization==0.8.1
 	touch $@

@@ -14,7 +14,8 @@ from pruner.api.body import Chunks
 from pruner.api.json_format import DTYPES
 from pruner.errors import PrunerError
 from pruner.formats.npz import parse_npy_header
-from pruner.formats.stored_array import CHUNK_BYTES, StoredArray, aligned_bytes
+from pruner.formats.stored_array import CHUNK_BYTES, StoredArray
+from pruner.memory import aligned_empty
 
 NPY = "application/x-npy"
 
@@ -33,7 +34,7 @@ async def receive_npy(
     header = _parse_header(start)
     check(header)
 
-    data = aligned_bytes(header.nbytes)
+    data = aligned_empty((header.nbytes,))
     promise = f"the {header.nbytes} bytes of {header.dtype.name} {list(header.shape)}"
     filled = 0
     rest: bytes | None = bytes(start[header.offset :])

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+KERAS_OPS_MODULE = "keras.src.ops"
+"""Where a saved config places those nodes of a model that are ops and not layers."""
+
 
 def weight_average(optimizer: Any, variable: Any) -> Any | None:
     """The moving average of `variable` that a built optimizer with `use_ema` holds, if any."""

@@ -1,23 +1,21 @@
 """Prunes a checkpoint into a new one of the same format, one tensor at a time."""
 
 import os
-import threading
-from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import NDArray
 
 from pruner.errors import PrunerError, RecipeError
 from pruner.formats import locate, open_checkpoint
 from pruner.formats.output import check_suffix, staged_output
 from pruner.formats.protocol import Checkpoint
+from pruner.formats.sharded import Sharded
 from pruner.plan import Plan, make_plan
-from pruner.recipe import Recipe
+from pruner.recipe import Recipe, check_is_recipe
 from pruner.report import Report
-from pruner.reporting.build import dry_run_report, warn_of
-
-Progress = Callable[[int, int], None]
+from pruner.reporting.build import dry_run_report, final_report, warn_of
+from pruner.reporting.progress import Progress, Tally
+from pruner.shards.cluster import ray_workers
+from pruner.shards.journal import resume_key
 
 
 def prune_checkpoint(
@@ -28,10 +26,12 @@ def prune_checkpoint(
     force: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
+    ray: str | None = None,
 ) -> Report:
     """Write a copy of a checkpoint with whole blocks set to zero and all else intact.
 
-    The input is never changed, and the output appears whole or not at all.
+    The input is never changed, and the output appears whole or not at all. A run on several
+    safetensors shards resumes from those that an interrupted one finished.
 
     Args:
         input: A file, a folder, a TensorFlow checkpoint prefix, or `hf://org/name`.
@@ -40,10 +40,14 @@ def prune_checkpoint(
         force: Replace an existing output.
         dry_run: Only report the plan, reading no weights and writing nothing.
         progress: Called, from any thread, with the number of weights done and their total.
+        ray: The address of a Ray cluster, "HOST:PORT" or "auto", that prunes safetensors shards.
     """
+    check_is_recipe(recipe)
     source = locate(input)
     with open_checkpoint(source) as checkpoint:
         _check_calibration(recipe, source)
+        if ray is not None and not isinstance(checkpoint, Sharded):
+            raise PrunerError(f"Ray prunes only safetensors checkpoints, and {source} is none")
         plan = make_plan(recipe, checkpoint.tensors)
         if dry_run:
             return warn_of(dry_run_report(plan))
@@ -51,14 +55,18 @@ def prune_checkpoint(
             raise PrunerError("no output was given")
         if source.is_file():
             check_suffix(output, source.suffix)
-        with staged_output(output, inputs=checkpoint.files, force=force) as staged:
+        resumable = isinstance(checkpoint, Sharded) and len(checkpoint.shards) > 1
+        key = resume_key(recipe, checkpoint.files) if resumable else None
+        with staged_output(output, inputs=checkpoint.files, force=force, resume_key=key) as staged:
             if recipe.calibration:
                 from pruner.calibration.keras_file import write_calibrated
 
                 samples = recipe.calibration.data
                 report = write_calibrated(checkpoint, staged, plan, samples, progress)
+            elif isinstance(checkpoint, Sharded):
+                report = _write_shards(checkpoint, staged, plan, Tally(plan.changed, progress), ray)
             else:
-                report = _write_pruned(checkpoint, staged, plan, progress or (lambda *_: None))
+                report = _write_whole(checkpoint, staged, plan, Tally(plan.changed, progress))
     return warn_of(report)
 
 
@@ -77,23 +85,18 @@ def _check_calibration(recipe: Recipe, source: Path) -> None:
         )
 
 
-def _write_pruned(checkpoint: Checkpoint, path: Path, plan: Plan, progress: Progress) -> Report:
+def _write_shards(
+    checkpoint: Sharded, path: Path, plan: Plan, tally: Tally, ray: str | None
+) -> Report:
+    with nullcontext() if ray is None else ray_workers(ray) as cluster:
+        from pruner.shards.run import write_shards  # After a wrong address has been refused.
+
+        return write_shards(checkpoint, path, plan, tally, cluster)
+
+
+def _write_whole(checkpoint: Checkpoint, path: Path, plan: Plan, tally: Tally) -> Report:
     from pruner.engine import MagnitudePruning  # A dry run need not wait for TensorFlow.
 
-    changed = plan.targets.keys() | plan.followers.keys()
-    sizes = {info.name: info.size for info in plan.tensors if info.name in changed}
-    done, total = 0, sum(sizes.values())
-    counting = threading.Lock()
-    progress(done, total)
-    pruning = MagnitudePruning(plan, checkpoint.read)
-
-    def replace(name: str) -> NDArray[Any]:
-        nonlocal done
-        values = pruning.pruned(name)
-        with counting:
-            done += sizes[name]
-            progress(done, total)
-        return values
-
-    checkpoint.write_copy(path, changed, replace)
-    return pruning.report()
+    pruning = MagnitudePruning(plan, checkpoint.read, on_pruned=tally.add)
+    checkpoint.write_copy(path, plan.changed, pruning.pruned)
+    return final_report(plan, pruning.rows)

@@ -1,7 +1,7 @@
 """Carries out a plan by magnitude, holding one tensor at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -9,22 +9,30 @@ from numpy.typing import NDArray
 
 from pruner.masks import allocate, lowest_kept, score_blocks, select_blocks, zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
+from pruner.masks.ranking import ScoresOf, survey_of
 from pruner.plan import Plan, Target
-from pruner.report import Report, TensorReport
-from pruner.reporting.build import describe, final_report
+from pruner.report import TensorReport
+from pruner.reporting.build import describe
+
+Read = Callable[[str], Any]
 
 
 class MagnitudePruning:
     """One run over the tensors that `read` gives by name.
 
-    Global allocation reads each tensor a few times here, before any is pruned.
+    Unless `shares` brings its result, global allocation reads each tensor a few times here.
     """
 
-    def __init__(self, plan: Plan, read: Callable[[str], Any]) -> None:
-        self._plan = plan
-        self._read = read
-        self._rows: dict[str, TensorReport] = {}
-        self._shares = allocate(plan, lambda target: _score(target, as_tensor(read(target.name))))
+    def __init__(
+        self,
+        plan: Plan,
+        read: Read,
+        shares: Mapping[str, Any] | None = None,
+        on_pruned: Callable[[str], None] | None = None,
+    ) -> None:
+        self.rows: dict[str, TensorReport] = {}
+        self._plan, self._read, self._on_pruned = plan, read, on_pruned
+        self._shares = allocate(plan, survey_of(scores_from(read))) if shares is None else shares
 
     def pruned(self, name: str) -> NDArray[Any]:
         """Return the new values of a target or a follower, as a read-only array."""
@@ -33,22 +41,30 @@ class MagnitudePruning:
         kept = self.select(target, weights)
         if name != target.name:
             weights = as_tensor(self._read(name))
-        return on_host(zero_blocks(kept, weights, target.grid))
+        values = on_host(zero_blocks(kept, weights, target.grid))
+        if self._on_pruned:
+            self._on_pruned(name)
+        return values
 
     def select(self, target: Target, weights: tf.Tensor) -> tf.Tensor:
-        """Choose the blocks to keep, and note the choice for the report."""
-        scores = _score(target, weights)
-        kept = select_blocks(scores, target.options, self._shares.get(target.name))
-        lowest = lowest_kept(scores, kept)
-        threshold = lowest if math.isfinite(lowest) else None
+        """Choose the blocks to keep, and note the choice in `rows`."""
+        kept, threshold = select_by_size(target, weights, self._shares.get(target.name))
         row = describe(target, on_host(kept), threshold=threshold, method="magnitude")
-        self._rows[target.name] = row
+        self.rows[target.name] = row
         return kept
 
-    def report(self) -> Report:
-        """Call once every target is done. It is an error if nothing was removed."""
-        return final_report(self._plan, self._rows)
+
+def select_by_size(target: Target, sizes: tf.Tensor, share: Any) -> tuple[tf.Tensor, float | None]:
+    """The kept blocks, and the lowest score among them."""
+    scores = score_target(target, sizes)
+    kept = select_blocks(scores, target.options, share)
+    lowest = lowest_kept(scores, kept)
+    return kept, lowest if math.isfinite(lowest) else None
 
 
-def _score(target: Target, weights: tf.Tensor) -> tf.Tensor:
+def score_target(target: Target, weights: tf.Tensor) -> tf.Tensor:
     return score_blocks(weights, target.grid, target.options.pooling, target.name)
+
+
+def scores_from(read: Read) -> ScoresOf:
+    return lambda target: score_target(target, as_tensor(read(target.name)))

@@ -15,7 +15,7 @@ from pruner.keras_weights import ModelWeight, model_weights
 from pruner.plan import Plan, make_plan
 from pruner.recipe import Recipe, check_is_recipe
 from pruner.report import Report
-from pruner.reporting.build import warn_of
+from pruner.reporting.build import final_report, warn_of
 
 
 def prune_model(model: keras.Layer, recipe: Recipe, calibration: Any = None) -> Report:
@@ -61,7 +61,7 @@ def _by_magnitude(plan: Plan, weights: dict[str, ModelWeight]) -> Outcome:
         name: run.select(target, tf.convert_to_tensor(weights[name].variable.value))
         for name, target in plan.targets.items()
     }
-    return Outcome(plan, run.report(), kept, refitted={})
+    return Outcome(plan, final_report(plan, run.rows), kept, refitted={})
 
 
 def _apply(outcome: Outcome, model: keras.Layer, weights: dict[str, ModelWeight]) -> None:

@@ -46,6 +46,12 @@ class Plan:
         """The targets that share the recipe's sparsity, in the order that breaks ties."""
         return [target for _, target in sorted(self.targets.items()) if target.in_budget]
 
+    @property
+    def changed(self) -> dict[str, int]:
+        """The size of each target and follower."""
+        names = self.targets.keys() | self.followers.keys()
+        return {info.name: info.size for info in self.tensors if info.name in names}
+
     def expected_sparsity(self, target: Target) -> float | None:
         """The share of blocks that will go, where that does not depend on the weights."""
         options, (positions, inputs, outputs) = target.options, target.grid.shape

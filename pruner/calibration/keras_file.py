@@ -7,7 +7,7 @@ import keras
 from numpy.typing import NDArray
 
 from pruner.calibration.data import read_samples
-from pruner.calibration.run import Progress, calibrate
+from pruner.calibration.run import calibrate
 from pruner.calibration.tracing import cause_of
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
@@ -15,6 +15,7 @@ from pruner.keras_weights import model_weights
 from pruner.masks.arrays import as_tensor, on_host
 from pruner.plan import Plan
 from pruner.report import Report
+from pruner.reporting.progress import Progress
 
 _FROM_PYTHON = "load it yourself, and call pruner.prune_model(model, recipe, calibration=samples)"
 

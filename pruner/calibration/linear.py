@@ -6,6 +6,7 @@ that are equal make the same rows from the same input.
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import keras
@@ -65,19 +66,27 @@ class Convolution:
     def rows(self, x: tf.Tensor) -> tf.Tensor:
         if not self.outputs_last:
             x = tf.transpose(x, [0, *range(2, x.ndim), 1])
-        if self.padding == "causal":
-            x = tf.pad(x, [[0, 0], [self.rates[0] * (self.window[0] - 1), 0], [0, 0]])
+        if self.padding != "valid":
+            x = tf.pad(x, [(0, 0), *self._margins(x.shape[1:-1]), (0, 0)])
         flat = (1,) * (3 - len(self.window))
         patches = extract_volume_patches(
             tf.reshape(x, [len(x), *flat, *x.shape[1:]]),
             flat + self.window,
             flat + self.strides,
-            "SAME" if self.padding == "same" else "VALID",
+            "VALID",
             flat + self.rates,
         )
         positions = math.prod(self.window)
         patches = tf.reshape(patches, [-1, positions, self.groups, self.features // positions])
         return tf.reshape(tf.transpose(patches, [2, 0, 1, 3]), [self.groups, -1, self.features])
+
+    def _margins(self, lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
+        """A convolution's padding. `SAME` patches differ from it where strides skip inputs."""
+        axes = zip(lengths, self.window, self.strides, self.rates, strict=True)
+        for length, size, stride, rate in axes:
+            reach = (size - 1) * rate
+            total = max(reach - (length - 1) % stride, 0)
+            yield (reach, 0) if self.padding == "causal" else (total // 2, total - total // 2)
 
     def matrices(self, kernel: tf.Tensor) -> tf.Tensor:
         return tf.transpose(tf.reshape(kernel, [self.features, self.groups, -1]), [1, 0, 2])

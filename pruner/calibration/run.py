@@ -1,6 +1,5 @@
 """Carries out a plan on a live model, layer by layer, without changing the model."""
 
-import math
 from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -25,15 +24,14 @@ from pruner.calibration.stages import (
     widened,
 )
 from pruner.calibration.tracing import Trace
+from pruner.engine import score_target, scores_from, select_by_size
 from pruner.keras_weights import ModelWeight
-from pruner.masks import allocate, lowest_kept, select_blocks, zero_blocks
+from pruner.masks import allocate, survey_of, zero_blocks
 from pruner.masks.arrays import on_host
 from pruner.plan import Plan, Target
 from pruner.report import Report, TensorReport
 from pruner.reporting.build import describe, final_report
-from pruner.reporting.progress import progress_bar
-
-Progress = Callable[[int, int], None]
+from pruner.reporting.progress import Progress, progress_bar
 
 MOST_FEATURES = 16_384
 """A layer's statistics grow with the square of its inputs: 1 GiB a matrix at this size."""
@@ -68,7 +66,7 @@ class _Run:
         self._weights, self._plan, self._batches = weights, plan, batches
         self._method = plan.recipe.method or "reconstruct"
         for name, target in plan.targets.items():
-            selection.scores_of(target, self._kernel(name))  # Refuses NaN before the slow part.
+            score_target(target, self._kernel(name))  # Refuses NaN before the slow part.
 
         forms = {name: form for name in plan.targets if (form := linear_form(weights[name]))}
         self._trace = Trace(model, specs, {name: weights[name] for name in forms})
@@ -108,7 +106,7 @@ class _Run:
     def _allocate(self) -> dict[str, Any]:
         plan = self._plan
         if plan.recipe.allocation != "global" or self._method == "magnitude":
-            return allocate(plan, lambda t: selection.scores_of(t, self._kernel(t.name)))
+            return allocate(plan, survey_of(scores_from(self._kernel)))
         mean_squares = dense_mean_squares(self._trace, self._stages, self._batches)
 
         def relative_scores(target: Target) -> tf.Tensor:
@@ -116,9 +114,9 @@ class _Run:
             name, sizes = target.name, widened(self._kernel(target.name))
             if name in self._forms:
                 sizes = selection.weighted(sizes, self._forms[name], mean_squares[name])
-            return tf.math.divide_no_nan(selection.scores_of(target, sizes), tf.norm(sizes))
+            return tf.math.divide_no_nan(score_target(target, sizes), tf.norm(sizes))
 
-        return allocate(plan, relative_scores)
+        return allocate(plan, survey_of(relative_scores))
 
     def _prune_blindly(self, target: Target, obstacle: str, replay: Replay) -> None:
         kernel = self._kernel(target.name)
@@ -189,11 +187,7 @@ class _Run:
         return None
 
     def _select(self, target: Target, sizes: tf.Tensor) -> tuple[tf.Tensor, float | None]:
-        """The kept blocks, and the lowest score among them."""
-        scores = selection.scores_of(target, sizes)
-        kept = select_blocks(scores, target.options, self._shares.get(target.name))
-        lowest = lowest_kept(scores, kept)
-        return kept, lowest if math.isfinite(lowest) else None
+        return select_by_size(target, sizes, self._shares.get(target.name))
 
     def _record(self, target: Target, kept: tf.Tensor, **details: object) -> None:
         self._kept[target.name] = kept

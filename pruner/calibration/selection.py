@@ -9,13 +9,10 @@ from pruner.calibration.linear import LinearForm
 from pruner.calibration.solver import LeastSquares
 from pruner.calibration.stages import widened
 from pruner.calibration.statistics import Moments
-from pruner.masks import expand_blocks, score_blocks, select_blocks, zero_blocks
+from pruner.engine import score_target
+from pruner.masks import expand_blocks, select_blocks, zero_blocks
 from pruner.options import MaskOptions
 from pruner.plan import Target
-
-
-def scores_of(target: Target, weights: tf.Tensor) -> tf.Tensor:
-    return score_blocks(weights, target.grid, target.options.pooling, target.name)
 
 
 def weighted(kernel: tf.Tensor, form: LinearForm, mean_squares: tf.Tensor) -> tf.Tensor:
@@ -35,7 +32,7 @@ def reconstruct(
     def project(matrices: tf.Tensor, ramp: float) -> tf.Tensor:
         nonlocal kept
         proposal = form.kernel(matrices, kernel)
-        kept = _on_the_way(scores_of(target, proposal), target.options, share, ramp)
+        kept = _on_the_way(score_target(target, proposal), target.options, share, ramp)
         return form.matrices(zero_blocks(kept, proposal, target.grid))
 
     start = problem.search(dense, project)

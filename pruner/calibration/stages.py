@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from pruner.calibration.linear import LinearForm
+from pruner.calibration.linear import LinearForm, output_bias
 from pruner.calibration.replay import Replay, downstream
 from pruner.calibration.spool import Spool
 from pruner.calibration.statistics import Moments
@@ -44,7 +44,7 @@ class Observed:
 
     moments: Moments
     energy: float
-    """The sum of squares of the dense output, with the skip connection if there is one."""
+    """The sum of squares of the dense output, with its bias and any skip connection."""
 
     def relative_error(self, matrices: tf.Tensor, shift: Any = 0.0) -> float | None:
         error = self.moments.squared_error(matrices, shift)
@@ -88,11 +88,12 @@ class Observer:
         """Gather what the layers of the next stage need, telling how many batches are done."""
         kernels = [stage.form.matrices(widened(w.variable.value)) for w in stage.weights]
         joined = tf.concat(kernels, axis=2)
+        biases = tf.concat([*map(_bias_row, stage.weights, kernels)], axis=2)
         moments, energies = Moments(), tf.zeros(joined.shape[2], tf.float64)
         for done, (dense, pruned) in enumerate(self._advance(stage), start=1):
             for x, y, full in _examples(stage, joined, dense, pruned):
                 moments.add(x, y)
-                energies += tf.cast(tf.reduce_sum(tf.square(full), axis=[0, 1]), tf.float64)
+                energies += tf.cast(tf.reduce_sum(tf.square(full + biases), [0, 1]), tf.float64)
             on_batch(done)
         _check_usable(stage, moments.count and moments.is_finite())
 
@@ -129,7 +130,7 @@ def dense_mean_squares(
     trace: Trace, stages: Sequence[Stage], batches: Spool
 ) -> dict[str, tf.Tensor]:
     """The mean square of each input of each kernel, from one pass of the dense model."""
-    found = {}
+    found: dict[str, tf.Tensor] = {}
     with closing(Observer(trace, stages, batches)) as observer:
         for stage in stages:
             found |= dict.fromkeys(stage.names, observer.mean_squares(stage))
@@ -142,10 +143,15 @@ def widened(values: tf.Tensor) -> tf.Tensor:
     return values if values.dtype == tf.float64 else tf.cast(values, tf.float32)
 
 
+def _bias_row(weight: ModelWeight, matrices: tf.Tensor) -> tf.Tensor:
+    zeros, bias = tf.zeros_like(matrices[:, :1]), output_bias(weight)
+    return zeros if bias is None else tf.reshape(tf.cast(bias, zeros.dtype), zeros.shape)
+
+
 def _examples(
     stage: Stage, kernels: tf.Tensor, dense: Sequence[tf.Tensor], pruned: Sequence[tf.Tensor]
 ) -> Iterator[tuple[tf.Tensor, tf.Tensor, tf.Tensor]]:
-    """Yield the pruned model's rows, their targets, and the dense model's full output."""
+    """Yield the pruned model's rows, their targets, and the dense output without its bias."""
     for call in range(len(stage.inputs)):
         for piece in stage.form.pieces(dense[call]):
             x = dense_x = stage.form.rows(tf.cast(dense[call][piece], kernels.dtype))

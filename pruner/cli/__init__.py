@@ -39,6 +39,7 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, turning its errors and warnings into plain lines on standard error."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # No log level hides its banner.
     with warnings.catch_warnings():
         warnings.simplefilter("always", PruningWarning)
         warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))

@@ -29,6 +29,10 @@ def prune(
     force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
     as_json: AsJson = False,
     page: Page = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Prune safetensors shards on this Ray cluster."),
+    ] = None,
 ) -> None:
     """Write a copy of a checkpoint with whole blocks of weights set to zero."""
     from pruner.checkpoint import prune_checkpoint
@@ -45,7 +49,7 @@ def prune(
             progress_bar("Pruning") as advance,
         ):
             report = prune_checkpoint(
-                source, output or "", recipe, force=force, dry_run=dry_run, progress=advance
+                source, output, recipe, force=force, dry_run=dry_run, progress=advance, ray=ray
             )
             write_page(report)
     except RecipeError as error:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from pruner._internals import KERAS_OPS_MODULE
 from pruner.errors import PrunerError
 from pruner.keras_roles import snake_case
 
@@ -67,7 +68,7 @@ class SavedLayer:
         listed = {}
         for entry in entries if isinstance(entries, list) else ():
             layer = SavedLayer.of(entry)
-            if layer and not str(entry.get("module")).startswith("keras.src.ops"):
+            if layer and not str(entry.get("module")).startswith(KERAS_OPS_MODULE):
                 count = counts[layer.class_name]
                 listed[f"{layer.class_name}_{count}" if count else layer.class_name] = layer
                 counts[layer.class_name] += 1

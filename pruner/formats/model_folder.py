@@ -3,7 +3,8 @@
 import os
 import shutil
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ from numpy.typing import NDArray
 
 from pruner.errors import PrunerError, PruningWarning
 from pruner.formats.output import check_suffix
-from pruner.formats.protocol import Replace
 from pruner.formats.safetensors_file import SafetensorsFile
 from pruner.formats.safetensors_shards import INDEX_SUFFIX, ShardedSafetensors
+from pruner.formats.sharded import Destinations, Sharded
 
 # The names that loaders look for, in their order.
 USUAL_WEIGHTS = tuple(
@@ -32,13 +33,13 @@ OTHER_COPIES = (
 )
 
 
-class ModelFolder:
+class ModelFolder(Sharded):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         entry = _find_weights(folder)
         sharded = entry.name.endswith(INDEX_SUFFIX)
         self.weights = ShardedSafetensors(entry) if sharded else SafetensorsFile(entry)
-        self.tensors = self.weights.tensors
+        self.tensors, self.shards = self.weights.tensors, self.weights.shards
         self.others = [path for path in _walk(folder) if path not in self.weights.files]
         # Each file counts as well as the folder, since it may be a link to somewhere else.
         self.files = [folder, *self.weights.files, *self.others]
@@ -46,13 +47,12 @@ class ModelFolder:
     def read(self, name: str) -> NDArray[Any]:
         return self.weights.read(name)
 
-    def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
+    def copying(self, destination: Path) -> AbstractContextManager[Destinations]:
         """Write a folder, or the weights alone if `destination` is named like them."""
         if destination.name.lower().endswith((".safetensors", INDEX_SUFFIX)):
-            self.weights.write_copy(destination, names, replace)
-            return
+            return self.weights.copying(destination)
         check_suffix(destination.name, "")
-        destination.mkdir()
+        destination.mkdir(exist_ok=True)
         left_out = []
         for path in self.others:
             relative = path.relative_to(self.folder)
@@ -65,7 +65,7 @@ class ModelFolder:
             listed = ", ".join(dict.fromkeys(left_out))
             message = f"left out of the output, as they may hold the unpruned weights: {listed}"
             warnings.warn(message, PruningWarning, stacklevel=1)
-        self.weights.write_copy(destination / self.weights.files[0].name, names, replace)
+        return self.weights.copying(destination / self.weights.files[0].name)
 
     def close(self) -> None:
         self.weights.close()

@@ -1,17 +1,13 @@
 """Outputs that appear whole or not at all."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
-
 from pruner.errors import PrunerError
+from pruner.formats.staging import resumable_staging, sync, temporary_staging
 
-_STAGING_PREFIX = ".pruner-partial-"
 _FORMAT_SUFFIXES = (
     ".bin",
     ".h5",
@@ -27,20 +23,26 @@ _FORMAT_SUFFIXES = (
 
 @contextmanager
 def staged_output(
-    destination: str | os.PathLike[str], *, inputs: Collection[Path] = (), force: bool = False
+    destination: str | os.PathLike[str],
+    *,
+    inputs: Collection[Path] = (),
+    force: bool = False,
+    resume_key: str | None = None,
 ) -> Iterator[Path]:
     """Yield a path to write instead of `destination`, and publish it if the block succeeds.
 
     The path has the destination's name and lies in an empty folder. It may become a file or a
     folder, or serve as a prefix; files written beside it are published beside the destination.
-    Nothing is replaced without `force`, and `inputs` never are.
+    Nothing is replaced without `force`, and `inputs` never are. With a `resume_key`, the folder
+    may instead hold what a failed run with the same key wrote.
     """
     target = check_output(destination, inputs=inputs, force=force)
+    folder = resumable_staging(target, resume_key) if resume_key else temporary_staging(target)
     try:
-        with _staging_folder(next(filter(Path.exists, target.parents))) as staging:
+        with folder as staging:
             new, old = staging / "new", staging / "old"
-            new.mkdir()
-            old.mkdir()
+            new.mkdir(exist_ok=True)
+            old.mkdir(exist_ok=True)
             yield new / target.name
             if target.with_name("checkpoint") in map(Path.resolve, inputs):
                 # Beside its input, a TensorFlow checkpoint leaves the folder's state file alone.
@@ -50,7 +52,7 @@ def staged_output(
                 _check_replaceable(target.with_name(path.name), inputs, force)
                 _check_nothing_lost(target.with_name(path.name), path)
             for path in new.rglob("*"):
-                _sync(path)
+                sync(path)
             target.parent.mkdir(parents=True, exist_ok=True)
             _publish(written, target.parent, old)
     except OSError as error:
@@ -122,7 +124,7 @@ def _publish(written: list[Path], folder: Path, old: Path) -> None:
         moves = [(path, old / path.name) for path in taken]
         moves += [(path, folder / path.name) for path in written]
         _rename_all(moves)
-    _sync(folder)
+    sync(folder)
 
 
 def _rename_all(moves: list[tuple[Path, Path]]) -> None:
@@ -135,25 +137,3 @@ def _rename_all(moves: list[tuple[Path, Path]]) -> None:
         for source, target in reversed(done):
             target.rename(source)
         raise
-
-
-@contextmanager
-def _staging_folder(parent: Path) -> Iterator[Path]:
-    """Make a hidden folder, locked while in use, and clear those that killed runs left."""
-    for mark in parent.glob(f"{_STAGING_PREFIX}*/new"):
-        with suppress(OSError), FileLock(mark.with_name("lock"), timeout=0):
-            shutil.rmtree(mark.parent)
-    staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=parent))
-    try:
-        with FileLock(staging / "lock"):
-            yield staging
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

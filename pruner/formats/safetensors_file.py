@@ -1,6 +1,7 @@
 """One safetensors file, which may be a shard."""
 
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,20 @@ from pruner.formats.name_roles import guess_tensors
 from pruner.formats.overlap import flushing, run_overlapped
 from pruner.formats.protocol import Replace
 from pruner.formats.safetensors_header import read_header
+from pruner.formats.sharded import Destinations, Sharded
 from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
 from pruner.tensors import TensorInfo
 
 PACKED_VERSION_KEY = "pruner.packed"
 
 
-class SafetensorsFile:
+class SafetensorsFile(Sharded):
     """Holds no open file and no mapping, so memory does not grow with what has been read."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path.absolute()  # A worker has a working directory of its own.
         self.files = [path]
+        self.shards = [self]
         self.header = read_header(path)
         if PACKED_VERSION_KEY in self.header.metadata:
             raise PrunerError(f"{path} is a packed file; `pruner unpack` restores the checkpoint")
@@ -37,6 +40,9 @@ class SafetensorsFile:
         with self.path.open("rb") as stream:
             stream.seek(array.offset)
             return array.decode(read_bytes(stream, array.nbytes))
+
+    def copying(self, destination: Path) -> AbstractContextManager[Destinations]:
+        return nullcontext({self: destination})
 
     def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
         """Calls `replace` from several threads, for tensors that together fit the largest."""

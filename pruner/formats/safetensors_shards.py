@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from pydantic import BaseModel, ValidationError
 from pruner.errors import PrunerError
 from pruner.formats.name_roles import guess_tensors
 from pruner.formats.output import check_suffix
-from pruner.formats.protocol import Replace
 from pruner.formats.safetensors_file import SafetensorsFile
+from pruner.formats.sharded import Destinations, Sharded
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -36,14 +37,14 @@ def read_weight_map(index: Path) -> dict[str, str]:
     return weight_map
 
 
-class ShardedSafetensors:
+class ShardedSafetensors(Sharded):
     def __init__(self, index: Path) -> None:
         self.index = index
         weight_map = read_weight_map(index)
         self.shards = [
             SafetensorsFile(index.parent / name) for name in sorted({*weight_map.values()})
         ]
-        self.files = [index, *(shard.path for shard in self.shards)]
+        self.files = [index, *(shard.files[0] for shard in self.shards)]
         self._shard_of: dict[str, SafetensorsFile] = {}
         for shard in self.shards:
             for name in shard.header.arrays:
@@ -59,15 +60,15 @@ class ShardedSafetensors:
     def read(self, name: str) -> NDArray[Any]:
         return self._shard_of[name].read(name)
 
-    def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
+    @contextmanager
+    def copying(self, destination: Path) -> Iterator[Destinations]:
         """Write an index with its shards beside it, or a folder that holds them."""
         if not destination.name.lower().endswith(INDEX_SUFFIX):
             check_suffix(destination.name, "")
-            destination.mkdir()
+            destination.mkdir(exist_ok=True)
             destination /= self.index.name
         new_names = self._shard_names(destination)
-        for shard in self.shards:
-            shard.write_copy(destination.with_name(new_names[shard.path.name]), names, replace)
+        yield {shard: destination.with_name(new_names[shard.path.name]) for shard in self.shards}
         if destination.name == self.index.name:
             shutil.copyfile(self.index, destination)
         else:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
+from pruner.memory import aligned_copy, aligned_empty
 
-ALIGNMENT = 64  # TensorFlow adopts memory on this boundary without a copy.
 CHUNK_BYTES = 1 << 20
 
 
@@ -35,11 +35,7 @@ class StoredArray:
     def decode(self, data: NDArray[np.uint8]) -> NDArray[Any]:
         """Return the values in row-major order and native bytes, copying only if they are not."""
         values = np.ndarray(self.shape, self.dtype, data, order="F" if self.fortran else "C")
-        if values.flags.c_contiguous and self.dtype.isnative:
-            return values
-        plain = np.ndarray(self.shape, self.dtype.newbyteorder("="), aligned_bytes(self.nbytes))
-        plain[...] = values
-        return plain
+        return values if values.flags.c_contiguous and self.dtype.isnative else aligned_copy(values)
 
     def encode(self, values: NDArray[Any]) -> NDArray[np.uint8]:
         """Return the bytes that store `values` in this array's place."""
@@ -47,14 +43,8 @@ class StoredArray:
         return stored.ravel("F" if self.fortran else "C").view(np.uint8)
 
 
-def aligned_bytes(count: int) -> NDArray[np.uint8]:
-    buffer = np.empty(count + ALIGNMENT, np.uint8)
-    start = -buffer.ctypes.data % ALIGNMENT
-    return buffer[start : start + count]
-
-
 def read_bytes(stream: IO[bytes], count: int) -> NDArray[np.uint8]:
-    data = aligned_bytes(count)
+    data = aligned_empty((count,))
     for start in range(0, count, CHUNK_BYTES):
         chunk = data[start : start + CHUNK_BYTES]
         if stream.readinto(chunk) < chunk.size:  # type: ignore[attr-defined]

@@ -72,12 +72,8 @@ class BlockSparseDense(keras.Layer):
             trainable=dense.trainable,
         )
         layer.build((None, len(kernel)))
-        if dense.use_bias:
-            layer.bias.assign(dense.bias)
-        for variable, values in zip(
-            [*layer._kernels, *layer._rows, layer._order], weights, strict=True
-        ):
-            variable.assign(values)
+        for variable in layer.weights:
+            variable.assign(dense.bias if variable is layer.bias else weights[variable.name])
         return layer
 
     def build(self, input_shape: Sequence[Any]) -> None:
@@ -147,7 +143,7 @@ def is_plain_dense(layer: object) -> bool:
     return bool(type(dense) is keras.layers.Dense and dense.built and not dense.quantization_mode)
 
 
-def _split(kernel: NDArray[Any], tiling: Tiling) -> tuple[list[tuple[int, int]], list[Any]]:
+def _split(kernel: NDArray[Any], tiling: Tiling) -> tuple[list[tuple[int, int]], dict[str, Any]]:
     """Return (columns, blocks in each) per group, and the values of the layer's variables."""
     (height, width), (grid_rows, grid_columns) = tiling.block, tiling.grid
     padded = np.pad(kernel, [(0, -len(kernel) % height), (0, -kernel.shape[1] % width)])
@@ -155,16 +151,14 @@ def _split(kernel: NDArray[Any], tiling: Tiling) -> tuple[list[tuple[int, int]],
     kept = tiling.kept_blocks(kernel != 0).T
     counts = kept.sum(axis=1)
 
-    groups, kernels, rows = [], [], []
-    for count in np.unique(counts).tolist():
+    groups, weights = [], {"order": np.argsort(np.argsort(counts, kind="stable"))}
+    for group, count in enumerate(np.unique(counts).tolist()):
         columns = np.flatnonzero(counts == count)
         own_rows = np.nonzero(kept[columns])[1].reshape(len(columns), count)
         stacked = blocks[columns[:, None], own_rows].reshape(len(columns), count * height, width)
         groups.append((len(columns), count))
-        kernels.append(stacked.transpose(0, 2, 1))
-        rows.append(own_rows)
-    order = np.argsort(np.argsort(counts, kind="stable"))
-    return groups, [*kernels, *rows, order]
+        weights |= {f"blocks_{group}": stacked.transpose(0, 2, 1), f"rows_{group}": own_rows}
+    return groups, weights
 
 
 def _multiply_group(kernels: tf.Tensor, rows: tf.Tensor, x: tf.Tensor, batch: Any) -> tf.Tensor:

@@ -6,6 +6,7 @@ Every step takes tensors, and runs eagerly, in a graph or under XLA with the sam
 from pruner.masks.allocation import allocate
 from pruner.masks.blocks import expand_blocks, score_blocks, zero_blocks
 from pruner.masks.compute import compute_mask
+from pruner.masks.ranking import survey_of
 from pruner.masks.selection import lowest_kept, select_blocks
 
 __all__ = [
@@ -15,5 +16,6 @@ __all__ = [
     "lowest_kept",
     "score_blocks",
     "select_blocks",
+    "survey_of",
     "zero_blocks",
 ]

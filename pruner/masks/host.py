@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pruner.memory import aligned_empty
+
 _CHUNK = 1 << 17  # scores that fit the cache
 _MARGIN = 3.5  # standard deviations of the cut's rank in the sample; a miss only costs time
 
@@ -19,7 +21,7 @@ def remove_lowest(scores: NDArray[Any], sparsity: float) -> NDArray[np.bool_]:
     if count == 0:
         return np.ones(scores.shape, np.bool_)
     cut, ties_to_remove = _sampled_cut(keys, count) or _cut(keys, count)
-    kept = np.empty(keys.size, np.bool_)
+    kept = aligned_empty(keys.shape, np.bool_)
     for part in _chunks(keys):
         np.greater_equal(keys[part], cut, out=kept[part])
         if ties_to_remove:

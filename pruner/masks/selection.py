@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.masks import host
-from pruner.masks.arrays import bits, on_host
+from pruner.masks.arrays import as_tensor, bits, on_host
 from pruner.ops._arguments import sizes_of
 from pruner.ops._dispatch import fused
 from pruner.options import MaskOptions
@@ -27,7 +27,7 @@ def select_blocks(scores: tf.Tensor, options: MaskOptions, amount: Any = None) -
         return _at_least(scores, as_float64(threshold))
     sparsity: Any = options.sparsity if amount is None else amount
     if tf.executing_eagerly() and not options.balanced:
-        return tf.constant(host.remove_lowest(on_host(scores), float(sparsity)))
+        return as_tensor(host.remove_lowest(on_host(scores), float(sparsity)))
     return _remove_lowest(scores, as_float64(sparsity), balanced=options.balanced)
 
 

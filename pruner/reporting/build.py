@@ -54,8 +54,8 @@ def build_report(plan: Plan, rows: Mapping[str, TensorReport], dry_run: bool = F
             tensors.append(rows[info.name])
     emptied = [
         f"{name} loses all its weights; skip it in a rule, or give it a smaller block or amount"
-        for name, row in rows.items()
-        if row.removed == row.weights
+        for name in plan.targets
+        if rows[name].removed == rows[name].weights
     ]
     return Report(tensors=tuple(tensors), warnings=(*plan.warnings, *emptied), dry_run=dry_run)
 

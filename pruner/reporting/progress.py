@@ -1,16 +1,37 @@
-"""The progress bar of long runs, from Python and from the command line."""
+"""The progress of long runs, from Python and from the command line."""
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
+import rich.progress
 from rich.console import Console
-from rich.progress import Progress
+
+Progress = Callable[[int, int], None]
+"""Takes the amount of work that is done, and the total."""
+
+
+class Tally:
+    """Tells `progress` how many weights are done, as any thread names the tensors that are."""
+
+    def __init__(self, sizes: Mapping[str, int], progress: Progress | None) -> None:
+        self._waiting, self._progress = dict(sizes), progress or (lambda *_: None)
+        self._done, self._total = 0, sum(sizes.values())
+        self._lock = threading.Lock()
+        self._progress(0, self._total)
+
+    def add(self, *names: str) -> None:
+        with self._lock:
+            if added := sum(self._waiting.pop(name, 0) for name in names):
+                self._done += added
+                self._progress(self._done, self._total)
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield `advance(done, total)`. The bar shows only on a terminal, and leaves nothing."""
+def progress_bar(description: str) -> Iterator[Progress]:
+    """The bar shows only on a terminal, and leaves nothing."""
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task(description, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
+    hidden = not console.is_terminal
+    with rich.progress.Progress(console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from pruner.masks import allocate, expand_blocks, lowest_kept, score_blocks, select_blocks
+from pruner.masks import (
+    allocate,
+    expand_blocks,
+    lowest_kept,
+    score_blocks,
+    select_blocks,
+    survey_of,
+)
 from pruner.masks.arrays import on_host
 from pruner.masks.selection import as_float64
 from pruner.options import MaskOptions
@@ -66,7 +73,7 @@ class Masking:
     def select(self, scores: dict[str, tf.Tensor], step: Any) -> dict[str, tf.Tensor]:
         """The blocks that the schedule keeps at `step`, before any threshold decay."""
         ramp = self.timetable.sparsity_at(step)
-        shares = allocate(self.subject.plan, lambda target: scores[target.name], ramp)
+        shares = allocate(self.subject.plan, survey_of(lambda target: scores[target.name]), ramp)
         return {
             name: select_blocks(scores[name], target.options, shares.get(name))
             for name, target in self.targets.items()

@@ -37,6 +37,12 @@ def test_optimizer_state():
     assert _internals.weight_average(optimizer, other) is None
 
 
+def test_the_module_of_ops():
+    inputs = keras.Input((1,))
+    _, op = keras.Model(inputs, -inputs).get_config()["layers"]
+    assert op["module"].startswith(_internals.KERAS_OPS_MODULE)
+
+
 def test_own_weights():
     layer = keras.layers.BatchNormalization()
     layer.build((None, 2))

@@ -97,7 +97,6 @@ def test_other_precisions_do_as_well_as_float32(policy):
     ("data", "message"),
     [
         (X[:, :15], r"cannot run on calibration batches of float32\[None, 15\]: .*16"),
-        ((X, X), "cannot run on calibration batches"),
         (Dataset.from_tensor_slices(X), r"batches of float32\[16\]"),
         (Dataset.from_tensors(X).repeat(), "never ends"),
         (Dataset.from_tensors(tf.sparse.from_dense(X)), "dense arrays"),

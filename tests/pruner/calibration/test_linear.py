@@ -23,6 +23,7 @@ LAYERS = {
     "1d causal stride": ((9, 4), lambda: Conv1D(6, 3, padding="causal", strides=2)),
     "1d first": ((4, 9), lambda: Conv1D(6, 2, padding="same", **FIRST)),
     "2d stride": ((7, 8, 3), lambda: Conv2D(4, (3, 2), strides=(2, 3), padding="same")),
+    "2d wide stride": ((11, 12, 3), lambda: Conv2D(4, (1, 2), strides=4, padding="same")),
     "2d dilated": ((7, 8, 3), lambda: Conv2D(4, (2, 3), dilation_rate=(3, 2), padding="same")),
     "2d groups": ((6, 5, 4), lambda: Conv2D(6, 3, groups=2)),
     "2d first": ((3, 6, 5), lambda: Conv2D(4, (2, 3), **FIRST)),

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pruner import Recipe
 from pruner.engine import MagnitudePruning
-from pruner.masks import allocate, allocation, score_blocks
+from pruner.masks import allocate, ranking, score_blocks, survey_of
 from pruner.plan import make_plan
 from pruner.tensors import TensorInfo
 from tests.mask_oracle import blocks_of
@@ -57,7 +57,7 @@ def test_global_is_the_same_in_pieces(monkeypatch):
     arrays = nonzero_arrays({"a": (21, 6), "b": (10, 6)}, levels=3)
     recipe = {"sparsity": 0.3, "block": (2, 1), "allocation": "global"}
     whole = masks_for(arrays, **recipe)
-    monkeypatch.setattr(allocation, "_PIECE", 20)
+    monkeypatch.setattr(ranking, "_PIECE", 20)
     np.testing.assert_equal(masks_for(arrays, **recipe), whole)
 
 
@@ -94,7 +94,7 @@ def test_a_compiled_ramp_allocates_as_an_eager_one(kind):
         def scores_of(target):
             return score_blocks(tensors[target.name], target.grid, "mean", target.name)
 
-        return allocate(plan, scores_of, lambda final: final * progress)
+        return allocate(plan, survey_of(scores_of), lambda final: final * progress)
 
     tensors = {name: tf.constant(array) for name, array in arrays.items()}
     compiled = tf.function(shares, jit_compile=True, autograph=False)

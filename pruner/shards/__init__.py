@@ -1,0 +1,1 @@
+"""Prunes a safetensors checkpoint shard by shard: here or on Ray, and resumably."""

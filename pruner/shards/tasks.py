@@ -1,0 +1,51 @@
+"""The work on one shard. A task may run on any machine, and more than once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from pruner.engine import MagnitudePruning, scores_from
+from pruner.formats.safetensors_file import SafetensorsFile
+from pruner.formats.staging import sync
+from pruner.masks.ranking import Question
+from pruner.plan import Plan, Target
+from pruner.report import TensorReport
+
+
+@dataclass(frozen=True)
+class Summarise:
+    """Answers one of allocation's questions about the scores of a shard's targets."""
+
+    shard: SafetensorsFile
+    targets: Sequence[Target]
+    question: Question
+
+    def __call__(self) -> Any:
+        return self.question(self.targets, scores_from(self.shard.read))
+
+
+@dataclass(frozen=True)
+class Prune:
+    """Writes a pruned shard, which appears whole or not at all."""
+
+    shard: SafetensorsFile
+    plan: Plan
+    shares: dict[str, float]
+    destination: Path
+    scratch: Path
+    on_pruned: Callable[[str], None] | None
+
+    def __call__(self) -> tuple[Path, list[TensorReport]]:
+        pruning = MagnitudePruning(self.plan, self.shard.read, self.shares, self.on_pruned)
+        # A name of its own, because a worker that was given up for dead may still be writing.
+        draft = self.scratch / f"{uuid4().hex}.draft"
+        try:
+            self.shard.write_copy(draft, self.plan.targets, pruning.pruned)
+            sync(draft)
+            draft.replace(self.destination)
+        finally:
+            draft.unlink(missing_ok=True)
+        sync(self.destination.parent)
+        return self.destination, list(pruning.rows.values())
