@@ -27,8 +27,6 @@ _LEAST_DAMPING = 1e-4
 _REFIT_STEPS = range(6, 300)
 _REFIT_PRODUCTS = 1 << 31
 
-_DIRECT_INVERSE = 256
-
 
 @dataclass(frozen=True)
 class LeastSquares:
@@ -52,8 +50,9 @@ class LeastSquares:
 
     def search(self, dense: tf.Tensor, project: Project) -> tf.Tensor:
         """Return sparse weights that fit well. The last call of `project` has chosen their mask."""
-        identity = tf.eye(self.gram.shape[-1], dtype=self.gram.dtype)
-        inverse = _inverse(self.gram / _PENALTY + identity)
+        identity = tf.linalg.diag(tf.ones_like(self.scale[..., 0]))
+        factor = tf.linalg.cholesky(self.gram / _PENALTY + identity)
+        inverse = tf.linalg.cholesky_solve(factor, identity)
         target = self.target / _PENALTY
         sparse, removed = dense * self.scale, tf.zeros_like(dense)
         for step in range(1, _STEPS + 1):
@@ -98,16 +97,3 @@ def damping(moments: Moments) -> tf.Tensor:
 
 def _dot(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(a * b, axis=1, keepdims=True)
-
-
-def _inverse(matrix: tf.Tensor) -> tf.Tensor:
-    """Invert positive definite matrices by halves: products are far faster than `linalg.inv`."""
-    if matrix.shape[-1] <= _DIRECT_INVERSE:
-        return tf.linalg.inv(matrix)
-    half = matrix.shape[-1] // 2
-    first, cross = _inverse(matrix[:, :half, :half]), matrix[:, :half, half:]
-    solved = first @ cross
-    last = _inverse(matrix[:, half:, half:] - tf.matmul(cross, solved, transpose_a=True))
-    corner = -solved @ last
-    top = tf.concat([first - tf.matmul(corner, solved, transpose_b=True), corner], axis=2)
-    return tf.concat([top, tf.concat([tf.linalg.matrix_transpose(corner), last], axis=2)], axis=1)

@@ -1,7 +1,6 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from pruner import Recipe, compute_mask, prune_model
 from pruner.calibration import solver
@@ -84,10 +83,14 @@ def test_a_layer_that_joins_a_skip_connection_fits_the_sum():
     np.testing.assert_allclose(fitted, expected, atol=1e-3)
 
 
-def test_the_inverse_by_halves_is_the_inverse():
-    x = correlated(2, 700, 601).astype("float64")
-    matrices = x.mT @ x / 700 + np.eye(601)
-    assert relative_error(solver._inverse(tf.constant(matrices)), np.linalg.inv(matrices)) < 1e-9
+def test_a_wide_layer_whose_inputs_are_nearly_dependent_loses_almost_nothing():
+    random = np.random.default_rng(0)
+    x = (random.normal(size=(2000, 8)) @ random.normal(size=(8, 2048))).astype("float32")
+    model = sequential([2048], dense(8, "a"))
+    before = model(x)
+    prune_model(model, Recipe(sparsity=0.5, block=(4, 4)), x)
+    assert relative_error(model(x), before) < 0.01
+    assert np.abs(model.get_weights()[0]).max() < 3
 
 
 @pytest.mark.parametrize("amount", [{"sparsity": 0.5}, {"threshold": 0.7}])
