@@ -3,13 +3,13 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo fashion-mnist test lint schema
+.PHONY: demo fashion-mnist test lint schema bench
 
 demo: .venv/with-demo
 	$(BIN)/python -m examples.digits.demo
 
 fashion-mnist: .venv/with-litert
-	$(BIN)/python -m examples.fashion_mnist $(if $(DATA),--data "$(DATA)")
+	$(BIN)/python -m examples.fashion_mnist $(FASHION)
 
 test: .venv/with-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
@@ -21,6 +21,52 @@ lint: .venv/with-dev
 
 schema: .venv/with-dev
 	$(BIN)/python -c "import json, pruner; print(json.dumps(pruner.Recipe.model_json_schema(), indent=2))" > configs/recipe.schema.json
+
+# Every figure in the docs, a page at a time. Run them one after another, on an idle machine.
+BENCHMARKS := masks formats scale packing ops training calibration inference api
+GPT2 := hf://openai-community/gpt2
+SMOLLM2 := hf://HuggingFaceTB/SmolLM2-135M-Instruct
+FASHION := $(if $(DATA),--data "$(DATA)")
+.NOTPARALLEL:
+.PHONY: $(BENCHMARKS:%=bench-%)
+
+bench: $(BENCHMARKS:%=bench-%)
+
+bench-masks: .venv-peers/ready
+	$(PEERS)/python -m benchmarks.masks
+
+bench-formats: .venv-peers/ready
+	$(PEERS)/python -m benchmarks.checkpoint $(GPT2) --torch
+	$(PEERS)/python -m benchmarks.checkpoint $(SMOLLM2) --gigabytes 0.5 5
+	$(PEERS)/python -m benchmarks.checkpoint --gigabytes 0.5 --block 1x1 --dtype bfloat16
+
+bench-scale: .venv/with-dev
+	$(BIN)/python -m benchmarks.scale
+
+bench-packing: .venv/with-dev
+	$(BIN)/python -m benchmarks.packing $(GPT2) $(SMOLLM2) hf://timm/resnet18.a1_in1k
+
+bench-ops: .venv/with-dev
+	$(BIN)/python -m benchmarks.ops
+
+bench-training: .venv-peers/ready .venv/with-dev
+	mkdir -p out && rm -f out/training.jsonl
+	$(PEERS)/python -m benchmarks.training_accuracy out/training.jsonl $(FASHION) --run tfmot
+	$(BIN)/python -m benchmarks.training_accuracy out/training.jsonl $(FASHION) --run pruner --plot out/training-accuracy.svg
+	$(BIN)/python -m benchmarks.training_cost $(FASHION)
+
+bench-calibration: .venv-peers/ready .venv/with-dev demo
+	$(BIN)/python -m benchmarks.calibration_images $(FASHION)
+	$(BIN)/python -m benchmarks.calibration_cost
+	$(if $(TOKENS),$(PEERS)/python -m benchmarks.calibration_language "$(TOKENS)",@echo "distilgpt2 skipped: give TOKENS=FILE.npz, as docs/calibration.md describes")
+
+bench-inference: .venv/with-dev fashion-mnist
+	$(BIN)/python -m benchmarks.inference_litert
+	$(BIN)/python -m benchmarks.inference_layer
+
+bench-api: .venv/with-dev
+	$(BIN)/python -m benchmarks.api
+	$(BIN)/python -m benchmarks.api_load
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -31,8 +31,8 @@ def network():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, nargs="?", default=fashion_mnist.DEBIAN_FOLDER)
-    folder = parser.parse_args().folder
+    parser.add_argument("--data", type=Path, default=fashion_mnist.DEBIAN_FOLDER)
+    folder = parser.parse_args().data
     images, labels = fashion_mnist.load(folder, "train")
     test_images, test_labels = fashion_mnist.load(folder, "t10k")
     keras.utils.set_random_seed(0)

@@ -11,7 +11,7 @@ import keras_hub
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.timing import print_table, seconds
+from benchmarks.timing import median_seconds, print_table, seconds
 from pruner import Recipe, prune_model
 
 
@@ -31,19 +31,25 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokens", type=Path)
     parser.add_argument("--blocks", nargs="+", default=["1x1", "4x1", "4x4"])
-    parser.add_argument("--methods", nargs="+", default=["reconstruct"])
+    parser.add_argument("--methods", nargs="+", default=["magnitude", "wanda", "reconstruct"])
     parser.add_argument("--recipe", type=Path, default=Path(__file__).with_suffix(".yaml"))
+    parser.add_argument(
+        "--hold-out", action="store_true", help="score a quarter of the calibration windows instead"
+    )
     arguments = parser.parse_args()
-    tokens, recipe = np.load(arguments.tokens), Recipe.from_yaml(arguments.recipe)
+    tokens, recipe = dict(np.load(arguments.tokens)), Recipe.from_yaml(arguments.recipe)
+    if arguments.hold_out:
+        windows, held = tokens["calibration"], np.s_[1::4]
+        tokens = {"calibration": np.delete(windows, held, axis=0), "test": windows[held]}
     samples = as_inputs(tokens["calibration"])
     model = keras_hub.models.GPT2Backbone.from_preset("hf://distilbert/distilgpt2")
     dense = model.get_weights()
 
     forward = tf.function(model).get_concrete_function(tf.nest.map_structure(tf.constant, samples))
-    one_pass = seconds(partial(forward, samples))
+    one_pass = median_seconds({"pass": partial(forward, samples)}, rounds=3)["pass"]
 
     def rows():
-        yield "dense", "", "", f"{perplexity(model, tokens['test']):.1f}", f"{one_pass:.0f}", 1
+        yield "dense", "", "", f"{perplexity(model, tokens['test']):.1f}", f"{one_pass:.1f}", 1
         for block in arguments.blocks:
             for method in arguments.methods:
                 model.set_weights(dense)

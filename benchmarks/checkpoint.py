@@ -34,14 +34,14 @@ def copy_and_sync() -> Job:
     return lambda source, output: sync(shutil.copyfile(source, output))
 
 
-def pruner_job(allocation: str) -> Job:
+def pruner_job(allocation: str, block: object = BLOCK, ray: str | None = None) -> Job:
     import tensorflow as tf
 
     import pruner.engine
 
     tf.function(tf.abs, jit_compile=True)(1.0)  # Loading the compiler is part of start-up.
-    recipe = pruner.Recipe(sparsity=SPARSITY, block=BLOCK, allocation=allocation)
-    return partial(pruner.prune_checkpoint, recipe=recipe)
+    recipe = pruner.Recipe(sparsity=SPARSITY, block=block, allocation=allocation)
+    return partial(pruner.prune_checkpoint, recipe=recipe, ray=ray)
 
 
 def torch_job() -> Job:
@@ -83,13 +83,19 @@ def measure(start_up: Callable[[], Job], source: Path, output: Path) -> tuple[fl
     return seconds(lambda: job(source, output)), own, status_mib("VmHWM")
 
 
-def write_sample(path: Path, gigabytes: float) -> Path:
-    weight = np.random.default_rng(0).standard_normal((SIDE, SIDE), np.float32)
-    names = [f"layers.{n}.weight" for n in range(max(1, round(gigabytes * 1e9 / weight.nbytes)))]
+def measure_apart(start_up: Callable[[], Job], source: Path, output: Path):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(measure, (start_up, source, output))
+
+
+def write_sample(path: Path, gigabytes: float, seed: int = 0, dtype: str = "float32") -> Path:
+    weight = np.random.default_rng(seed).standard_normal((SIDE, SIDE), np.float32).astype(dtype)
+    count = max(1, round(gigabytes * 1e9 / weight.nbytes))
+    names = [f"layers.{seed}.{n}.weight" for n in range(count)]
     with path.open("wb") as file:
         write_header(file, [(name, weight.shape, weight.dtype) for name in names], {})
         for number in range(len(names)):
-            file.write(weight * (1 + number / 1000))
+            file.write((weight * (1 + number / 1000)).astype(dtype).view(np.uint8))
     sync(path)
     return path
 
@@ -99,8 +105,7 @@ def compare(source: Path, output: Path, contenders: dict[str, Callable[[], Job]]
     samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, start_up in contenders.items():
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                samples[name].append(pool.apply(measure, (start_up, source, output)))
+            samples[name].append(measure_apart(start_up, source, output))
             output.unlink()
             os.sync()
     medians = {n: [*map(statistics.median, zip(*s, strict=True))] for n, s in samples.items()}
@@ -128,13 +133,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", help="safetensors files, or hf://org/name")
     parser.add_argument("--gigabytes", nargs="*", type=float, default=[], help="random files")
+    parser.add_argument("--dtype", default="float32", help="of the random files")
+    parser.add_argument("--block", default=BLOCK, help="such as 1x1")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--torch", action="store_true", help="also run the torch.ao script")
     arguments = parser.parse_args()
     contenders = {
         "copy and sync": copy_and_sync,
-        "pruner": partial(pruner_job, "uniform"),
-        "pruner, global": partial(pruner_job, "global"),
+        "pruner": partial(pruner_job, "uniform", arguments.block),
+        "pruner, global": partial(pruner_job, "global", arguments.block),
     }
     if arguments.torch:
         contenders["torch.ao"] = torch_job
@@ -146,7 +153,7 @@ def main() -> None:
             print(model)
             run(source / "model.safetensors" if source.is_dir() else source)
         for gigabytes in arguments.gigabytes:
-            run(write_sample(sample, gigabytes))
+            run(write_sample(sample, gigabytes, dtype=arguments.dtype))
 
 
 if __name__ == "__main__":
