@@ -48,6 +48,7 @@ bench-packing: .venv/with-dev
 
 bench-ops: .venv/with-dev
 	$(BIN)/python -m benchmarks.ops
+	TF_ENABLE_ONEDNN_OPTS=0 MALLOC_MMAP_THRESHOLD_=65536 $(BIN)/python -m benchmarks.ops --memory
 
 bench-training: .venv-peers/ready .venv/with-dev
 	mkdir -p out && rm -f out/training.jsonl

@@ -1,11 +1,14 @@
 """Time the ops beside TensorFlow's own, on a GPU if there is one.
 
-python -m benchmarks.ops [--rounds 7]
+python -m benchmarks.ops [--rounds 15] [--memory]
+
+On a CPU, --memory needs an allocator that keeps nothing for reuse, as `make bench-ops` sets up.
 """
 
 import argparse
 import concurrent.futures
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
 
@@ -110,9 +113,13 @@ def speed_rows(rounds: int) -> Iterator[list[str]]:
             calls = {who: finished(call) for who, call in calls.items()}
             theirs, mine = median_seconds(calls, rounds, warm_up=0).values()
             row += [f"{theirs * 1e3:.0f} → {mine * 1e3:.0f}", f"{theirs / mine:.2f}×"]
-            if not graph:
-                memory = " → ".join(str(peak_mebibytes(call)) for call in calls.values())
-        yield [*row, memory]
+        yield row
+
+
+def memory_rows() -> Iterator[list[object]]:
+    for name, direction, x, peer, ours in comparisons():
+        calls = [direction(op, x, False) for op in (peer, ours)]
+        yield [name, *(min(peak_mebibytes(call) for _ in range(2)) for call in calls)]
 
 
 def tracing_rows(rounds: int) -> Iterator[list[str]]:
@@ -120,9 +127,10 @@ def tracing_rows(rounds: int) -> Iterator[list[str]]:
         def gradient(x: tf.Tensor) -> tf.Tensor:
             return tf.gradients(our_patches(x, size, 1), x)
 
+        volume = tf.TensorSpec([next(batches), 64, 64, 64, 1])
         tf.function(gradient, autograph=False).get_concrete_function(volume)
 
-    volume = tf.TensorSpec([1, 64, 64, 64, 1])
+    batches = itertools.count(1)  # A new shape each time, so that nothing is reused.
     calls = {f"{size}³": functools.partial(trace, size) for size in (3, 32)}
     for window, seconds in median_seconds(calls, rounds).items():
         yield [window, f"{seconds * 1e3:.0f}"]
@@ -130,10 +138,15 @@ def tracing_rows(rounds: int) -> Iterator[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--memory", action="store_true", help="measure the eager peak instead")
+    arguments = parser.parse_args()
+    if arguments.memory:
+        print_table(["Op", "Peer's peak MiB", "pruner's"], memory_rows())
+        return
+    rounds = arguments.rounds
     print(f"On {tf.ones([1]).device}; each arrow leads from the peer to pruner.ops.\n")
-    header = ["Op", "Eager ms", "Speed-up", "`tf.function` ms", "Speed-up", "Eager peak MiB"]
+    header = ["Op", "Eager ms", "Speed-up", "`tf.function` ms", "Speed-up"]
     print_table(["Window", "ms to trace patches and gradient"], tracing_rows(rounds))
     print_table(header, speed_rows(rounds))
 

@@ -1,6 +1,6 @@
 """Moves voxels into patches and back. Arguments are already checked.
 
-The number of nodes does not depend on the window. No intermediate outgrows the input and the
+The number of nodes does not grow with the window. No intermediate outgrows the input and the
 output together by more than a constant factor, whatever the stride and the rate.
 """
 
@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from pruner.ops._arguments import Size, known, sizes_of
 from pruner.ops._gradients import widened, with_gradient
+from pruner.ops._overlap_add import overlap_add
 from pruner.ops._windows import Window, Windows, patches_sizes
 
 Margins: TypeAlias = list[tuple[Size, Size]]
@@ -58,7 +59,9 @@ def gather_patches(x: tf.Tensor, windows: Windows) -> tf.Tensor:
         return tf.reshape(x, patches_sizes(volume, windows))
 
     def backward(dy: tf.Tensor) -> tf.Tensor:
-        return tf.cast(add_up_patches(widened(dy), volume, windows), dy.dtype)
+        wide = widened(dy)
+        total = overlap_add(wide, volume, windows)
+        return tf.cast(add_up_patches(wide, volume, windows) if total is None else total, dy.dtype)
 
     return with_gradient(x, forward, backward)
 
@@ -122,11 +125,18 @@ def _selections(volume: list[Size], windows: Windows) -> list[_Selection]:
     runs_per_line, run = sizes_of(column_taps)
     lines = tf.reshape(lines, [-1, 1, windows[0].size * windows[1].size])
     runs = lines * runs_per_line + _range(runs_per_line)[:, None]
+    step = _columns_together(windows[2], columns)
     return [
         *selections,
-        _Selection(line_count, columns, channels, column_taps),
+        _Selection(line_count, columns // step, step * channels, column_taps[:, ::step] // step),
         _Selection(1, line_count * runs_per_line, run * channels, runs),
     ]
+
+
+def _columns_together(window: Window, length: Size) -> int:
+    """How many neighbours every window takes or leaves as one, so that one copy moves them."""
+    plain = isinstance(length, int) and window.rate == 1 and not window.padded
+    return math.gcd(window.size, window.stride, length) if plain else 1
 
 
 def _taps(window: Window, length: Size) -> tf.Tensor:

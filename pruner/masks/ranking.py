@@ -79,9 +79,9 @@ def _histogram(
 ) -> tf.Tensor:
     histogram = tf.zeros([_DIGITS], tf.float64)
     for target in targets:
-        for keys, sizes in _pieces(target, scores_of, cut.dtype):
-            # A key outside the range found so far gets a negative digit, which is dropped.
-            digit = tf.bitwise.right_shift(keys - cut, shift)
+        for above, sizes in _pieces(target, scores_of, cut):
+            # A score outside the range found so far gets a negative digit, which is dropped.
+            digit = tf.bitwise.right_shift(above, shift)
             digit = tf.where(digit < _DIGITS, digit, -1)
             histogram += tf.math.unsorted_segment_sum(sizes, digit, _DIGITS)
     return histogram
@@ -94,9 +94,9 @@ def _tallies(
     tallies = {}
     for target in targets:
         below = tied = as_float64([0, 0])
-        for keys, sizes in _pieces(target, scores_of, cut.dtype):
-            below += _blocks_and_weights(keys < cut, sizes)
-            tied += _blocks_and_weights(keys == cut, sizes)
+        for above, sizes in _pieces(target, scores_of, cut):
+            below += _blocks_and_weights(above < 0, sizes)
+            tied += _blocks_and_weights(above == 0, sizes)
         tallies[target.name] = below, tied
     return tallies
 
@@ -107,9 +107,9 @@ def _first_ties(
     """Tied blocks go in order, for as long as that brings their weights nearer to `left`."""
     (target,) = targets
     gone = as_float64([0, 0])
-    for keys, sizes in _pieces(target, scores_of, cut.dtype):
-        tied = sizes * as_float64(keys == cut)
-        gone += _blocks_and_weights((keys == cut) & (tf.cumsum(tied) - tied / 2 < left), sizes)
+    for above, sizes in _pieces(target, scores_of, cut):
+        tied = sizes * as_float64(above == 0)
+        gone += _blocks_and_weights((above == 0) & (tf.cumsum(tied) - tied / 2 < left), sizes)
         left -= tf.reduce_sum(tied)
     return gone
 
@@ -120,14 +120,14 @@ def _blocks_and_weights(chosen: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
 
 
 def _pieces(
-    target: Target, scores_of: ScoresOf, key_type: tf.DType
+    target: Target, scores_of: ScoresOf, cut: tf.Tensor
 ) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
-    """Yield the bits of the blocks' scores, and the number of weights in each block."""
+    """Yield how far the bits of each block's score lie above `cut`, and its number of weights."""
     heights, widths = target.grid.block_sizes()
     scores = tf.reshape(scores_of(target), [len(heights), len(widths)])
-    dtype = tf.float64 if key_type == tf.int64 else tf.float32
+    dtype = tf.float64 if cut.dtype == tf.int64 else tf.float32
     step = max(1, _PIECE // len(widths)) if tf.executing_eagerly() else len(heights)
     for start in range(0, len(heights), step):
-        keys = bits(tf.cast(scores[start : start + step], dtype))
+        above = bits(tf.cast(scores[start : start + step], dtype)) - cut
         sizes = as_float64(heights[start : start + step, None]) * as_float64(widths)
-        yield tf.reshape(keys, [-1]), tf.reshape(sizes, [-1])
+        yield tf.reshape(above, [-1]), tf.reshape(sizes, [-1])

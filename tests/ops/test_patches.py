@@ -15,6 +15,7 @@ from tests.ops.helpers import (
     static_shape,
     trace,
     traced,
+    with_gradients,
 )
 
 
@@ -52,6 +53,7 @@ def test_undilated_patches_match_tensorflow(sliding):
 
 
 @given(slidings())
+@example(((2, 3, 4, 12, 2), (2, 2, 4), (1, 2, 2), "VALID", (1, 1, 1)))
 @example(STRIDED_AND_DILATED[0])
 @example(STRIDED_AND_DILATED[1])
 def test_patches_match_a_loop(sliding):
@@ -93,6 +95,19 @@ def test_one_graph_serves_every_size(windows, xla):
         expected = oracles.extract_volume_patches(x, *windows)
         assert_same(patches, expected)
         np.testing.assert_allclose(volume, oracles.fold_volume_patches(expected, shape, *windows))
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+@pytest.mark.parametrize(("padding", "rates"), [("VALID", 1), ("SAME", (2, 1, 3))])
+def test_the_compiled_gradient_of_large_patches_is_the_general_one(mode, padding, rates):
+    run = with_gradients(lambda x: extract(x, (2, 3, 4), 1, padding, rates))
+    x = tf.constant(random([2, 15, 16, 17, 3]))
+    general = traced(run, x)
+    special = traced(run, x, known_sizes=True, xla=mode == "xla")
+    assert "overlap_add" not in str(general.graph.as_graph_def())
+    assert "overlap_add" in str(special.graph.as_graph_def())
+    for actual, expected in zip((run if mode == "eager" else special)(x), general(x), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-12)
 
 
 def test_dilated_planes_match_image_patches():
@@ -147,7 +162,7 @@ def test_the_graph_does_not_grow_with_the_window():
         op = gradient_of(lambda x: extract(x, size, 1, "SAME"))
         return len(trace(op, tf.TensorSpec([1, 64, 64, 64, 1])).graph.get_operations())
 
-    assert nodes(32) == nodes(3)
+    assert nodes(32) == nodes(4)  # Smaller windows have a gradient of their own.
 
 
 @pytest.mark.parametrize(
