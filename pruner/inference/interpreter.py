@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
 
@@ -57,6 +58,9 @@ def _load(model: bytes, back_end: str) -> Interpreter:
 
 def _burst(interpreter: Interpreter) -> Iterator[float]:
     """Time calls in a row, so that the cache holds this model rather than its rival."""
+    # XNNPACK can leave the wide registers in use, which slows a later SSE kernel, such as the
+    # sparse int8 one, fourfold. Any vector loop of NumPy's ends by releasing them.
+    np.sqrt(np.ones(256, np.float32) * 2)
     end = time.perf_counter() + _BURST_SECONDS
     while True:
         start = time.perf_counter()
