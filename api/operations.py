@@ -1,6 +1,5 @@
 """What each tensor route takes and does, with nothing of HTTP."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -8,7 +7,7 @@ import tensorflow as tf
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from pruner import ops
-from pruner.masks import lowest_kept
+from pruner.masks import threshold_of
 from pruner.masks.arrays import on_host
 from pruner.masks.compute import mask_weights
 from pruner.ops._windows import patches_shape, read_windows
@@ -83,9 +82,8 @@ class Masks(MaskOptions, Operation):
 
     def run(self, x: tf.Tensor) -> Result:
         grid, scores, kept, mask = mask_weights(x, self)
-        lowest = lowest_kept(scores, kept)
         removed = grid.weights - grid.weights_in(on_host(kept))
-        threshold = lowest if math.isfinite(lowest) else None
+        threshold = threshold_of(scores, kept)
         return Result(mask, {"threshold": threshold, "sparsity": removed / grid.weights})
 
 

@@ -13,4 +13,4 @@
 
 sparsity: 0.9    # the sparse kernel is used from 0.8, or 0.9 for a layer under 1 MiB
 block: [16, 1]   # the int8 kernel takes 16 consecutive inputs of one output at a time
-balanced: true   # equal rows run a quarter faster; leave it out if accuracy matters more
+balanced: true   # equal rows can run a little faster; leave it out if accuracy matters more

@@ -1,13 +1,12 @@
 """Carries out a plan by magnitude, holding one tensor at a time."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from pruner.masks import allocate, lowest_kept, score_blocks, select_blocks, zero_blocks
+from pruner.masks import allocate, score_blocks, select_blocks, threshold_of, zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
 from pruner.masks.ranking import ScoresOf, survey_of
 from pruner.plan import Plan, Target
@@ -58,8 +57,7 @@ def select_by_size(target: Target, sizes: tf.Tensor, share: Any) -> tuple[tf.Ten
     """The kept blocks, and the lowest score among them."""
     scores = score_target(target, sizes)
     kept = select_blocks(scores, target.options, share)
-    lowest = lowest_kept(scores, kept)
-    return kept, lowest if math.isfinite(lowest) else None
+    return kept, threshold_of(scores, kept)
 
 
 def score_target(target: Target, weights: tf.Tensor) -> tf.Tensor:

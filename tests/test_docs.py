@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from pruner import Recipe
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_A_SERVER = "api.md"  # tests/api runs its examples
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +28,12 @@ def test_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
     script.write_text("\n".join(examples(page)))
     assert re.search(r"^\s*(assert |np\.testing)", script.read_text(), re.MULTILINE)
     exec(compile(script.read_text(), script, "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("text", [text for page in PAGES for text in examples(page, "yaml")])
+def test_recipes_are_valid(text, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(text)
+    assert Recipe.from_yaml(tmp_path / "recipe.yaml").sparsity
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,8 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.calibration.spool import Spool
-from pruner.calibration.tracing import Trace, cause_of
+from pruner.calibration.tracing import Trace
 from pruner.errors import PrunerError
+from pruner.keras_errors import cause_of
 
 Values = list[tf.Tensor]
 

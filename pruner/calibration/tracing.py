@@ -1,7 +1,6 @@
 """Traces a model into one graph, and finds in it where each kernel is applied."""
 
 import inspect
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from pruner.errors import PrunerError
+from pruner.keras_errors import cause_of
 from pruner.keras_weights import ModelWeight
 
 
@@ -80,12 +80,3 @@ class Trace:
             yield
         finally:
             vars(layer).pop("call", None)
-
-
-def cause_of(error: Exception) -> str:
-    """The sentence that matters in the long messages of Keras and TensorFlow."""
-    message = getattr(error, "message", str(error))
-    if bold := re.findall(r"\x1b\[1m([^\x1b]*)\x1b\[0m", message):
-        message = bold[-1]
-    lines = message.split("\t [[")[0].strip().splitlines() or [type(error).__name__]
-    return str(lines[-1] if isinstance(error, tf.errors.OpError) else lines[0])

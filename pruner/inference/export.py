@@ -46,9 +46,12 @@ def export_litert(
         raise PrunerError(f"the output must end in .tflite, not {output}")
     sources = [_keras_file(model)] if isinstance(model, str | os.PathLike) else []
     with staged_output(output, inputs=sources, force=force) as staged:
-        from pruner.inference.litert import convert_checked, load_model
+        from pruner.inference.litert import convert_checked
+        from pruner.keras_errors import load_safely
 
-        content, report = convert_checked(load_model(*sources) if sources else model, int8, samples)
+        if sources:
+            model = load_safely(sources[0], instead="pruner.export_litert(model, output)")
+        content, report = convert_checked(model, int8, samples)
         staged.write_bytes(content)
 
     messages = report.obstacles()

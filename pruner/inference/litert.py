@@ -11,28 +11,18 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from pruner.calibration.tracing import cause_of
 from pruner.errors import PrunerError
 from pruner.inference import interpreter
 from pruner.inference.export_report import ExportReport
 from pruner.inference.interpreter import Arrays
 from pruner.inference.layer import BlockSparseDense
 from pruner.inference.sparse_encoding import encode_sparse
+from pruner.keras_errors import cause_of
 from pruner.keras_weights import model_weights
 
 _EXAMPLES = 8
 _UNKNOWN_AXIS = 32
 _FLOAT_TOLERANCE = 1e-3
-
-
-def load_model(path: Path) -> keras.Model:
-    try:
-        return keras.saving.load_model(path, compile=False, safe_mode=True)
-    except Exception as error:  # A damaged archive can fail in any of the loader's libraries.
-        raise PrunerError(
-            f"Keras cannot load {path} in safe mode: {cause_of(error)}\n"
-            "If you trust the file, load it yourself and call pruner.export_litert(model, output)"
-        ) from error
 
 
 def convert_checked(model: keras.Model, int8: bool, samples: Any) -> tuple[bytes, ExportReport]:

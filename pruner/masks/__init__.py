@@ -7,7 +7,7 @@ from pruner.masks.allocation import allocate
 from pruner.masks.blocks import expand_blocks, score_blocks, zero_blocks
 from pruner.masks.compute import compute_mask
 from pruner.masks.ranking import survey_of
-from pruner.masks.selection import lowest_kept, select_blocks
+from pruner.masks.selection import lowest_kept, select_blocks, threshold_of
 
 __all__ = [
     "allocate",
@@ -17,5 +17,6 @@ __all__ = [
     "score_blocks",
     "select_blocks",
     "survey_of",
+    "threshold_of",
     "zero_blocks",
 ]

@@ -38,6 +38,12 @@ def lowest_kept(scores: tf.Tensor, kept: tf.Tensor) -> Any:
     return host.lowest_kept(on_host(scores), on_host(kept))
 
 
+def threshold_of(scores: tf.Tensor, kept: tf.Tensor) -> float | None:
+    """`lowest_kept` as reports give it: eagerly, and None if nothing is kept."""
+    lowest: float = lowest_kept(scores, kept)
+    return lowest if math.isfinite(lowest) else None
+
+
 def as_float64(value: Any) -> tf.Tensor:
     """`tf.cast` alone would round a Python float to float32 on the way."""
     return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)

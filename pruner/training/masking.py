@@ -13,6 +13,7 @@ from pruner.masks import (
     score_blocks,
     select_blocks,
     survey_of,
+    threshold_of,
 )
 from pruner.masks.arrays import on_host
 from pruner.masks.selection import as_float64
@@ -134,8 +135,7 @@ class Masking:
         target = self.targets[name]
         flags = tf.cast(self.masks[name].read_value(), tf.float32)
         kept = score_blocks(flags, target.grid, "max", name) > 0
-        lowest = lowest_kept(self.scores(name), kept)
-        threshold = lowest if np.isfinite(lowest) else None
+        threshold = threshold_of(self.scores(name), kept)
         row = describe(target, on_host(kept), threshold=threshold, method="magnitude")
         # `keep_zeros` also holds zeros inside the blocks that are kept.
         return row.model_copy(update={"removed": self.removed(name)})

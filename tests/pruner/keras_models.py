@@ -1,8 +1,5 @@
 """Small Keras models that between them hold every kind of weight, and checks on their files."""
 
-import resource
-from contextlib import contextmanager
-
 import keras
 import numpy as np
 from keras import layers
@@ -140,14 +137,3 @@ def assert_same_values(actual, expected):
 def assert_same_model(loaded, pruned):
     assert_same_values(loaded.weights, pruned.weights)
     np.testing.assert_array_equal(loaded(FEATURES), pruned(FEATURES))
-
-
-@contextmanager
-def disk_full_after(size):
-    """Python ignores the signal, so a write past the limit fails as on a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -1,6 +1,4 @@
 import json
-import resource
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -17,6 +15,7 @@ from tests.pruner.formats.safetensors_samples import (
     sample_tensors,
     save_shards,
 )
+from tests.pruner.full_disk import disk_full_after
 
 OPTIONS = {"sparsity": 0.5, "block": (4, 2)}
 RECIPE = Recipe(**OPTIONS)
@@ -142,22 +141,12 @@ def test_nan_in_a_late_tensor_leaves_no_output(tmp_path, save, suffix):
     assert list(tmp_path.iterdir()) == [source]
 
 
-@contextmanager
-def files_limited_to(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 @pytest.mark.parametrize("share", [0.3, 0.99])
 def test_running_out_of_space_keeps_the_old_output(source, output, share):
     save_file({f"fc{n}.weight": np.ones((256, 256)) for n in range(3)}, source)
     output.write_text("old")
     size = int(share * source.stat().st_size)
-    with pytest.raises(PrunerError, match="was not written"), files_limited_to(size):
+    with pytest.raises(PrunerError, match="was not written"), disk_full_after(size):
         prune_checkpoint(source, output, RECIPE, force=True)
     assert sorted(source.parent.iterdir()) == [source, output]
     assert output.read_text() == "old"

@@ -9,11 +9,11 @@ import pytest
 from pruner import Recipe, prune_checkpoint, prune_model
 from pruner.errors import PrunerError
 from pruner.formats import open_checkpoint
+from tests.pruner.full_disk import disk_full_after
 from tests.pruner.keras_models import (
     RECIPE,
     assert_same_model,
     assert_same_values,
-    disk_full_after,
     live_roles,
     network,
     stack,
