@@ -32,7 +32,7 @@ def write_model(folder: Path, gigabytes: float) -> Path:
 
 
 def copy_and_sync() -> Job:
-    return partial(shutil.copytree, copy_function=lambda *paths: sync(shutil.copyfile(*paths)))
+    return partial(shutil.copytree, copy_function=lambda *paths: sync(Path(shutil.copy(*paths))))
 
 
 def rows(source: Path, output: Path):

@@ -26,7 +26,6 @@ def reconstruct(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Return the kept blocks, and the kernel that fits `moments` best with only those."""
     dense = form.matrices(widened(kernel))
-    problem = LeastSquares.damped(moments, dense)
     kept = None
 
     def project(matrices: tf.Tensor, ramp: float) -> tf.Tensor:
@@ -35,7 +34,8 @@ def reconstruct(
         kept = _on_the_way(score_target(target, proposal), target.options, share, ramp)
         return form.matrices(zero_blocks(kept, proposal, target.grid))
 
-    start = problem.search(dense, project)
+    start = LeastSquares.damped(moments, dense).search(dense, project)
+    problem = LeastSquares.damped(moments, dense, moments.unexplained(start))
     return kept, refit(target, kept, kernel, form, problem, start)
 
 

@@ -20,7 +20,7 @@ _STEPS = 20
 _RAMP_STEPS = 19
 _PENALTY = 1.0
 _RELAXATION = 1.6
-_DAMPING = 0.1
+_USUAL_NOISE, _LEAST_NOISE = 0.1, 0.004
 _LEAST_DAMPING = 1e-4
 
 # A small layer can afford to converge; a large one gains next to nothing after the first steps.
@@ -40,9 +40,12 @@ class LeastSquares:
     scale: tf.Tensor
 
     @classmethod
-    def damped(cls, moments: Moments, dense: tf.Tensor) -> Self:
-        """The fit to `moments`, drawn towards the `dense` weights where the data says little."""
-        pull = damping(moments)
+    def damped(cls, moments: Moments, dense: tf.Tensor, noise: float = _USUAL_NOISE) -> Self:
+        """The fit to `moments`, drawn towards the `dense` weights where the data says little.
+
+        `noise` is the share of the targets' variance that a good fit leaves unexplained.
+        """
+        pull = _damping(moments, max(noise, _LEAST_NOISE))
         gram = moments.xx / moments.count + tf.linalg.diag(pull[..., 0])
         scale = tf.sqrt(tf.linalg.diag_part(gram))[..., None]
         target = moments.xy / moments.count + pull * dense
@@ -83,7 +86,7 @@ class LeastSquares:
         return weights / self.scale
 
 
-def damping(moments: Moments) -> tf.Tensor:
+def _damping(moments: Moments, noise: float) -> tf.Tensor:
     """The price of moving each input's weights. It falls as the samples outnumber the inputs.
 
     A typical input's size is part of it, or an input that is all but dead would get huge weights.
@@ -92,7 +95,7 @@ def damping(moments: Moments) -> tf.Tensor:
     alive = squares.numpy()[squares > 0]
     typical = float(np.median(alive)) if alive.size else 1.0
     variances = tf.linalg.diag_part(moments.xx)[..., None] / moments.count
-    return max(_DAMPING * squares.shape[1] / moments.count, _LEAST_DAMPING) * (variances + typical)
+    return max(noise * squares.shape[1] / moments.count, _LEAST_DAMPING) * (variances + typical)
 
 
 def _dot(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:

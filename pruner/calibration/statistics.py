@@ -70,6 +70,11 @@ class Moments:
         offset = self.count * _total(tf.square(self.mean_residual(weights) - shift))
         return max(spread + offset, 0)
 
+    def unexplained(self, weights: tf.Tensor) -> float:
+        """The share of the variance of `y` that `x @ weights` misses, and at most 1."""
+        error = self.squared_error(weights, self.mean_residual(weights))
+        return error / max(_total(self.yy), error) if error else 0
+
     def is_finite(self) -> bool:
         return math.isfinite(_total(self.mean_squares()) + _total(self.yy))
 
