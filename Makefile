@@ -55,6 +55,7 @@ bench-training: .venv-peers/ready .venv/with-dev
 	$(PEERS)/python -m benchmarks.training_accuracy out/training.jsonl $(FASHION) --run tfmot
 	$(BIN)/python -m benchmarks.training_accuracy out/training.jsonl $(FASHION) --run pruner --plot out/training-accuracy.svg
 	$(BIN)/python -m benchmarks.training_cost $(FASHION)
+	$(BIN)/python -m benchmarks.training_cost $(FASHION) --jit
 
 bench-calibration: .venv-peers/ready .venv/with-dev demo
 	$(BIN)/python -m benchmarks.calibration_images $(FASHION)
