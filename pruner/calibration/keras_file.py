@@ -27,9 +27,7 @@ def write_calibrated(
     weights = {weight.info.name: weight for weight in model_weights(model)}
     for name, target in plan.targets.items():
         if name not in weights or weights[name].info.shape != target.info.shape:
-            raise PrunerError(
-                f"{source} has no weight {name} once loaded; call {_FROM_PYTHON}"
-            )
+            raise PrunerError(f"{source} has no weight {name} once loaded; call {_FROM_PYTHON}")
 
     outcome = calibrate(model, weights, plan, read_samples(samples, model), progress)
     changed = set(outcome.changed)

@@ -16,7 +16,9 @@ ROOT = Path(__file__).parents[2]
 def test_the_curl_and_python_examples_work(server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    page = (ROOT / "docs" / "api.md").read_text().replace("127.0.0.1:8000", f"127.0.0.1:{server.port}")
+    page = (
+        (ROOT / "docs" / "api.md").read_text().replace("127.0.0.1:8000", f"127.0.0.1:{server.port}")
+    )
     namespace = {}
     for language, code in re.findall(r"^```(bash|python)\n(.*?)^```", page, re.M | re.S):
         if language == "python":
