@@ -135,7 +135,10 @@ def _check_rule_applies(
     rule, key = recipe.rules[index], f"rules[{index}].match"
     for glob in rule.match:
         if not any(map(Rule(match=(glob,)).matches, rule_of)):
-            nearest = difflib.get_close_matches(glob[:200], rule_of, n=1, cutoff=0)
+            # A layer's name is as near to its bias as to its kernel, which is what was meant.
+            pruned = rule_of.keys() - skipped.keys()
+            nearest = difflib.get_close_matches(glob[:200], pruned, n=1, cutoff=0.4)
+            nearest = nearest or difflib.get_close_matches(glob[:200], rule_of, n=1, cutoff=0)
             hint = f"; the nearest name is {nearest[0]!r}" if nearest else ""
             raise RecipeError(f"{key}: {shorten(glob)} matches no tensor{hint}")
     won = [name for name, winner in rule_of.items() if winner is rule]

@@ -66,6 +66,13 @@ class Calibration(StrictModel):
     data: Location
     """An .npz file, relative to the recipe."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _not_a_bare_path(cls, given: Any) -> Any:
+        if isinstance(given, str | os.PathLike):
+            raise ValueError("give the file under `data`, as in `calibration: {data: samples.npz}`")
+        return given
+
 
 class Recipe(MaskDefaults):
     """One description of pruning, for a checkpoint, a live model or a training run.

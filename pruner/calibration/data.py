@@ -39,7 +39,9 @@ def read_samples(path: str, model: keras.Layer) -> Any:
     except OSError as error:
         raise PrunerError(f"calibration data {path} cannot be read: {error.strerror}") from error
     except (ValueError, EOFError, BadZipFile, zlib.error) as error:
-        raise PrunerError(f"calibration data {path} is no .npz file of arrays: {error}") from error
+        raise PrunerError(
+            f"calibration data {path} is no .npz file of arrays: {error}; write it with np.savez"
+        ) from error
 
     inputs = getattr(model, "input", None) if isinstance(model, keras.Function) else None
     if isinstance(model, keras.Sequential):

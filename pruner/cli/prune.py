@@ -8,6 +8,7 @@ import typer
 from pruner.cli.console import show
 from pruner.cli.page import Page, page_writer
 from pruner.errors import PrunerError, RecipeError
+from pruner.formats.output import FORMAT_SUFFIXES
 from pruner.recipe import Recipe
 from pruner.report import Report
 from pruner.reporting.progress import progress_bar
@@ -37,6 +38,11 @@ def prune(
     """Write a copy of a checkpoint with whole blocks of weights set to zero."""
     from pruner.checkpoint import prune_checkpoint
 
+    if recipe_file.is_dir() or recipe_file.suffix.lower() in FORMAT_SUFFIXES - {".json"}:
+        raise PrunerError(
+            f"{recipe_file} is not a recipe. Write `sparsity: 0.8` in recipe.yaml, and run: "
+            f"pruner prune recipe.yaml --input {recipe_file} --output PATH"
+        )
     recipe = Recipe.from_yaml(recipe_file)
     source, output = source or recipe.input, output or recipe.output
     if source is None:
@@ -56,7 +62,7 @@ def prune(
         raise PrunerError(f"{recipe_file}: {error}") from None
     _print(report, as_json)
     if not (as_json or dry_run):
-        show(printable(f"Wrote {output}"))
+        show(printable(f"Wrote {output} and {page}" if page else f"Wrote {output}"))
 
 
 def inspect(

@@ -8,16 +8,8 @@ from pathlib import Path
 from pruner.errors import PrunerError
 from pruner.formats.staging import resumable_staging, sync, temporary_staging
 
-_FORMAT_SUFFIXES = (
-    ".bin",
-    ".h5",
-    ".json",
-    ".keras",
-    ".npz",
-    ".onnx",
-    ".pt",
-    ".safetensors",
-    ".tflite",
+FORMAT_SUFFIXES = frozenset(
+    {".bin", ".h5", ".json", ".keras", ".npz", ".onnx", ".pt", ".safetensors", ".tflite"}
 )
 
 
@@ -76,7 +68,7 @@ def check_output(
 def check_suffix(destination: str | os.PathLike[str], suffix: str) -> None:
     """Refuse a name that promises another format than that of `suffix`; a folder's is empty."""
     given = Path(destination).suffix.lower()
-    if given in _FORMAT_SUFFIXES and given != suffix.lower():
+    if given in FORMAT_SUFFIXES and given != suffix.lower():
         kind = f"a {suffix} file" if suffix else "a folder"
         raise PrunerError(f"the output is {kind}, so it cannot be named {destination}")
 

@@ -134,7 +134,7 @@ class BlockSparseDense(keras.Layer):
                 f"this BlockSparseDense has format version {version!r}, and this pruner reads "
                 f"version {FORMAT_VERSION}; upgrade pruner"
             )
-        return cls(**{**config, "activation": keras.activations.deserialize(config["activation"])})
+        return cls(**config)
 
 
 def is_plain_dense(layer: object) -> bool:

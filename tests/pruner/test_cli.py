@@ -103,3 +103,9 @@ def test_help_and_recipe_errors_do_not_import_tensorflow(arguments, extra):
     assert result.returncode == bool(extra)
     assert "Traceback" not in result.stderr
     assert " tensorflow\n" not in result.stderr
+
+
+def test_a_checkpoint_in_place_of_the_recipe_is_explained(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["prune", "model.keras"])
+    assert "recipe.yaml --input model.keras" in capsys.readouterr().err

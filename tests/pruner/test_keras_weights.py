@@ -113,7 +113,8 @@ def test_quantised_layers_keep_their_names_in_a_file(mode, use_bias, tmp_path):
     model = keras.Sequential([keras.Input((8,)), layers.Dense(4, use_bias=use_bias, name="d")])
     model.quantize(mode)
     model.save_weights(tmp_path / "m.weights.h5")
-    roles = live_roles(model)
+    # Keras 3.15 had another name for one weight, and files store no names.
+    roles = {n.replace("kernel_zero", "zero_point"): r for n, r in live_roles(model).items()}
     assert stored_roles(tmp_path / "m.weights.h5") == roles
     assert [name for name, (role, _) in roles.items() if role == "kernel"] == ["d/kernel"]
 

@@ -86,3 +86,12 @@ def test_a_dry_run_counts_what_does_not_depend_on_values():
     assert (report.removed, report.selected, report.weights) == (172, 328, 1252)
     assert report["head/kernel"].assumed
     assert dry_run_report(plan(sparsity=0.5, allocation="global")).removed is None
+
+
+def test_a_layer_name_is_led_to_its_kernel():
+    tensors = [
+        TensorInfo("head/kernel", (4, 4), "float32", "kernel"),
+        TensorInfo("head/bias", (4,), "float32", "bias"),
+    ]
+    with pytest.raises(ValueError, match="nearest name is 'head/kernel'"):
+        make_plan(Recipe(sparsity=0.5, rules=[{"match": "head", "skip": True}]), tensors)

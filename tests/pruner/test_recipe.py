@@ -123,3 +123,8 @@ def test_shipped_recipes_fit_the_schema_and_survive_a_round_trip(path):
     jsonschema.validate(read_yaml(path), Recipe.model_json_schema())
     recipe = Recipe.from_yaml(path)
     assert Recipe.model_validate_json(recipe.model_dump_json()) == recipe
+
+
+def test_a_bare_calibration_path_is_told_its_key():
+    with pytest.raises(ValueError, match=r"calibration: \{data: samples\.npz\}"):
+        Recipe(sparsity=0.5, calibration="samples.npz")

@@ -31,8 +31,7 @@ def with_ones(x):
 
 @pytest.fixture
 def undamped(monkeypatch):
-    monkeypatch.setattr(solver, "_DAMPING", 0)
-    monkeypatch.setattr(solver, "_LEAST_DAMPING", 1e-9)
+    monkeypatch.setattr(solver, "_damping", lambda moments, _: 1e-9 * (moments.mean_squares() + 1))
 
 
 @pytest.mark.usefixtures("undamped")
@@ -51,7 +50,8 @@ def test_each_layer_gets_the_least_squares_fit_of_pruned_inputs_to_dense_outputs
 
 
 @pytest.mark.parametrize("use_bias", [False, True])
-def test_without_a_free_bias_the_refit_is_the_exact_ridge_solution(use_bias):
+def test_without_a_free_bias_the_refit_is_the_exact_ridge_solution(use_bias, monkeypatch):
+    monkeypatch.setattr(solver, "_LEAST_NOISE", 1)  # The most that a fit can leave unexplained.
     model = sequential([16], dense(8, "a", use_bias=use_bias))
     x, (before, *bias) = X.astype("float64"), model.get_weights()
     rules = [{"match": "a/bias", "skip": True}] if use_bias else []
@@ -59,7 +59,7 @@ def test_without_a_free_bias_the_refit_is_the_exact_ridge_solution(use_bias):
     report = prune_model(model, Recipe(sparsity=0.6, block=(4, 1), rules=rules), X)
 
     squares = np.mean(x * x, axis=0)
-    ridge = np.diag(np.sqrt(solver._DAMPING * 16 * (squares + np.median(squares))))
+    ridge = np.diag(np.sqrt(16 * (squares + np.median(squares))))
     stacked, after = np.vstack([x, ridge]), model.get_weights()[0]
     expected = least_squares(stacked, stacked @ before, after != 0)
     np.testing.assert_allclose(after, expected, atol=1e-4)
