@@ -16,6 +16,7 @@ from pruner.calibration.statistics import Moments
 from pruner.calibration.tracing import Trace
 from pruner.errors import PrunerError
 from pruner.keras_weights import ModelWeight
+from pruner.masks.arrays import wide_type
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ def dense_mean_squares(
 def widened(values: tf.Tensor) -> tf.Tensor:
     """Half precision and integers as float32."""
     values = tf.convert_to_tensor(values)
-    return values if values.dtype == tf.float64 else tf.cast(values, tf.float32)
+    return tf.cast(values, wide_type(values.dtype))
 
 
 def _bias_row(weight: ModelWeight, matrices: tf.Tensor) -> tf.Tensor:

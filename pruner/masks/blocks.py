@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from pruner.errors import PrunerError
 from pruner.layout import CANONICAL, Grid, axes_in_order, view_shape
-from pruner.masks.arrays import bits, on_host
+from pruner.masks import host
+from pruner.masks.arrays import bits, on_host, wide_type
 from pruner.ops import expand_tensor
 from pruner.ops._arguments import sizes_of
 from pruner.ops._dispatch import fused
@@ -15,12 +16,15 @@ from pruner.ops.pooling import Pooling, reduce_blocks
 
 
 def score_blocks(weights: tf.Tensor, grid: Grid, pooling: Pooling, name: str) -> tf.Tensor:
-    """Pool magnitudes into scores of `grid.shape`: float64 for float64 weights, else float32."""
+    """Pool magnitudes into scores of `grid.shape`, in at least float32.
+
+    Blocks of one weight keep its type, which holds their scores exactly in less memory.
+    """
     scores = _score(weights, layout=grid.layout, block=grid.block, pooling=pooling)
     message = f"{name} holds NaN or infinity, so it cannot be pruned"
     if not tf.executing_eagerly():
         return tf.debugging.check_numerics(scores, message)
-    if not math.isfinite(on_host(scores).max()):
+    if not math.isfinite(host.highest(on_host(scores))):
         raise PrunerError(message)
     return scores
 
@@ -55,7 +59,7 @@ def _score(
     # Summing in the canonical order of axes gives every layout the same bits.
     dims = {letters.index(letter): dim for letter, dim in zip(CANONICAL, block, strict=True)}
     pooled = reduce_blocks(to_view(weights, layout, letters), dims, pooling, magnitudes=True)
-    scores = tf.cast(pooled, tf.float64 if weights.dtype == tf.float64 else tf.float32)
+    scores = pooled if math.prod(block) == 1 else tf.cast(pooled, wide_type(weights.dtype))
     return _transpose(scores, list(dims))
 
 

@@ -38,6 +38,11 @@ def lowest_kept(scores: NDArray[Any], kept: NDArray[np.bool_]) -> float:
     return float(np.fmin(lowest.view(scores.dtype), math.inf))
 
 
+def highest(scores: NDArray[Any]) -> float:
+    """NaN if there is one. NumPy compares integers far faster than half-precision floats."""
+    return float(_keys(scores).max().view(scores.dtype))
+
+
 def _cut(keys: Keys, count: int) -> Cut:
     key = np.partition(keys, count - 1)[count - 1]
     return key, count - int(np.count_nonzero(keys < key))

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.masks import host
-from pruner.masks.arrays import as_tensor, bits, on_host
+from pruner.masks.arrays import as_tensor, bits, on_host, wide_type
 from pruner.ops._arguments import sizes_of
 from pruner.ops._dispatch import fused
 from pruner.options import MaskOptions
@@ -51,7 +51,8 @@ def as_float64(value: Any) -> tf.Tensor:
 
 @fused
 def _at_least(scores: tf.Tensor, threshold: tf.Tensor) -> tf.Tensor:
-    return bits(scores) >= bits(tf.cast(threshold, scores.dtype))
+    dtype = wide_type(scores.dtype)
+    return bits(tf.cast(scores, dtype)) >= bits(tf.cast(threshold, dtype))
 
 
 @fused
@@ -75,10 +76,11 @@ def _remove_lowest(scores: tf.Tensor, sparsity: tf.Tensor, *, balanced: bool) ->
     columns = shape[2] if balanced else 1
     rows = math.prod(shape) // columns
     keys = tf.reshape(bits(scores), [rows, columns])
-    count = tf.cast(tf.round(sparsity * tf.cast(rows, tf.float64)), keys.dtype)
+    counter = tf.int64 if keys.dtype == tf.int64 else tf.int32
+    count = tf.cast(tf.round(sparsity * tf.cast(rows, tf.float64)), counter)
 
     def total(flags: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.cast(flags, keys.dtype), axis=0)
+        return tf.reduce_sum(tf.cast(flags, counter), axis=0)
 
     def try_bit(cut: tf.Tensor, bit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.where(total(keys < cut + bit) < count, cut + bit, cut), bit // 2
@@ -87,5 +89,5 @@ def _remove_lowest(scores: tf.Tensor, sparsity: tf.Tensor, *, balanced: bool) ->
     start = (tf.zeros([columns], keys.dtype), tf.constant(1 << (width - 1), keys.dtype))
     cut, _ = tf.while_loop(lambda _, bit: bit > 0, try_bit, start, maximum_iterations=width)
     tied = keys == cut
-    tie_goes = tf.cumsum(tf.cast(tied, keys.dtype), axis=0) <= count - total(keys < cut)
+    tie_goes = tf.cumsum(tf.cast(tied, counter), axis=0) <= count - total(keys < cut)
     return tf.reshape((keys > cut) | (tied & ~tie_goes), shape)

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -27,13 +28,13 @@ def nonzero_arrays(shapes, seed=0, levels=1000, dtype=np.float32):
     return {name: rng.integers(1, levels, shape).astype(dtype) for name, shape in shapes.items()}
 
 
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(
     seed=st.integers(0, 999),
     levels=st.sampled_from([2, 3, 1000]),
     sparsity=st.sampled_from([0.1, 0.5, 0.77, 1]),
     block=st.sampled_from([(1, 1), (2, 2), (4, 3)]),
-    dtype=st.sampled_from([np.float32, np.float64]),
+    dtype=st.sampled_from([np.float32, np.float16, ml_dtypes.bfloat16, np.float64]),
 )
 def test_global_removes_the_nearest_prefix_of_one_sorted_list(seed, levels, sparsity, block, dtype):
     arrays = nonzero_arrays({"b": (9, 7), "a": (2, 5, 6)}, seed, levels)

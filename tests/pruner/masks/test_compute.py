@@ -106,6 +106,24 @@ def test_graphs_select_the_same_blocks(options):
         )
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sparsity": 0.9},
+        {"sparsity": 0.7, "balanced": True},
+        {"pattern": "2:4"},
+        {"threshold": 1.0001},
+    ],
+)
+def test_single_half_precision_weights_are_chosen_as_in_float32(dtype, options):
+    weights = normal((40_000, 2), dtype)  # more to a column than 16 bits can count
+    weights[:2] = 1
+    expected = expected_mask(weights, **options)
+    for function in modes(lambda w: compute_mask(w, **options)):
+        np.testing.assert_array_equal(function(tf.constant(weights)), expected)
+
+
 def test_a_call_repeated_until_it_is_traced_keeps_its_result():
     for rows in range(5, 17):
         weights = normal((rows, 7), seed=rows)
@@ -149,10 +167,12 @@ def test_selection_survives_a_misleading_sample(monkeypatch):
     np.testing.assert_array_equal(host.remove_lowest(scores, 0.5), scores >= 150_000)
 
 
-def test_lowest_kept_score_in_every_mode():
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_lowest_kept_score_in_every_mode(dtype):
+    scores = tf.constant(np.array([1, 3, 2], dtype))
     for function in modes(lowest_kept):
-        assert function(tf.constant([1.0, 3, 2]), tf.constant([False, True, True])) == 2
-        assert function(tf.constant([1.0, 3, 2]), tf.zeros(3, tf.bool)) == np.inf
+        assert float(function(scores, tf.constant([False, True, True]))) == 2
+        assert float(function(scores, tf.zeros(3, tf.bool))) == np.inf
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -174,6 +194,18 @@ def test_nan_or_infinity_is_an_error(bad, pooling, size, dtype):
         weights[at] = bad
         with pytest.raises(PrunerError, match="weights holds NaN or infinity"):
             compute_mask(weights, sparsity=0.5, block=(2, 2), pooling=pooling)
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_nan_or_infinity_is_an_error_among_single_weights(bad, dtype):
+    for size in (8, 512):
+        weights = normal((size, size), dtype)
+        weights[5, 2] = bad
+        with pytest.raises(PrunerError, match="weights holds NaN or infinity"):
+            compute_mask(weights, sparsity=0.5)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="weights holds NaN or infinity"):
+        tf.function(lambda w: compute_mask(w, sparsity=0.5))(weights)
 
 
 @pytest.mark.parametrize(
