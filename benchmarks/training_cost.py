@@ -60,7 +60,7 @@ def time_of_fits(train, seed, jit_compile):
     """The seconds of a whole dense and a whole pruned fit, with tracing and compiling."""
     dense, pruned = TakeTurns(), TakeTurns()
     dense.other, pruned.other = pruned, dense
-    # With autotuning, the first of two fits to end can sit idle for many seconds as it returns.
+    # With autotuning, any fit, pruned or not, can sit idle for many seconds as it returns.
     options = tf.data.Options()
     options.autotune.enabled = False
     threads = []
