@@ -165,7 +165,7 @@ def _gradient(dy: tf.Tensor, x: tf.Tensor, dims: tuple[int, ...], pooling: Pooli
         return expand_tensor(per_block, dims)[tuple(slice(size) for size in sizes_of(x))]
 
     # Half precision cannot count a large block.
-    wide = tf.float64 if x.dtype == tf.float64 else tf.float32
+    wide = wide_type(x.dtype)
     values = tf.cast(x, wide)
     share = tf.cast(dy, wide) / tf.cast(_block_sizes(x, dict(enumerate(dims))), wide)
     if pooling == "mean":
@@ -177,3 +177,8 @@ def _gradient(dy: tf.Tensor, x: tf.Tensor, dims: tuple[int, ...], pooling: Pooli
     else:
         slope, scale = values, block_pool(values, dims, "l2")
     return tf.cast(slope * spread(tf.math.divide_no_nan(share, scale)), x.dtype)
+
+
+def wide_type(dtype: tf.DType) -> tf.DType:
+    """The type to compute in: float32 for half precision."""
+    return tf.float64 if dtype == tf.float64 else tf.float32

@@ -16,7 +16,7 @@ from pruner.calibration.statistics import Moments
 from pruner.calibration.tracing import Trace
 from pruner.errors import PrunerError
 from pruner.keras_weights import ModelWeight
-from pruner.masks.arrays import wide_type
+from pruner.ops.pooling import wide_type
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,3 @@ def on_host(tensor: tf.Tensor) -> NDArray[Any]:
 def bits(x: tf.Tensor) -> tf.Tensor:
     """The bit patterns of floats. Those of scores, which are never negative, sort as they do."""
     return tf.bitcast(x, {2: tf.int16, 4: tf.int32, 8: tf.int64}[x.dtype.size])
-
-
-def wide_type(dtype: tf.DType) -> tf.DType:
-    """The type to compute in: float32 for half precision."""
-    return tf.float64 if dtype == tf.float64 else tf.float32

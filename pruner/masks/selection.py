@@ -7,9 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.masks import host
-from pruner.masks.arrays import as_tensor, bits, on_host, wide_type
+from pruner.masks.arrays import as_tensor, bits, on_host
 from pruner.ops._arguments import sizes_of
 from pruner.ops._dispatch import fused
+from pruner.ops.pooling import wide_type
 from pruner.options import MaskOptions
 
 
