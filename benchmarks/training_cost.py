@@ -12,7 +12,6 @@ from pathlib import Path
 
 import keras
 import psutil
-import tensorflow as tf
 
 import pruner
 from benchmarks import fashion_mnist
@@ -60,13 +59,10 @@ def time_of_fits(train, seed, jit_compile):
     """The seconds of a whole dense and a whole pruned fit, with tracing and compiling."""
     dense, pruned = TakeTurns(), TakeTurns()
     dense.other, pruned.other = pruned, dense
-    # With autotuning, any fit, pruned or not, can sit idle for many seconds as it returns.
-    options = tf.data.Options()
-    options.autotune.enabled = False
     threads = []
     for clock, callbacks in (dense, []), (pruned, [pruner.PruningCallback(recipe(setup.RAMP))]):
         model = setup.network(keras, seed, jit_compile=jit_compile)
-        arguments = (model, setup.batches(*train, seed).with_options(options), callbacks)
+        arguments = (model, setup.batches(*train, seed), callbacks)
         threads.append(threading.Thread(target=clock.fit, args=arguments))
         threads[-1].start()
     dense.turn.release()

@@ -38,7 +38,10 @@ def batches(images, labels, seed):
     shape = (STEPS_PER_EPOCH, BATCH)
     order = np.concatenate([np.resize(rng.permutation(len(images)), shape) for _ in range(EPOCHS)])
     images, labels = tf.constant(images), tf.constant(labels)
-    indices = tf.data.Dataset.from_tensor_slices(order)
+    # With autotuning, any fit, pruned or not, can sit idle for many seconds as it returns.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    indices = tf.data.Dataset.from_tensor_slices(order).with_options(options)
     return indices.map(lambda at: (tf.gather(images, at), tf.gather(labels, at)))
 
 
