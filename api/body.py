@@ -8,7 +8,7 @@ from fastapi import HTTPException, Request
 
 from pruner.api.settings import Settings, SizeLimit
 from pruner.errors import PrunerError
-from pruner.validation import shorten
+from pruner.recipes.validation import shorten
 
 Chunks = AsyncGenerator[bytes, None]
 

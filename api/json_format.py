@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from pruner.api.settings import Settings
 from pruner.errors import PrunerError
-from pruner.tensors import FLOAT_TYPES
-from pruner.validation import shorten
+from pruner.recipes.validation import shorten
+from pruner.weights.tensors import FLOAT_TYPES
 
 JSON = "application/json"
 DTYPES = (*FLOAT_TYPES, *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)), "bool")

@@ -15,7 +15,7 @@ from pruner.api.json_format import DTYPES
 from pruner.errors import PrunerError
 from pruner.formats.npz import parse_npy_header
 from pruner.formats.stored_array import CHUNK_BYTES, StoredArray
-from pruner.memory import aligned_empty
+from pruner.weights.memory import aligned_empty
 
 NPY = "application/x-npy"
 

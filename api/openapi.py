@@ -11,7 +11,7 @@ from pruner.api.npy_format import NPY
 from pruner.api.prune_route import FILE, FORM, TOTALS, PruneQuery
 from pruner.api.replies import header_name
 from pruner.api.tensor_route import TensorRoute
-from pruner.report import Report
+from pruner.reporting.report import Report
 
 Schema = dict[str, Any]
 

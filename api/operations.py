@@ -11,8 +11,8 @@ from pruner.masks import threshold_of
 from pruner.masks.arrays import on_host
 from pruner.masks.compute import mask_weights
 from pruner.ops._windows import patches_shape, read_windows
-from pruner.options import Integer, MaskOptions
-from pruner.validation import StrictModel, one_of
+from pruner.recipes.options import Integer, MaskOptions
+from pruner.recipes.validation import StrictModel, one_of
 
 Shape = Sequence[int]
 

@@ -18,11 +18,11 @@ from pruner.api.json_format import JSON
 from pruner.api.replies import as_headers
 from pruner.api.settings import Settings, TooLargeError
 from pruner.api.uploads import save_checkpoint
-from pruner.checkpoint import prune_checkpoint
 from pruner.errors import PrunerError
-from pruner.recipe import Recipe
-from pruner.validation import StrictModel, shorten
-from pruner.yaml_file import MOST_BYTES, parse_yaml
+from pruner.recipes.recipe import Recipe
+from pruner.recipes.validation import StrictModel, shorten
+from pruner.recipes.yaml_file import MOST_BYTES, parse_yaml
+from pruner.workflows.checkpoint import prune_checkpoint
 
 FORM = "multipart/form-data"
 FILE = "application/octet-stream"

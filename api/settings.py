@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 
 from pruner.errors import PrunerError
-from pruner.validation import StrictModel
+from pruner.recipes.validation import StrictModel
 
 Size = Annotated[ByteSize, Field(gt=0)]
 SizeLimit = Literal["max_body", "max_json", "max_output"]

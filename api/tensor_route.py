@@ -21,7 +21,7 @@ from pruner.api.settings import Settings, SizeLimit
 from pruner.errors import PrunerError
 from pruner.formats.stored_array import StoredArray
 from pruner.masks.arrays import as_tensor, on_host
-from pruner.validation import one_of, shorten
+from pruner.recipes.validation import one_of, shorten
 
 DType = Annotated[Literal[DTYPES], one_of(*DTYPES)]  # type: ignore[valid-type]
 

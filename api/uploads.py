@@ -11,7 +11,7 @@ from starlette.datastructures import UploadFile
 from pruner.api.settings import Settings, TooLargeError
 from pruner.errors import PrunerError
 from pruner.formats import open_checkpoint
-from pruner.validation import shorten
+from pruner.recipes.validation import shorten
 
 SUFFIXES = (".safetensors", ".npz")
 MOST_TENSORS = 10_000

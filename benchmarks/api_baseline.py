@@ -9,7 +9,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 
 from pruner.api.settings import Settings
-from pruner.options import MaskOptions
+from pruner.recipes.options import MaskOptions
 
 
 class MaskRequest(MaskOptions):

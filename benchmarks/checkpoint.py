@@ -21,7 +21,7 @@ import numpy as np
 
 from benchmarks.timing import print_table, seconds
 from pruner.formats import locate, open_checkpoint
-from pruner.formats.safetensors_header import read_header, write_header
+from pruner.formats.safetensors.header import read_header, write_header
 
 SIDE = 4096
 SPARSITY, BLOCK = 0.8, (4, 4)
@@ -37,7 +37,7 @@ def copy_and_sync() -> Job:
 def pruner_job(allocation: str, block: object = BLOCK, ray: str | None = None) -> Job:
     import tensorflow as tf
 
-    import pruner.engine
+    import pruner.methods.magnitude
 
     tf.function(tf.abs, jit_compile=True)(1.0)  # Loading the compiler is part of start-up.
     recipe = pruner.Recipe(sparsity=SPARSITY, block=block, allocation=allocation)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pruner
 from benchmarks.timing import print_table, seconds
-from pruner.formats.safetensors_header import read_header
+from pruner.formats.safetensors.header import read_header
 
 
 def gzip_size(path: Path) -> int:

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.checkpoint import Job, measure_apart, pruner_job, sync, write_sample
 from benchmarks.ray_cluster import ENVIRONMENT, local_cluster
 from benchmarks.timing import print_table
-from pruner.formats.safetensors_header import read_header
+from pruner.formats.safetensors.header import read_header
 
 SHARD_GIGABYTES = 0.5
 

@@ -16,8 +16,8 @@ import tensorflow as tf
 
 from benchmarks.stablehlo_run import VERSION, make_inputs, summarise
 from pruner import ops
-from pruner.layout import Grid
 from pruner.masks.blocks import expand_blocks, score_blocks
+from pruner.weights.layout import Grid
 
 Program = tuple[Callable[..., tf.Tensor], list[tf.TensorSpec]]
 

@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pruner import ops as ops
-    from pruner.checkpoint import prune_checkpoint as prune_checkpoint
     from pruner.errors import PrunerError as PrunerError
     from pruner.errors import PruningWarning as PruningWarning
     from pruner.inference.conversion import to_block_sparse as to_block_sparse
     from pruner.inference.export import export_litert as export_litert
     from pruner.inference.layer import BlockSparseDense as BlockSparseDense
     from pruner.masks import compute_mask as compute_mask
-    from pruner.model import prune_model as prune_model
     from pruner.packing.reader import load_packed as load_packed
     from pruner.packing.reader import unpack as unpack
     from pruner.packing.writer import pack as pack
-    from pruner.recipe import Recipe as Recipe
-    from pruner.report import Report as Report
+    from pruner.recipes.recipe import Recipe as Recipe
+    from pruner.reporting.report import Report as Report
     from pruner.training.callback import PruningCallback as PruningCallback
     from pruner.training.hook import PruningHook as PruningHook
+    from pruner.workflows.checkpoint import prune_checkpoint as prune_checkpoint
+    from pruner.workflows.model import prune_model as prune_model
 
 # Imported on first use: TensorFlow takes seconds, and recipes and `--help` do not need it.
 _MODULE_OF = {
@@ -28,14 +28,14 @@ _MODULE_OF = {
     "PruningCallback": "training.callback",
     "PruningHook": "training.hook",
     "PruningWarning": "errors",
-    "Recipe": "recipe",
-    "Report": "report",
+    "Recipe": "recipes.recipe",
+    "Report": "reporting.report",
     "compute_mask": "masks",
     "export_litert": "inference.export",
     "load_packed": "packing.reader",
     "pack": "packing.writer",
-    "prune_checkpoint": "checkpoint",
-    "prune_model": "model",
+    "prune_checkpoint": "workflows.checkpoint",
+    "prune_model": "workflows.model",
     "to_block_sparse": "inference.conversion",
     "unpack": "packing.reader",
 }

@@ -9,7 +9,7 @@ import typer
 
 from pruner.errors import PrunerError
 from pruner.formats.output import staged_output
-from pruner.report import Report
+from pruner.reporting.report import Report
 
 Page = Annotated[
     Path | None,

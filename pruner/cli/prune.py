@@ -9,9 +9,9 @@ from pruner.cli.console import show
 from pruner.cli.page import Page, page_writer
 from pruner.errors import PrunerError, RecipeError
 from pruner.formats.output import FORMAT_SUFFIXES
-from pruner.recipe import Recipe
-from pruner.report import Report
+from pruner.recipes.recipe import Recipe
 from pruner.reporting.progress import progress_bar
+from pruner.reporting.report import Report
 from pruner.reporting.terminal import printable, render
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
@@ -36,7 +36,7 @@ def prune(
     ] = None,
 ) -> None:
     """Write a copy of a checkpoint with whole blocks of weights set to zero."""
-    from pruner.checkpoint import prune_checkpoint
+    from pruner.workflows.checkpoint import prune_checkpoint
 
     if recipe_file.is_dir() or recipe_file.suffix.lower() in FORMAT_SUFFIXES - {".json"}:
         raise PrunerError(
@@ -73,7 +73,7 @@ def inspect(
 ) -> None:
     """List a checkpoint's tensors, with the names that rules match and the share of zeros."""
     from pruner.formats import open_checkpoint
-    from pruner.inspection import inspect_tensors
+    from pruner.workflows.inspection import inspect_tensors
 
     rows = []
     with (

@@ -29,18 +29,18 @@ def _is_checkpoint_prefix(path: Path) -> bool:
 
 # The first match wins. Each opener takes the path, and is imported only when chosen.
 _FORMATS: tuple[tuple[Callable[[Path], bool], str], ...] = (
-    (_named(".safetensors"), "safetensors_file:SafetensorsFile"),
-    (_named(".safetensors.index.json"), "safetensors_shards:ShardedSafetensors"),
+    (_named(".safetensors"), "safetensors.file:SafetensorsFile"),
+    (_named(".safetensors.index.json"), "safetensors.index:ShardedSafetensors"),
     (_named(".npz"), "npz:NpzFile"),
-    (_named(".keras"), "keras_model:open_keras_file"),
-    (_named(".h5", ".hdf5"), "keras_hdf5:KerasHdf5"),
-    (_named(".weights.json"), "keras_hdf5:ShardedKerasHdf5"),
-    (_named("saved_model.pb"), "tf_checkpoint:SavedModel"),
-    (_is_checkpoint_prefix, "tf_checkpoint:CheckpointPrefix"),
-    (_holding("*.safetensors", "*.safetensors.index.json"), "model_folder:ModelFolder"),
-    (_holding("model.weights.h5", "model.weights.json"), "keras_model:KerasFolder"),
-    (_holding("saved_model.pb", "saved_model.pbtxt"), "tf_checkpoint:SavedModel"),
-    (_holding("*.index"), "tf_checkpoint:CheckpointFolder"),
+    (_named(".keras"), "keras.whole_model:open_keras_file"),
+    (_named(".h5", ".hdf5"), "keras.weights_files:KerasHdf5"),
+    (_named(".weights.json"), "keras.weights_files:ShardedKerasHdf5"),
+    (_named("saved_model.pb"), "tensorflow.checkpoint:SavedModel"),
+    (_is_checkpoint_prefix, "tensorflow.checkpoint:CheckpointPrefix"),
+    (_holding("*.safetensors", "*.safetensors.index.json"), "safetensors.model_folder:ModelFolder"),
+    (_holding("model.weights.h5", "model.weights.json"), "keras.whole_model:KerasFolder"),
+    (_holding("saved_model.pb", "saved_model.pbtxt"), "tensorflow.checkpoint:SavedModel"),
+    (_holding("*.index"), "tensorflow.checkpoint:CheckpointFolder"),
 )
 
 
@@ -59,7 +59,7 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Iterator[Checkpoint]:
 def locate(source: str | os.PathLike[str]) -> Path:
     """Return the local path of a source, downloading it if it is on the Hugging Face Hub."""
     if isinstance(source, str) and source.startswith(HUB_SCHEME):
-        from pruner.formats.hub import download
+        from pruner.formats.safetensors.hub import download
 
         return download(source)
     return Path(source).expanduser()

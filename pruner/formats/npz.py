@@ -16,9 +16,9 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
-from pruner.formats.name_roles import guess_tensors
 from pruner.formats.protocol import Replace
 from pruner.formats.stored_array import CHUNK_BYTES, StoredArray, read_bytes
+from pruner.weights.name_roles import guess_tensors
 
 _ZIP_ERRORS: tuple[type[Exception], ...] = (BadZipFile, EOFError, zlib.error, NotImplementedError)
 

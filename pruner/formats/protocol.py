@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from pruner.tensors import TensorInfo
+from pruner.weights.tensors import TensorInfo
 
 Replace = Callable[[str], NDArray[Any]]
 """Gives a tensor's new values, in its own shape and type. Threads may call it at once."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
-from pruner.memory import aligned_copy, aligned_empty
+from pruner.weights.memory import aligned_copy, aligned_empty
 
 CHUNK_BYTES = 1 << 20
 

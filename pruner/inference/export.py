@@ -47,7 +47,7 @@ def export_litert(
     sources = [_keras_file(model)] if isinstance(model, str | os.PathLike) else []
     with staged_output(output, inputs=sources, force=force) as staged:
         from pruner.inference.litert import convert_checked
-        from pruner.keras_errors import load_safely
+        from pruner.models.keras.errors import load_safely
 
         if sources:
             model = load_safely(sources[0], instead="pruner.export_litert(model, output)")

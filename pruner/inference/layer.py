@@ -9,9 +9,9 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
-from pruner.layout import Grid
-from pruner.options import MaskDefaults
 from pruner.packing.blocks import Tiling, find_tiling
+from pruner.recipes.options import MaskDefaults
+from pruner.weights.layout import Grid
 
 FORMAT_VERSION = 1
 

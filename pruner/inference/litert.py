@@ -17,8 +17,8 @@ from pruner.inference.export_report import ExportReport
 from pruner.inference.interpreter import Arrays
 from pruner.inference.layer import BlockSparseDense
 from pruner.inference.sparse_encoding import encode_sparse
-from pruner.keras_errors import cause_of
-from pruner.keras_weights import model_weights
+from pruner.models.keras.errors import cause_of
+from pruner.models.keras.weights import model_weights
 
 _EXAMPLES = 8
 _UNKNOWN_AXIS = 32

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from pruner.masks.ranking import Survey, lowest_blocks
 from pruner.masks.selection import as_float64
-from pruner.plan import Plan, Target
+from pruner.recipes.plan import Plan, Target
 
 
 def allocate(

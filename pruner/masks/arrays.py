@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from pruner.memory import ALIGNMENT, aligned_copy
 from pruner.ops._dispatch import SMALLEST_COMPILED
-from pruner.tensors import FLOAT_TYPES
+from pruner.weights.memory import ALIGNMENT, aligned_copy
+from pruner.weights.tensors import FLOAT_TYPES
 
 
 def as_tensor(values: Any) -> tf.Tensor:

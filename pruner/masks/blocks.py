@@ -6,13 +6,13 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.errors import PrunerError
-from pruner.layout import CANONICAL, Grid, axes_in_order, view_shape
 from pruner.masks import host
 from pruner.masks.arrays import bits, on_host
 from pruner.ops import expand_tensor
 from pruner.ops._arguments import sizes_of
 from pruner.ops._dispatch import fused
 from pruner.ops.pooling import Pooling, reduce_blocks, wide_type
+from pruner.weights.layout import CANONICAL, Grid, axes_in_order, view_shape
 
 
 def score_blocks(weights: tf.Tensor, grid: Grid, pooling: Pooling, name: str) -> tf.Tensor:

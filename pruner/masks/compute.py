@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from pruner.errors import PrunerError
-from pruner.layout import Grid
 from pruner.masks.arrays import as_tensor
 from pruner.masks.blocks import expand_blocks, score_blocks
 from pruner.masks.selection import select_blocks
-from pruner.options import MaskOptions
-from pruner.tensors import FLOAT_TYPES
+from pruner.recipes.options import MaskOptions
+from pruner.weights.layout import Grid
+from pruner.weights.tensors import FLOAT_TYPES
 
 
 class Masked(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pruner.memory import aligned_empty
+from pruner.weights.memory import aligned_empty
 
 _CHUNK = 1 << 17  # scores that fit the cache
 _MARGIN = 3.5  # standard deviations of the cut's rank in the sample; a miss only costs time

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from pruner.masks.arrays import bits
 from pruner.masks.selection import as_float64
-from pruner.plan import Target
+from pruner.recipes.plan import Target
 
 ScoresOf = Callable[[Target], tf.Tensor]
 Question = Callable[[Sequence[Target], ScoresOf], Any]

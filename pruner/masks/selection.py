@@ -11,7 +11,7 @@ from pruner.masks.arrays import as_tensor, bits, on_host
 from pruner.ops._arguments import sizes_of
 from pruner.ops._dispatch import fused
 from pruner.ops.pooling import wide_type
-from pruner.options import MaskOptions
+from pruner.recipes.options import MaskOptions
 
 
 def select_blocks(scores: tf.Tensor, options: MaskOptions, amount: Any = None) -> tf.Tensor:

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from pruner.masks import allocate, score_blocks, select_blocks, threshold_of, zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
 from pruner.masks.ranking import ScoresOf, survey_of
-from pruner.plan import Plan, Target
-from pruner.report import TensorReport
+from pruner.recipes.plan import Plan, Target
 from pruner.reporting.build import describe
+from pruner.reporting.report import TensorReport
 
 Read = Callable[[str], Any]
 

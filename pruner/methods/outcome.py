@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from pruner.masks import zero_blocks
-from pruner.plan import Plan
-from pruner.report import Report
+from pruner.recipes.plan import Plan
+from pruner.reporting.report import Report
 
 
 @dataclass(frozen=True)

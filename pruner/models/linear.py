@@ -13,10 +13,10 @@ import keras
 import tensorflow as tf
 from keras.layers import Conv1D, Conv2D, Conv3D, Dense, EinsumDense
 
-from pruner.keras_weights import ModelWeight
-from pruner.layout import view_shape
 from pruner.masks.blocks import from_view, to_view
+from pruner.models.keras.weights import ModelWeight
 from pruner.ops import extract_volume_patches
+from pruner.weights.layout import view_shape
 
 _PATCH_VALUES = 1 << 24
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pruner.errors import PrunerError
 from pruner.formats.npz import add_member, parse_npy_header
 from pruner.formats.output import check_suffix, staged_output
-from pruner.formats.safetensors_header import parse_header, read_header
+from pruner.formats.safetensors.header import parse_header, read_header
 from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
 from pruner.packing.blocks import Tiling, join
 from pruner.packing.manifest import HEADS, Manifest, Member, index_key, values_key

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pruner.errors import PrunerError
 from pruner.formats import open_checkpoint
 from pruner.formats.output import check_suffix, staged_output
-from pruner.formats.safetensors_header import CODES, write_header
+from pruner.formats.safetensors.header import CODES, write_header
 from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
 from pruner.packing.blocks import Tiling, find_tiling, split
 from pruner.packing.manifest import HEADS, Manifest, Member, index_key, values_key

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pruner.layout import Grid
+from pruner.weights.layout import Grid
 
 
 def erk_sparsities(tensors: Sequence[tuple[tuple[int, ...], Grid]], sparsity: float) -> list[float]:

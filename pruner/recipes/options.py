@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
-from pruner.validation import StrictModel, one_of, shorten
+from pruner.recipes.validation import StrictModel, one_of, shorten
 
 AMOUNTS = ("sparsity", "threshold", "pattern")
 LONGEST_PATTERN = 256

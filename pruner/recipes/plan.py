@@ -4,13 +4,13 @@ import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pruner.erk import erk_sparsities
 from pruner.errors import PrunerError, RecipeError
-from pruner.layout import Grid
-from pruner.options import MaskOptions
-from pruner.recipe import Recipe, Rule
-from pruner.tensors import FLOAT_TYPES, TensorInfo
-from pruner.validation import shorten
+from pruner.recipes.erk import erk_sparsities
+from pruner.recipes.options import MaskOptions
+from pruner.recipes.recipe import Recipe, Rule
+from pruner.recipes.validation import shorten
+from pruner.weights.layout import Grid
+from pruner.weights.tensors import FLOAT_TYPES, TensorInfo
 
 _NO_RULE = Rule(match=("*",))
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from pruner.options import Amount, Block, Layout, MaskDefaults, Pooling
-from pruner.schedule import Schedule
-from pruner.validation import StrictModel, one_of
-from pruner.yaml_file import read_yaml
+from pruner.recipes.options import Amount, Block, Layout, MaskDefaults, Pooling
+from pruner.recipes.schedule import Schedule
+from pruner.recipes.validation import StrictModel, one_of
+from pruner.recipes.yaml_file import read_yaml
 
 
 def _path_as_text(value: Any) -> Any:

@@ -4,8 +4,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from pruner.options import Integer, Share, Threshold
-from pruner.validation import StrictModel
+from pruner.recipes.options import Integer, Share, Threshold
+from pruner.recipes.validation import StrictModel
 
 LAST_STEP = 2**53  # float64 counts exactly up to here
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pruner.errors import PruningWarning, RecipeError
-from pruner.plan import Plan, Target
-from pruner.report import Report, TensorReport
+from pruner.recipes.plan import Plan, Target
 from pruner.reporting.picture import mask_picture
+from pruner.reporting.report import Report, TensorReport
 
 
 def describe(target: Target, kept: NDArray[np.bool_], **details: object) -> TensorReport:

@@ -6,7 +6,7 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from pruner.report import Report, TensorReport
+from pruner.reporting.report import Report, TensorReport
 from pruner.reporting.terminal import cells, is_notable, printable, totals
 
 

@@ -11,7 +11,7 @@ Progress = Callable[[int, int], None]
 """Takes the amount of work that is done, and the total."""
 
 
-class Tally:
+class WeightCounter:
     """Tells `progress` how many weights are done, as any thread names the tensors that are."""
 
     def __init__(self, sizes: Mapping[str, int], progress: Progress | None) -> None:

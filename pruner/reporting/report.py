@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
-from pruner.tensors import Role, TensorInfo
+from pruner.weights.tensors import Role, TensorInfo
 
 
 class TensorReport(BaseModel):

@@ -8,7 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from pruner.report import Report, TensorReport
+from pruner.reporting.report import Report, TensorReport
 
 UNWRAPPED = 10_000
 """A console width for files and pipes, where a wrapped name could not be searched for."""

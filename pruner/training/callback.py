@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from pruner._internals import batches_trained, keep_in_epoch_logs, reset_epoch_logs
 from pruner.errors import PrunerError
-from pruner.keras_weights import model_weights
-from pruner.recipe import Recipe, check_is_recipe
-from pruner.report import Report
-from pruner.training.run import Epochs, Run
+from pruner.models.keras.weights import model_weights
+from pruner.recipes.recipe import Recipe, check_is_recipe
+from pruner.reporting.report import Report
+from pruner.training.fit import Epochs, FitPruning
 from pruner.training.timetable import Ramp
 from pruner.training.train_function import MaskedTrainFunction
 
@@ -39,7 +39,7 @@ class PruningCallback(keras.callbacks.Callback):
         super().__init__()
         check_is_recipe(recipe)
         self._recipe, self._ramp = recipe, ramp
-        self._run: Run | None = None
+        self._run: FitPruning | None = None
         self._masked: MaskedTrainFunction | None = None
         self._installed: Any = None  # `_train`, as the model holds it
         self._batch: int | None = None  # begun, and not yet trained
@@ -99,7 +99,7 @@ class PruningCallback(keras.callbacks.Callback):
         if self._run is None or not self._started:
             iterator = _build_on_first_batch(model, iterator)
             epochs = Epochs(self._epoch, self.params["epochs"], steps)
-            self._run = Run(model, self._recipe, self._ramp, epochs, self._run)
+            self._run = FitPruning(model, self._recipe, self._ramp, epochs, self._run)
             self._started = True
         if self._masked is None:
             self._masked = MaskedTrainFunction(model, self._run.masking)

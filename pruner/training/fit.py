@@ -8,13 +8,13 @@ import keras
 
 from pruner._internals import batches_trained
 from pruner.errors import PrunerError, PruningWarning
-from pruner.recipe import Recipe
-from pruner.report import Report
+from pruner.recipes.recipe import Recipe
+from pruner.reporting.report import Report
 from pruner.training.masking import Masking
-from pruner.training.recovery import recover_masks, release_revived
+from pruner.training.resuming import release_revived, restore_masks
 from pruner.training.shortfall import shortfalls
-from pruner.training.subject import Subject
 from pruner.training.timetable import Ramp, Timetable, schedule_of
+from pruner.training.trainee import Trainee
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Epochs:
         return range(epoch * self.steps, self.stop * self.steps) if self.steps else None
 
 
-class Run:
+class FitPruning:
     def __init__(
         self,
         model: keras.Model,
@@ -41,11 +41,11 @@ class Run:
         """`previous` is the last run of the same callback, which this one may continue."""
         self.model, self._epochs = model, epochs
         self._warnings: list[str] = []
-        subject = Subject.of(model, recipe)
-        for message in subject.plan.warnings:
+        trainee = Trainee.of(model, recipe)
+        for message in trainee.plan.warnings:
             warnings.warn(message, PruningWarning, stacklevel=2)
         timetable = Timetable.of(schedule_of(recipe, ramp), ramp, epochs.steps_from(0))
-        self.masking = Masking(subject, timetable)
+        self.masking = Masking(trainee, timetable)
 
         self.step = 0
         if not self._continue(previous if previous and previous.model is model else None):
@@ -88,7 +88,7 @@ class Run:
             step = previous.step if previous else batches_trained(self.model.optimizer)
         if previous:
             masking.timetable = previous.masking.timetable
-        continued = step > 0 and recover_masks(masking, step)
+        continued = step > 0 and restore_masks(masking, step)
         if not (self._epochs.first or previous):
             # The optimizer's count may well be from dense training, unless blocks have gone.
             continued &= step >= masking.timetable.begin and masking.sparsity() > 0

@@ -7,13 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from pruner.errors import PrunerError, PruningWarning
-from pruner.recipe import Recipe, check_is_recipe
-from pruner.report import Report
+from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.build import warn_of
+from pruner.reporting.report import Report
 from pruner.training.masking import Masking
 from pruner.training.shortfall import shortfalls
-from pruner.training.subject import Subject
 from pruner.training.timetable import ONE_SHOT, Ramp, Timetable, schedule_of
+from pruner.training.trainee import Trainee
 
 STATE_VERSION = 1
 
@@ -48,19 +48,19 @@ class PruningHook(tf.Module):
     ) -> None:
         super().__init__()
         check_is_recipe(recipe)
-        subject = Subject.of(model_or_variables, recipe, optimizer)
+        trainee = Trainee.of(model_or_variables, recipe, optimizer)
         schedule = schedule_of(recipe, ramp) if recipe.schedule or ramp else ONE_SHOT
-        self._masking = Masking(subject, Timetable.of(schedule, ramp))
-        with subject.strategy.scope():
+        self._masking = Masking(trainee, Timetable.of(schedule, ramp))
+        with trainee.strategy.scope():
             steps = tf.Variable(0, dtype=tf.int64, trainable=False)
         # By position, because Keras's default layer names change from one model to the next.
         self._state = tf.train.Checkpoint(
-            header=_Header([list(target.info.shape) for target in subject.plan.targets.values()]),
+            header=_Header([list(target.info.shape) for target in trainee.plan.targets.values()]),
             steps=steps,
             masks=list(self._masking.masks.values()),
             thresholds=list(self._masking.thresholds.values()),
         )
-        for message in subject.plan.warnings:
+        for message in trainee.plan.warnings:
             warnings.warn(message, PruningWarning, stacklevel=2)
         self._reach(0)
 

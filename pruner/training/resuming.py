@@ -9,10 +9,10 @@ from pruner.masks.arrays import on_host
 from pruner.training.masking import Masking
 
 
-def recover_masks(masking: Masking, step: int) -> bool:
+def restore_masks(masking: Masking, step: int) -> bool:
     """Set the masks that a run had after `step` steps, if the weights can be from such a run."""
     masking.reset()
-    timetable, budget = masking.timetable, masking.subject.plan.budget
+    timetable, budget = masking.timetable, masking.trainee.plan.budget
     update = timetable.last_update(step)
     if update < 0:
         return True

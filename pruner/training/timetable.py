@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from pruner.errors import PrunerError
 from pruner.masks.selection import as_float64
-from pruner.recipe import Recipe
-from pruner.schedule import LAST_STEP, Schedule
+from pruner.recipes.recipe import Recipe
+from pruner.recipes.schedule import LAST_STEP, Schedule
 
 Ramp = Callable[[Any], Any]
 """A user's function from the step to the share, from 0 to 1, of the final sparsity."""

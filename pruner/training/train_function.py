@@ -26,14 +26,14 @@ class MaskedTrainFunction:
         has_own_trace = isinstance(train_step, tf.types.experimental.PolymorphicFunction)
         self._constraints = [
             (variable, self._constraint(name, variable.constraint))
-            for name, variable in masking.subject.variables.items()
+            for name, variable in masking.trainee.variables.items()
             if not has_own_trace
         ]
 
         def masked_step(data: Any) -> Any:
             logs = train_step(data)
             # A custom step can go round the constraints, such as by updating raw tf.Variables.
-            for name, variable in masking.subject.variables.items():
+            for name, variable in masking.trainee.variables.items():
                 if variable.trainable and name not in self._constrained:
                     masking.apply(name)
             return logs

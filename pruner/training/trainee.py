@@ -9,16 +9,16 @@ import tensorflow as tf
 
 from pruner._internals import weight_average
 from pruner.errors import PrunerError, RecipeError
-from pruner.formats.name_roles import guess_tensor
-from pruner.keras_roles import with_unique_names
-from pruner.keras_weights import model_weights
-from pruner.model import plan_model
-from pruner.plan import Plan, make_plan
-from pruner.recipe import Recipe
+from pruner.models.keras.weights import model_weights
+from pruner.recipes.plan import Plan, make_plan
+from pruner.recipes.recipe import Recipe
+from pruner.weights.keras_roles import with_unique_names
+from pruner.weights.name_roles import guess_tensor
+from pruner.workflows.model import plan_model
 
 
 @dataclass(frozen=True)
-class Subject:
+class Trainee:
     plan: Plan
     variables: dict[str, Any]
     """The Keras or TensorFlow variable of each target."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-from pruner.tensors import FLOAT_TYPES, Role, TensorInfo
+from pruner.weights.tensors import FLOAT_TYPES, Role, TensorInfo
 
 Key = TypeVar("Key")
 

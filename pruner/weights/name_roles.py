@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from pruner.formats.stored_array import StoredArray
-from pruner.tensors import FLOAT_TYPES, Role, TensorInfo
+from pruner.weights.tensors import FLOAT_TYPES, Role, TensorInfo
 
 _PART = r"(^|[./])"
 

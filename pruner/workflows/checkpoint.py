@@ -8,14 +8,14 @@ from pruner.errors import PrunerError, RecipeError
 from pruner.formats import locate, open_checkpoint
 from pruner.formats.output import check_suffix, staged_output
 from pruner.formats.protocol import Checkpoint
-from pruner.formats.sharded import Sharded
-from pruner.plan import Plan, make_plan
-from pruner.recipe import Recipe, check_is_recipe
-from pruner.report import Report
+from pruner.formats.safetensors.sharded import Sharded
+from pruner.recipes.plan import Plan, make_plan
+from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.build import dry_run_report, final_report, warn_of
-from pruner.reporting.progress import Progress, Tally
-from pruner.shards.cluster import ray_workers
-from pruner.shards.journal import resume_key
+from pruner.reporting.progress import Progress, WeightCounter
+from pruner.reporting.report import Report
+from pruner.workflows.shards.cluster import ray_workers
+from pruner.workflows.shards.journal import resume_key
 
 
 def prune_checkpoint(
@@ -58,15 +58,20 @@ def prune_checkpoint(
         resumable = isinstance(checkpoint, Sharded) and len(checkpoint.shards) > 1
         key = resume_key(recipe, checkpoint.files) if resumable else None
         with staged_output(output, inputs=checkpoint.files, force=force, resume_key=key) as staged:
+            counter = WeightCounter(plan.changed, progress)
             if recipe.calibration:
-                from pruner.calibration.keras_file import write_calibrated
+                from pruner.workflows.keras_file import write_calibrated
 
                 samples = recipe.calibration.data
                 report = write_calibrated(checkpoint, staged, plan, samples, progress)
             elif isinstance(checkpoint, Sharded):
-                report = _write_shards(checkpoint, staged, plan, Tally(plan.changed, progress), ray)
+                report = _write_shards(
+                    checkpoint, staged, plan, counter, ray
+                )
             else:
-                report = _write_whole(checkpoint, staged, plan, Tally(plan.changed, progress))
+                report = _write_whole(
+                    checkpoint, staged, plan, counter
+                )
     return warn_of(report)
 
 
@@ -86,17 +91,19 @@ def _check_calibration(recipe: Recipe, source: Path) -> None:
 
 
 def _write_shards(
-    checkpoint: Sharded, path: Path, plan: Plan, tally: Tally, ray: str | None
+    checkpoint: Sharded, path: Path, plan: Plan, counter: WeightCounter, ray: str | None
 ) -> Report:
     with nullcontext() if ray is None else ray_workers(ray) as cluster:
-        from pruner.shards.run import write_shards  # After a wrong address has been refused.
+        from pruner.workflows.shards.run import (
+            write_shards,  # After a wrong address has been refused.
+        )
 
-        return write_shards(checkpoint, path, plan, tally, cluster)
+        return write_shards(checkpoint, path, plan, counter, cluster)
 
 
-def _write_whole(checkpoint: Checkpoint, path: Path, plan: Plan, tally: Tally) -> Report:
-    from pruner.engine import MagnitudePruning  # A dry run need not wait for TensorFlow.
+def _write_whole(checkpoint: Checkpoint, path: Path, plan: Plan, counter: WeightCounter) -> Report:
+    from pruner.methods.magnitude import MagnitudePruning  # A dry run need not wait for TensorFlow.
 
-    pruning = MagnitudePruning(plan, checkpoint.read, on_pruned=tally.add)
+    pruning = MagnitudePruning(plan, checkpoint.read, on_pruned=counter.add)
     checkpoint.write_copy(path, plan.changed, pruning.pruned)
     return final_report(plan, pruning.rows)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from pruner.formats.protocol import Checkpoint
-from pruner.layout import axes_in_order, default_layout, view_shape
-from pruner.report import TensorReport
 from pruner.reporting.picture import mask_picture
-from pruner.tensors import FLOAT_TYPES, TensorInfo
+from pruner.reporting.report import TensorReport
+from pruner.weights.layout import axes_in_order, default_layout, view_shape
+from pruner.weights.tensors import FLOAT_TYPES, TensorInfo
 
 
 def inspect_tensors(checkpoint: Checkpoint) -> Iterator[TensorReport]:

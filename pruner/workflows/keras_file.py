@@ -5,16 +5,16 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from pruner.calibration.data import read_samples
-from pruner.calibration.run import calibrate
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
-from pruner.keras_errors import load_safely
-from pruner.keras_weights import model_weights
 from pruner.masks.arrays import as_tensor, on_host
-from pruner.plan import Plan
-from pruner.report import Report
+from pruner.methods.calibration.layerwise import calibrate
+from pruner.models.keras.errors import load_safely
+from pruner.models.keras.samples import read_samples
+from pruner.models.keras.weights import model_weights
+from pruner.recipes.plan import Plan
 from pruner.reporting.progress import Progress
+from pruner.reporting.report import Report
 
 _FROM_PYTHON = "pruner.prune_model(model, recipe, calibration=samples)"
 

@@ -8,14 +8,14 @@ import keras
 import tensorflow as tf
 
 from pruner._internals import weight_average
-from pruner.calibration import Outcome, calibrate, read_samples
-from pruner.engine import MagnitudePruning
 from pruner.errors import RecipeError
-from pruner.keras_weights import ModelWeight, model_weights
-from pruner.plan import Plan, make_plan
-from pruner.recipe import Recipe, check_is_recipe
-from pruner.report import Report
+from pruner.methods.calibration import Outcome, calibrate, read_samples
+from pruner.methods.magnitude import MagnitudePruning
+from pruner.models.keras.weights import ModelWeight, model_weights
+from pruner.recipes.plan import Plan, make_plan
+from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.build import final_report, warn_of
+from pruner.reporting.report import Report
 
 
 def prune_model(model: keras.Layer, recipe: Recipe, calibration: Any = None) -> Report:

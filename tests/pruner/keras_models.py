@@ -6,7 +6,7 @@ from keras import layers
 
 from pruner import Recipe
 from pruner.formats import open_checkpoint
-from pruner.keras_weights import model_weights
+from pruner.models.keras.weights import model_weights
 
 RECIPE = Recipe(sparsity=0.5, block=(2, 2))
 FEATURES = np.random.default_rng(0).normal(size=(4, 6, 8)).astype("float32")

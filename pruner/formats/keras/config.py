@@ -13,7 +13,7 @@ from typing import Any
 
 from pruner._internals import KERAS_OPS_MODULE
 from pruner.errors import PrunerError
-from pruner.keras_roles import snake_case
+from pruner.weights.keras_roles import snake_case
 
 # Attention layers build their projections themselves, so no config lists them.
 _ATTENTION = re.compile(r"multi_head_attention|group(ed)?_query_attention")

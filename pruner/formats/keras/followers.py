@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pruner.tensors import FLOAT_TYPES, TensorInfo
+from pruner.weights.tensors import FLOAT_TYPES, TensorInfo
 
 Sample = Callable[[str], NDArray[np.float64]]
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from pruner.errors import PrunerError
-from pruner.formats.keras_config import SavedLayer, parse_config
-from pruner.formats.name_roles import guess_tensor
+from pruner.formats.keras.config import SavedLayer, parse_config
 from pruner.formats.stored_array import StoredArray
-from pruner.keras_roles import LayerFacts, Weight, describe_paths, describe_weights
-from pruner.tensors import TensorInfo
+from pruner.weights.keras_roles import LayerFacts, Weight, describe_paths, describe_weights
+from pruner.weights.name_roles import guess_tensor
+from pruner.weights.tensors import TensorInfo
 
 Arrays = Mapping[str, StoredArray]
 Attributes = Mapping[str, Mapping[str, Any]]

@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from pruner.errors import PrunerError
-from pruner.formats.hdf5 import Hdf5File
-from pruner.formats.keras_config import SavedLayer, parse_config, uses_averaging
-from pruner.formats.keras_followers import find_followers
-from pruner.formats.keras_names import describe_legacy, describe_numbered, is_legacy
-from pruner.formats.name_roles import guess_tensor
+from pruner.formats.keras.config import SavedLayer, parse_config, uses_averaging
+from pruner.formats.keras.followers import find_followers
+from pruner.formats.keras.hdf5 import Hdf5File
+from pruner.formats.keras.names import describe_legacy, describe_numbered, is_legacy
 from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Replace
-from pruner.keras_roles import with_unique_names
-from pruner.tensors import TensorInfo
+from pruner.weights.keras_roles import with_unique_names
+from pruner.weights.name_roles import guess_tensor
+from pruner.weights.tensors import TensorInfo
 
 WEIGHTS_SUFFIX = ".weights.h5"
 INDEX_SUFFIX = ".weights.json"

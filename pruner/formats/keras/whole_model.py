@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
 from pruner.formats.folders import copy_folder
-from pruner.formats.hdf5 import Hdf5File
-from pruner.formats.keras_config import parse_config
-from pruner.formats.keras_hdf5 import KerasHdf5, KerasWeights, ShardedKerasHdf5
+from pruner.formats.keras.config import parse_config
+from pruner.formats.keras.hdf5 import Hdf5File
+from pruner.formats.keras.weights_files import KerasHdf5, KerasWeights, ShardedKerasHdf5
 from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Checkpoint, Replace
 from pruner.formats.stored_array import CHUNK_BYTES

@@ -9,13 +9,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
-from pruner.formats.name_roles import guess_tensors
-from pruner.formats.overlap import flushing, run_overlapped
 from pruner.formats.protocol import Replace
-from pruner.formats.safetensors_header import read_header
-from pruner.formats.sharded import Destinations, Sharded
+from pruner.formats.safetensors.header import read_header
+from pruner.formats.safetensors.overlap import flushing, run_overlapped
+from pruner.formats.safetensors.sharded import Destinations, Sharded
 from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
-from pruner.tensors import TensorInfo
+from pruner.weights.name_roles import guess_tensors
+from pruner.weights.tensors import TensorInfo
 
 PACKED_VERSION_KEY = "pruner.packed"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import huggingface_hub
 
 from pruner.errors import PrunerError
-from pruner.formats.model_folder import OTHER_COPIES, USUAL_WEIGHTS
-from pruner.formats.safetensors_shards import INDEX_SUFFIX, read_weight_map
+from pruner.formats.safetensors.index import INDEX_SUFFIX, read_weight_map
+from pruner.formats.safetensors.model_folder import OTHER_COPIES, USUAL_WEIGHTS
 
 _ADDRESS = re.compile(r"hf://(?P<repository>[\w.-]+(/[\w.-]+)?)(@(?P<revision>.+?))?/?")
 _SUPPORTING_FILES = (

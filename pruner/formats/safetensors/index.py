@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from pruner.errors import PrunerError
-from pruner.formats.name_roles import guess_tensors
 from pruner.formats.output import check_suffix
-from pruner.formats.safetensors_file import SafetensorsFile
-from pruner.formats.sharded import Destinations, Sharded
+from pruner.formats.safetensors.file import SafetensorsFile
+from pruner.formats.safetensors.sharded import Destinations, Sharded
+from pruner.weights.name_roles import guess_tensors
 
 INDEX_SUFFIX = ".safetensors.index.json"
 

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from pruner.errors import PrunerError, PruningWarning
 from pruner.formats.output import check_suffix
-from pruner.formats.safetensors_file import SafetensorsFile
-from pruner.formats.safetensors_shards import INDEX_SUFFIX, ShardedSafetensors
-from pruner.formats.sharded import Destinations, Sharded
+from pruner.formats.safetensors.file import SafetensorsFile
+from pruner.formats.safetensors.index import INDEX_SUFFIX, ShardedSafetensors
+from pruner.formats.safetensors.sharded import Destinations, Sharded
 
 # The names that loaders look for, in their order.
 USUAL_WEIGHTS = tuple(

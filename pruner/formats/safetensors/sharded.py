@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pruner.formats.protocol import Replace
 
 if TYPE_CHECKING:
-    from pruner.formats.safetensors_file import SafetensorsFile
+    from pruner.formats.safetensors.file import SafetensorsFile
 
 Destinations = dict["SafetensorsFile", Path]
 

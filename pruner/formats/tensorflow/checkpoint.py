@@ -14,8 +14,8 @@ from pruner.errors import PrunerError
 from pruner.formats.folders import copy_folder
 from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Replace
-from pruner.formats.tf_bundle import Bundle
-from pruner.formats.tf_names import describe_bundle
+from pruner.formats.tensorflow.bundle import Bundle
+from pruner.formats.tensorflow.names import describe_bundle
 
 STATE_FILE, FINGERPRINT = "checkpoint", "fingerprint.pb"
 

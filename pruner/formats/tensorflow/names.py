@@ -11,10 +11,10 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from pruner.errors import PrunerError
-from pruner.formats.name_roles import guess_tensor
-from pruner.formats.tf_bundle import Bundle
-from pruner.keras_roles import Weight, describe_paths, with_unique_names
-from pruner.tensors import TensorInfo
+from pruner.formats.tensorflow.bundle import Bundle
+from pruner.weights.keras_roles import Weight, describe_paths, with_unique_names
+from pruner.weights.name_roles import guess_tensor
+from pruner.weights.tensors import TensorInfo
 
 _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"

@@ -8,14 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from pruner.calibration import selection
-from pruner.calibration.data import spool_batches
-from pruner.calibration.linear import LinearForm, linear_form, output_bias
-from pruner.calibration.outcome import Outcome
-from pruner.calibration.replay import Replay
-from pruner.calibration.solver import LeastSquares
-from pruner.calibration.spool import Spool
-from pruner.calibration.stages import (
+from pruner.masks import allocate, survey_of, zero_blocks
+from pruner.masks.arrays import on_host
+from pruner.methods.calibration import selection
+from pruner.methods.calibration.observation import (
     Observed,
     Observer,
     Stage,
@@ -23,15 +19,19 @@ from pruner.calibration.stages import (
     plan_stages,
     widened,
 )
-from pruner.calibration.tracing import Trace
-from pruner.engine import score_target, scores_from, select_by_size
-from pruner.keras_weights import ModelWeight
-from pruner.masks import allocate, survey_of, zero_blocks
-from pruner.masks.arrays import on_host
-from pruner.plan import Plan, Target
-from pruner.report import Report, TensorReport
+from pruner.methods.calibration.solver import LeastSquares
+from pruner.methods.magnitude import score_target, scores_from, select_by_size
+from pruner.methods.outcome import Outcome
+from pruner.models.graph.replay import Replay
+from pruner.models.keras.samples import spool_batches
+from pruner.models.keras.tracing import Trace
+from pruner.models.keras.weights import ModelWeight
+from pruner.models.linear import LinearForm, linear_form, output_bias
+from pruner.models.spool import Spool
+from pruner.recipes.plan import Plan, Target
 from pruner.reporting.build import describe, final_report
 from pruner.reporting.progress import Progress, progress_bar
+from pruner.reporting.report import Report, TensorReport
 
 MOST_FEATURES = 16_384
 """A layer's statistics grow with the square of its inputs: 1 GiB a matrix at this size."""

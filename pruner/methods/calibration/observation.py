@@ -9,13 +9,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from pruner.calibration.linear import LinearForm, output_bias
-from pruner.calibration.replay import Replay, downstream
-from pruner.calibration.spool import Spool
-from pruner.calibration.statistics import Moments
-from pruner.calibration.tracing import Trace
 from pruner.errors import PrunerError
-from pruner.keras_weights import ModelWeight
+from pruner.methods.calibration.statistics import Moments
+from pruner.models.graph.replay import Replay, downstream
+from pruner.models.keras.tracing import Trace
+from pruner.models.keras.weights import ModelWeight
+from pruner.models.linear import LinearForm, output_bias
+from pruner.models.spool import Spool
 from pruner.ops.pooling import wide_type
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from pruner.calibration.linear import LinearForm
-from pruner.calibration.solver import LeastSquares
-from pruner.calibration.stages import widened
-from pruner.calibration.statistics import Moments
-from pruner.engine import score_target
 from pruner.masks import expand_blocks, select_blocks, zero_blocks
-from pruner.options import MaskOptions
-from pruner.plan import Target
+from pruner.methods.calibration.observation import widened
+from pruner.methods.calibration.solver import LeastSquares
+from pruner.methods.calibration.statistics import Moments
+from pruner.methods.magnitude import score_target
+from pruner.models.linear import LinearForm
+from pruner.recipes.options import MaskOptions
+from pruner.recipes.plan import Target
 
 
 def weighted(kernel: tf.Tensor, form: LinearForm, mean_squares: tf.Tensor) -> tf.Tensor:

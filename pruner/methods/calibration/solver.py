@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 import tensorflow as tf
 
-from pruner.calibration.statistics import Moments
+from pruner.methods.calibration.statistics import Moments
 
 Project = Callable[[tf.Tensor, float], tf.Tensor]
 """Zeroes the worst blocks of matrices: the given share of those that must go in the end."""

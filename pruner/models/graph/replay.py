@@ -11,10 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from pruner.calibration.spool import Spool
-from pruner.calibration.tracing import Trace
 from pruner.errors import PrunerError
-from pruner.keras_errors import cause_of
+from pruner.models.keras.errors import cause_of
+from pruner.models.keras.tracing import Trace
+from pruner.models.spool import Spool
 
 Values = list[tf.Tensor]
 

@@ -12,8 +12,8 @@ import tensorflow as tf
 from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
-from pruner.calibration.spool import Spool
 from pruner.errors import PrunerError
+from pruner.models.spool import Spool
 
 BATCH_SIZE = 32
 

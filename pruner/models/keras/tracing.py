@@ -10,8 +10,8 @@ import keras
 import tensorflow as tf
 
 from pruner.errors import PrunerError
-from pruner.keras_errors import cause_of
-from pruner.keras_weights import ModelWeight
+from pruner.models.keras.errors import cause_of
+from pruner.models.keras.weights import ModelWeight
 
 
 @dataclass

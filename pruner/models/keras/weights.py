@@ -7,8 +7,14 @@ import keras
 
 from pruner._internals import own_weights
 from pruner.errors import PrunerError
-from pruner.keras_roles import LayerFacts, Weight, describe_weights, family_of, with_unique_names
-from pruner.tensors import TensorInfo
+from pruner.weights.keras_roles import (
+    LayerFacts,
+    Weight,
+    describe_weights,
+    family_of,
+    with_unique_names,
+)
+from pruner.weights.tensors import TensorInfo
 
 
 @dataclass(frozen=True, eq=False)

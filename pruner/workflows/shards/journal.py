@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter
 
 from pruner.formats.staging import sync
-from pruner.recipe import Recipe
-from pruner.report import TensorReport
+from pruner.recipes.recipe import Recipe
+from pruner.reporting.report import TensorReport
 
 # A row leaves its picture out of JSON, so that goes beside it.
 _ROWS = TypeAdapter(

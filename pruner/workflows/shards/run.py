@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from pruner.errors import PrunerError
-from pruner.formats.safetensors_file import SafetensorsFile
-from pruner.formats.sharded import Sharded
+from pruner.formats.safetensors.file import SafetensorsFile
+from pruner.formats.safetensors.sharded import Sharded
 from pruner.formats.staging import journal_folder
 from pruner.masks import allocate
 from pruner.masks.ranking import Question
-from pruner.plan import Plan, Target
-from pruner.report import Report, TensorReport
+from pruner.recipes.plan import Plan, Target
 from pruner.reporting.build import final_report
-from pruner.reporting.progress import Tally
-from pruner.shards.cluster import Workers
-from pruner.shards.journal import Journal
-from pruner.shards.tasks import Prune, Summarise
+from pruner.reporting.progress import WeightCounter
+from pruner.reporting.report import Report, TensorReport
+from pruner.workflows.shards.cluster import Workers
+from pruner.workflows.shards.journal import Journal
+from pruner.workflows.shards.tasks import Prune, Summarise
 
 
 def write_shards(
-    checkpoint: Sharded, staged: Path, plan: Plan, tally: Tally, cluster: Workers | None
+    checkpoint: Sharded, staged: Path, plan: Plan, counter: WeightCounter, cluster: Workers | None
 ) -> Report:
     """Write the shards that `staged` still lacks, on the `cluster` or else in this process."""
     journal = Journal(journal_folder(staged))
@@ -31,7 +31,7 @@ def write_shards(
 
     def record(finished: list[TensorReport]) -> None:
         rows.update((row.name, row) for row in finished)
-        tally.add(*(row.name for row in finished))
+        counter.add(*(row.name for row in finished))
 
     try:
         with checkpoint.copying(staged) as destinations:
@@ -43,7 +43,7 @@ def write_shards(
                     continue
                 part = _part_of(plan, shard)
                 own = {name: shares[name] for name in part.targets.keys() & shares.keys()}
-                on_pruned = None if cluster else tally.add
+                on_pruned = None if cluster else counter.add
                 tasks.append(Prune(shard, part, own, destination, journal.folder, on_pruned))
             with closing(workers(tasks)) as results:
                 for destination, finished in results:

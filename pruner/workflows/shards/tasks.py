@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from pruner.engine import MagnitudePruning, scores_from
-from pruner.formats.safetensors_file import SafetensorsFile
+from pruner.formats.safetensors.file import SafetensorsFile
 from pruner.formats.staging import sync
 from pruner.masks.ranking import Question
-from pruner.plan import Plan, Target
-from pruner.report import TensorReport
+from pruner.methods.magnitude import MagnitudePruning, scores_from
+from pruner.recipes.plan import Plan, Target
+from pruner.reporting.report import TensorReport
 
 
 @dataclass(frozen=True)

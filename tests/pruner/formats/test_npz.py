@@ -5,7 +5,7 @@ import pytest
 
 from pruner.errors import PrunerError
 from pruner.formats import open_checkpoint
-from tests.pruner.formats.safetensors_samples import FLOATS
+from tests.pruner.formats.safetensors.samples import FLOATS
 
 VALUES = np.arange(1.0, 13).reshape(3, 4)
 

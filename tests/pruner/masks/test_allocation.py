@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pruner import Recipe
-from pruner.engine import MagnitudePruning
 from pruner.masks import allocate, ranking, score_blocks, survey_of
-from pruner.plan import make_plan
-from pruner.tensors import TensorInfo
+from pruner.methods.magnitude import MagnitudePruning
+from pruner.recipes.plan import make_plan
+from pruner.weights.tensors import TensorInfo
 from tests.mask_oracle import blocks_of
 
 

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pruner import PrunerError, compute_mask
-from pruner.layout import Grid
 from pruner.masks import host, lowest_kept, score_blocks, zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
+from pruner.weights.layout import Grid
 from tests.mask_oracle import expected_mask
 
 FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]

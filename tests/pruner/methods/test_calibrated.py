@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from pruner import Recipe, compute_mask, prune_model
-from pruner.calibration import solver
-from tests.pruner.calibration.samples import (
+from pruner.methods.calibration import solver
+from tests.pruner.methods.samples import (
     correlated,
     dense,
     mlp,

@@ -5,10 +5,10 @@ import tensorflow as tf
 from keras.layers import Conv1D, Conv2D, Conv3D, Dense, EinsumDense
 
 from pruner import Recipe, prune_model
-from pruner.calibration import linear
-from pruner.calibration.statistics import Moments
-from pruner.keras_weights import model_weights
-from tests.pruner.calibration.samples import correlated, relative_error, sequential
+from pruner.methods.calibration.statistics import Moments
+from pruner.models import linear
+from pruner.models.keras.weights import model_weights
+from tests.pruner.methods.samples import correlated, relative_error, sequential
 
 FIRST = {"data_format": "channels_first"}
 LAYERS = {

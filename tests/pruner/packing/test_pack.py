@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from pruner import load_packed, pack, unpack
 from pruner.errors import PrunerError
-from tests.pruner.formats.safetensors_samples import (
+from tests.pruner.formats.safetensors.samples import (
     FLOATS,
     as_bits,
     files_in,

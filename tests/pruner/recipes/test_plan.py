@@ -1,9 +1,9 @@
 import pytest
 
 from pruner import PrunerError, Recipe
-from pruner.plan import make_plan
+from pruner.recipes.plan import make_plan
 from pruner.reporting.build import dry_run_report
-from pruner.tensors import TensorInfo
+from pruner.weights.tensors import TensorInfo
 
 TENSORS = [
     TensorInfo("embed/embeddings", (100, 8), "float32", "embedding", "io"),

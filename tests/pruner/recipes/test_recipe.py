@@ -5,9 +5,9 @@ import jsonschema
 import pytest
 
 from pruner import PrunerError, Recipe
-from pruner.yaml_file import read_yaml
+from pruner.recipes.yaml_file import read_yaml
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SHIPPED = sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("examples/**/*.yaml")])
 CLEAN = """\
 sparsity: 0.333

@@ -13,9 +13,9 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from pruner.cli import main
-from pruner.report import Report, TensorReport
 from pruner.reporting.html import as_html
-from pruner.tensors import TensorInfo
+from pruner.reporting.report import Report, TensorReport
+from pruner.weights.tensors import TensorInfo
 
 MARKUP = "</th><script>alert(1)</script>\"'&amp;{{ 7 * 7 }}"
 KEPT = np.array([[1, 0, 0], [1, 1, 0]], np.float32)
@@ -96,7 +96,7 @@ def test_a_bad_path_is_refused_before_the_work(run, monkeypatch, flags, message)
     Path("to-input.html").symlink_to("in.safetensors")
     Path("to-recipe.html").hardlink_to("r.yaml")
     before = sorted(Path().iterdir())
-    monkeypatch.setattr("pruner.checkpoint.prune_checkpoint", None)
+    monkeypatch.setattr("pruner.workflows.checkpoint.prune_checkpoint", None)
     assert message in run("prune", "r.yaml", "--force", *flags.split(), status=1).err
     assert sorted(Path().iterdir()) == before
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 from pruner import PruningCallback, Recipe
-from pruner.keras_weights import model_weights
+from pruner.models.keras.weights import model_weights
 from tests.pruner.training.helpers import (
     RECIPE,
     STEPS,

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pruner import PrunerError, Recipe
-from pruner.schedule import Schedule
+from pruner.recipes.schedule import Schedule
 from pruner.training.timetable import Timetable
 
 

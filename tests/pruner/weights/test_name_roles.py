@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from pruner.formats.name_roles import guess_tensor, guess_tensors
 from pruner.formats.stored_array import StoredArray
+from pruner.weights.name_roles import guess_tensor, guess_tensors
 
 GUESSES = [
     # GPT-2, Llama, GPT-NeoX, OPT, T5, BERT and Whisper

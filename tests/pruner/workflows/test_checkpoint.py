@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 from pruner import Recipe, compute_mask, prune_checkpoint
 from pruner.errors import PrunerError, PruningWarning
-from tests.pruner.formats.safetensors_samples import (
+from tests.pruner.formats.safetensors.samples import (
     FLOATS,
     INDEX,
     as_bits,

@@ -6,7 +6,7 @@ import pytest
 
 from pruner import PrunerError, Recipe, prune_checkpoint, prune_model
 from pruner.cli import main
-from tests.pruner.calibration.samples import correlated, dense, mlp, sequential, weight_bytes
+from tests.pruner.methods.samples import correlated, dense, mlp, sequential, weight_bytes
 
 X = correlated(100, 16)
 RECIPE = Recipe(sparsity=0.5, block=(2, 2), calibration={"data": "samples.npz"})

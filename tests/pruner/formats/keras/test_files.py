@@ -204,7 +204,7 @@ def test_a_flipped_bit_does_not_get_a_new_checksum(tmp_path):
 
 
 def test_a_zip_bomb_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("pruner.formats.keras_model.ALWAYS_ALLOWED_BYTES", 1 << 20)
+    monkeypatch.setattr("pruner.formats.keras.whole_model.ALWAYS_ALLOWED_BYTES", 1 << 20)
     source = save(stack(), tmp_path / "a.keras")
     write_zip(source, members(source) | {"assets/zeros": bytes(4 << 20)}, zipfile.ZIP_DEFLATED)
     assert_refused(source, "b.keras", "would unpack to")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pruner.errors import PrunerError
-from pruner.formats.hdf5 import Hdf5File
+from pruner.formats.keras.hdf5 import Hdf5File
 from tests.pruner.full_disk import disk_full_after
 
 VALUES = np.arange(37 * 41, dtype="float32").reshape(37, 41)

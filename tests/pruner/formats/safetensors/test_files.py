@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 from pruner.errors import PrunerError, PruningWarning
 from pruner.formats import open_checkpoint
-from tests.pruner.formats.safetensors_samples import (
+from tests.pruner.formats.safetensors.samples import (
     FLOATS,
     INDEX,
     as_bits,

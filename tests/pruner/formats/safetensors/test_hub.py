@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from pruner.errors import PrunerError
 from pruner.formats import open_checkpoint
-from tests.pruner.formats.safetensors_samples import files_in, sample_tensors, save_shards
+from tests.pruner.formats.safetensors.samples import files_in, sample_tensors, save_shards
 
 NEEDED = ["config.json", "merges.txt", "tokenizer.model", "2_Dense/model.safetensors"]
 NOT_NEEDED = ["pytorch_model.bin", "onnx/config.json", "original/model.safetensors", "demo.mp4"]

@@ -5,7 +5,7 @@ from threading import Barrier, Event
 
 import pytest
 
-from pruner.formats.overlap import flushing, run_overlapped
+from pruner.formats.safetensors.overlap import flushing, run_overlapped
 
 
 def test_small_jobs_run_together():

@@ -127,7 +127,7 @@ def test_slots_of_an_object_checkpoint_are_left_alone(tmp_path):
 
 
 def test_iterator_state_and_every_float_type_pass_through_many_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr("pruner.formats.tf_bundle.SHARD_BYTES", 300)
+    monkeypatch.setattr("pruner.formats.tensorflow.bundle.SHARD_BYTES", 300)
 
     def state():
         dtypes = ("float16", "bfloat16", "float64")

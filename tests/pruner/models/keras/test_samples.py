@@ -7,8 +7,10 @@ import pytest
 import tensorflow as tf
 
 from pruner import PrunerError, Recipe, prune_model
-from pruner.calibration import Outcome, solver, spool
-from tests.pruner.calibration.samples import (
+from pruner.methods.calibration import solver
+from pruner.methods.outcome import Outcome
+from pruner.models import spool
+from tests.pruner.methods.samples import (
     correlated,
     dense,
     mlp,

@@ -4,8 +4,9 @@ import pytest
 import tensorflow as tf
 
 from pruner import PruningWarning, Recipe, prune_model
-from pruner.calibration import replay, run
-from tests.pruner.calibration.samples import correlated, dense, mlp, relative_error, sequential
+from pruner.methods.calibration import layerwise as run
+from pruner.models.graph import replay
+from tests.pruner.methods.samples import correlated, dense, mlp, relative_error, sequential
 
 X = correlated(40, 5, 8)
 HALF = Recipe(sparsity=0.5, block=(2, 2))

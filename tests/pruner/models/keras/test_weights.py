@@ -5,7 +5,7 @@ from keras import layers
 
 from pruner.errors import PrunerError
 from pruner.formats import open_checkpoint
-from pruner.keras_weights import model_weights
+from pruner.models.keras.weights import model_weights
 from tests.pruner import keras_models
 from tests.pruner.keras_models import FEATURES, live_roles, stored_roles
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.pruner.formats.safetensors_samples import INDEX
+from tests.pruner.formats.safetensors.samples import INDEX
 
 SHARDS = 4
 

@@ -14,10 +14,10 @@ import ray
 
 from benchmarks.ray_cluster import local_cluster
 from pruner import PrunerError, PruningWarning, Recipe, prune_checkpoint
-from pruner.shards import run
-from pruner.shards.tasks import Prune
-from tests.pruner.formats.safetensors_samples import files_in
-from tests.pruner.shards.samples import names_in, save_model, tied_tensors
+from pruner.workflows.shards import run
+from pruner.workflows.shards.tasks import Prune
+from tests.pruner.formats.safetensors.samples import files_in
+from tests.pruner.workflows.shards.samples import names_in, save_model, tied_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*loses all its weights")
 RECIPE = Recipe(sparsity=0.6, block=(2, 2), pooling="max", allocation="global")

@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from pruner import PrunerError, PruningWarning, Recipe, prune_checkpoint
-from pruner.formats.safetensors_file import SafetensorsFile
-from tests.pruner.formats.safetensors_samples import INDEX, as_bits, files_in
-from tests.pruner.shards.samples import SHARDS, names_in, save_model, tied_tensors
+from pruner.formats.safetensors.file import SafetensorsFile
+from tests.pruner.formats.safetensors.samples import INDEX, as_bits, files_in
+from tests.pruner.workflows.shards.samples import SHARDS, names_in, save_model, tied_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*loses all its weights")
 RECIPE = Recipe(sparsity=0.6, block=(2, 2), pooling="max", allocation="global")
@@ -154,7 +154,7 @@ def test_workers_return_summaries_whose_size_ignores_the_weights(tmp_path, monke
             sizes.append(max(len(sent), len(returned)))
             yield pickle.loads(returned)
 
-    monkeypatch.setattr("pruner.checkpoint.ray_workers", lambda _: nullcontext(workers))
+    monkeypatch.setattr("pruner.workflows.checkpoint.ray_workers", lambda _: nullcontext(workers))
     weight = np.random.default_rng(0).normal(size=(1024, 1024)).astype(np.float32)
     model = save_model(tmp_path / "model", {"a.weight": weight, "b.weight": weight})
     recipe = Recipe(sparsity=0.3, allocation="global")

@@ -1,0 +1,1 @@
+"""The files that Keras saves, read without Keras."""

@@ -1,0 +1,1 @@
+"""Safetensors files, their shards, and the Hugging Face folders around them."""

@@ -1,0 +1,1 @@
+"""Models that can be run, and the samples that they run on."""

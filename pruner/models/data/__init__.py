@@ -1,0 +1,1 @@
+"""Sample data, from files and from Python."""

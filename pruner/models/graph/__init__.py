@@ -1,0 +1,1 @@
+"""What Keras models and SavedModels share, once they are one TensorFlow graph."""

@@ -1,0 +1,1 @@
+"""How channels pass through a Keras model, and how they are cut out of it."""

@@ -1,0 +1,1 @@
+"""One-shot runs, on a checkpoint or a live model."""
