@@ -2,9 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
-from pruner.formats.stored_array import StoredArray
+import numpy as np
+
 from pruner.weights.tensors import FLOAT_TYPES, Role, TensorInfo
 
 _PART = r"(^|[./])"
@@ -42,8 +44,19 @@ _GPT2_LINEAR = re.compile(
 )
 
 
-def guess_tensors(arrays: Iterable[StoredArray]) -> list[TensorInfo]:
-    """Describe a whole checkpoint, where neighbours show which kernels are stored inputs first."""
+class NamedArray(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+
+def guess_tensors(
+    arrays: Iterable[NamedArray], config: Mapping[str, Any] | None = None
+) -> list[TensorInfo]:
+    """Describe a whole checkpoint, where `config` is the `config.json` beside it, if any."""
     tensors = {a.name: guess_tensor(a.name, a.shape, a.dtype.name) for a in arrays}
     gpt2_blocks = {_gpt2_block(tensor) for tensor in tensors.values() if _shows_gpt2(tensor)}
     for name, tensor in tensors.items():
