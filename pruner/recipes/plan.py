@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pruner.errors import PrunerError, RecipeError
+from pruner.recipes.coverage import coverage_warnings, is_quantised
 from pruner.recipes.erk import erk_sparsities
 from pruner.recipes.options import MaskOptions
 from pruner.recipes.recipe import Recipe, Rule
@@ -66,7 +67,7 @@ class Plan:
 
 def make_plan(recipe: Recipe, tensors: Sequence[TensorInfo]) -> Plan:
     """Decide what happens to each tensor, or raise a `RecipeError` if the recipe does not fit."""
-    targets, skipped, warnings = {}, {}, []
+    targets, skipped = {}, {}
     rule_of = {}
     for info in (info for info in tensors if info.follows is None):
         rule = rule_of[info.name] = next(
@@ -76,8 +77,6 @@ def make_plan(recipe: Recipe, tensors: Sequence[TensorInfo]) -> Plan:
             skipped[info.name] = reason
         else:
             targets[info.name] = _target(info, rule, recipe)
-        if info.role == "kernel" and info.dtype not in FLOAT_TYPES and not rule.skip:
-            warnings.append(f"{info.name} is {info.dtype} and stays dense; prune before quantising")
     for index in range(len(recipe.rules)):
         _check_rule_applies(index, recipe, rule_of, skipped)
 
@@ -85,16 +84,29 @@ def make_plan(recipe: Recipe, tensors: Sequence[TensorInfo]) -> Plan:
     for info in tensors:
         if info.follows and info.name not in followers:
             skipped[info.name] = f"follows {info.follows}"
-    plan = Plan(recipe, tuple(tensors), targets, skipped, followers, tuple(warnings))
+    weights = [info for info in tensors if info.follows is None]
+    passed_over = [
+        info
+        for info in weights
+        if info.name in skipped and _asks_to_prune(rule_of[info.name], recipe)
+    ]
+    warnings = coverage_warnings(weights, passed_over)
+    plan = Plan(recipe, tuple(tensors), targets, skipped, followers, warnings)
     if recipe.allocation == "erk":
         plan = _with_erk_sparsities(plan)
     _check_prunes_something(plan)
     return plan
 
 
+def _asks_to_prune(rule: Rule, recipe: Recipe) -> bool:
+    return not rule.skip and bool(rule.amount or recipe.amount)
+
+
 def _reason_to_skip(info: TensorInfo, rule: Rule, recipe: Recipe) -> str | None:
     if rule.skip:
         return "skipped by a rule"
+    if info.role == "quantised":  # Its values are codes, in which zero may stand for anything.
+        return "quantised"
     if (rule.role or info.role) != "kernel":
         return "not a kernel"
     if info.dtype not in FLOAT_TYPES:
@@ -161,12 +173,14 @@ def _with_erk_sparsities(plan: Plan) -> Plan:
 
 def _check_prunes_something(plan: Plan) -> None:
     if not plan.targets:
-        if not any(info.role == "kernel" for info in plan.tensors):
+        if plan.warnings and any(map(is_quantised, plan.tensors)):
+            cause = plan.warnings[0]
+        elif not any(info.role == "kernel" for info in plan.tensors):
             cause = "no tensor is known to be a kernel; name some in a rule with `role: kernel`"
         elif not plan.recipe.amount:
             cause = "give a sparsity, a threshold or a pattern"
         else:
-            cause = plan.warnings[0] if plan.warnings else "every kernel is skipped"
+            cause = "every kernel is skipped"
         raise RecipeError(f"the recipe would prune nothing: {cause}")
     if not plan.recipe.keep_zeros and all(
         0 in (plan.expected_sparsity(target), *target.options.amount.values())

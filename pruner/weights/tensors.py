@@ -4,7 +4,18 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-Role = Literal["kernel", "embedding", "depthwise", "bias", "norm", "buffer", "optimizer", "other"]
+Role = Literal[
+    "kernel",
+    "embedding",
+    "depthwise",
+    "router",
+    "quantised",
+    "bias",
+    "norm",
+    "buffer",
+    "optimizer",
+    "other",
+]
 
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -27,3 +38,8 @@ class TensorInfo:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_matrix(self) -> bool:
+        """It extends along two axes or more, unlike a vector that is shaped to broadcast."""
+        return sum(size > 1 for size in self.shape) > 1

@@ -95,3 +95,46 @@ def test_a_layer_name_is_led_to_its_kernel():
     ]
     with pytest.raises(ValueError, match="nearest name is 'head/kernel'"):
         make_plan(Recipe(sparsity=0.5, rules=[{"match": "head", "skip": True}]), tensors)
+
+
+QUANTISED = [
+    TensorInfo("proj.weight", (64, 1), "bfloat16", "quantised"),
+    TensorInfo("proj.scales", (4, 8), "float16", "quantised"),
+]
+
+
+def test_no_rule_reaches_quantised_tensors():
+    recipe = Recipe(sparsity=0.5, rules=[{"match": "*", "role": "kernel"}])
+    result = make_plan(recipe, [*TENSORS, *QUANTISED])
+    assert result.skipped["proj.weight"] == result.skipped["proj.scales"] == "quantised"
+    assert result.warnings == (
+        "proj.weight is quantised and stays dense, like 1 more; prune before quantising",
+    )
+
+
+def test_a_model_that_is_all_quantised_is_refused_as_such():
+    with pytest.raises(PrunerError, match=r"prune nothing: proj\.weight is quantised"):
+        make_plan(Recipe(sparsity=0.5), QUANTISED)
+
+
+@pytest.mark.parametrize("role", ["other", "depthwise", "router"])
+def test_a_warning_says_why_most_weights_stay_dense(role):
+    tensors = [*TENSORS, TensorInfo("bank", (4, 20, 20), "float32", role)]
+    (warning,) = make_plan(Recipe(sparsity=0.5), tensors).warnings
+    assert warning.startswith("84% of the weights outside embeddings stay dense")
+    assert f"bank has the role {role!r}" in warning
+
+
+@pytest.mark.parametrize(
+    ("role", "recipe"),
+    [
+        ("embedding", {"sparsity": 0.5}),
+        ("optimizer", {"sparsity": 0.5}),
+        ("other", {"sparsity": 0.5, "rules": [{"match": "bank", "skip": True}]}),
+        ("other", {"sparsity": 0.5, "rules": [{"match": "bank", "role": "kernel"}]}),
+        ("other", {"rules": [{"match": "head/kernel", "sparsity": 0.5}]}),
+    ],
+)
+def test_what_is_dense_by_intent_gets_no_warning(role, recipe):
+    tensors = [*TENSORS, TensorInfo("bank", (4, 20, 20), "float32", role)]
+    assert make_plan(Recipe(**recipe), tensors).warnings == ()
