@@ -1,0 +1,18 @@
+"""The plan for a live Keras model, which knows more of its layers than a file does."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from pruner.models.keras.weights import ModelWeight
+from pruner.recipes.plan import Plan, make_plan
+from pruner.recipes.recipe import Recipe
+
+
+def plan_model(recipe: Recipe, weights: Mapping[str, ModelWeight]) -> Plan:
+    plan = make_plan(recipe, [weight.info for weight in weights.values()])
+    adapted = [
+        f"{name} has a LoRA adapter, which keeps its effective kernel dense; merge it first"
+        for name in plan.targets
+        if getattr(weights[name].layer, "lora_enabled", False)
+    ]
+    return replace(plan, warnings=(*plan.warnings, *adapted))
