@@ -13,9 +13,9 @@ from pruner.errors import PrunerError
 from pruner.models.keras.weights import model_weights
 from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.report import Report
-from pruner.training.fit import Epochs, FitPruning
+from pruner.training.patches import MaskedTrainFunction
+from pruner.training.progress import Epochs, FitPruning
 from pruner.training.timetable import Ramp
-from pruner.training.train_function import MaskedTrainFunction
 
 _LOG_KEY = "sparsity"
 

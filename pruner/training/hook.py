@@ -13,7 +13,7 @@ from pruner.reporting.report import Report
 from pruner.training.masking import Masking
 from pruner.training.shortfall import shortfalls
 from pruner.training.timetable import ONE_SHOT, Ramp, Timetable, schedule_of
-from pruner.training.trainee import Trainee
+from pruner.training.variables import Trainee
 
 STATE_VERSION = 1
 

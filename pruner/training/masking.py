@@ -21,7 +21,7 @@ from pruner.recipes.options import MaskOptions
 from pruner.reporting.build import build_report, describe
 from pruner.reporting.report import Report, TensorReport
 from pruner.training.timetable import Timetable
-from pruner.training.trainee import Trainee
+from pruner.training.variables import Trainee
 
 _BY_THRESHOLD = MaskOptions(threshold=0)
 

@@ -14,7 +14,7 @@ from pruner.training.masking import Masking
 from pruner.training.resuming import release_revived, restore_masks
 from pruner.training.shortfall import shortfalls
 from pruner.training.timetable import Ramp, Timetable, schedule_of
-from pruner.training.trainee import Trainee
+from pruner.training.variables import Trainee
 
 
 @dataclass(frozen=True)
