@@ -13,7 +13,7 @@ from pruner.reporting.report import Report
 from pruner.training.masking import Masking
 from pruner.training.shortfall import shortfalls
 from pruner.training.timetable import ONE_SHOT, Ramp, Timetable, schedule_of
-from pruner.training.variables import Trainee
+from pruner.training.variables import PlannedVariables
 
 STATE_VERSION = 1
 
@@ -48,19 +48,19 @@ class PruningHook(tf.Module):
     ) -> None:
         super().__init__()
         check_is_recipe(recipe)
-        trainee = Trainee.of(model_or_variables, recipe, optimizer)
+        planned = PlannedVariables.of(model_or_variables, recipe, optimizer)
         schedule = schedule_of(recipe, ramp) if recipe.schedule or ramp else ONE_SHOT
-        self._masking = Masking(trainee, Timetable.of(schedule, ramp))
-        with trainee.strategy.scope():
+        self._masking = Masking(planned, Timetable.of(schedule, ramp))
+        with planned.strategy.scope():
             steps = tf.Variable(0, dtype=tf.int64, trainable=False)
         # By position, because Keras's default layer names change from one model to the next.
         self._state = tf.train.Checkpoint(
-            header=_Header([list(target.info.shape) for target in trainee.plan.targets.values()]),
+            header=_Header([list(target.info.shape) for target in planned.plan.targets.values()]),
             steps=steps,
             masks=list(self._masking.masks.values()),
             thresholds=list(self._masking.thresholds.values()),
         )
-        for message in trainee.plan.warnings:
+        for message in planned.plan.warnings:
             warnings.warn(message, PruningWarning, stacklevel=2)
         self._reach(0)
 

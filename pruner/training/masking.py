@@ -21,7 +21,7 @@ from pruner.recipes.options import MaskOptions
 from pruner.reporting.build import build_report, describe
 from pruner.reporting.report import Report, TensorReport
 from pruner.training.timetable import Timetable
-from pruner.training.variables import Trainee
+from pruner.training.variables import PlannedVariables
 
 _BY_THRESHOLD = MaskOptions(threshold=0)
 
@@ -32,10 +32,10 @@ class Masking:
     `update` and `apply` also run in a graph, under XLA and in each replica of a strategy.
     """
 
-    def __init__(self, trainee: Trainee, timetable: Timetable) -> None:
-        self.trainee, self.timetable = trainee, timetable
-        self.targets = trainee.plan.targets
-        with trainee.strategy.scope():
+    def __init__(self, planned: PlannedVariables, timetable: Timetable) -> None:
+        self.planned, self.timetable = planned, timetable
+        self.targets = planned.plan.targets
+        with planned.strategy.scope():
             self.masks = {
                 name: tf.Variable(tf.ones(target.info.shape, tf.bool), trainable=False)
                 for name, target in self.targets.items()
@@ -50,7 +50,7 @@ class Masking:
         for name in self.targets:
             nonzero = self.weights(name) != 0
             # A kernel that is all zeros was initialised so, not pruned.
-            held = self.trainee.plan.recipe.keep_zeros and bool(tf.reduce_any(nonzero))
+            held = self.planned.plan.recipe.keep_zeros and bool(tf.reduce_any(nonzero))
             self.masks[name].assign(nonzero if held else tf.ones_like(nonzero))
             self.thresholds[name].assign(0)
 
@@ -74,7 +74,7 @@ class Masking:
     def select(self, scores: dict[str, tf.Tensor], step: Any) -> dict[str, tf.Tensor]:
         """The blocks that the schedule keeps at `step`, before any threshold decay."""
         ramp = self.timetable.sparsity_at(step)
-        shares = allocate(self.trainee.plan, survey_of(lambda target: scores[target.name]), ramp)
+        shares = allocate(self.planned.plan, survey_of(lambda target: scores[target.name]), ramp)
         return {
             name: select_blocks(scores[name], target.options, shares.get(name))
             for name, target in self.targets.items()
@@ -82,18 +82,18 @@ class Masking:
 
     def keep(self, name: str, kept: tf.Tensor, threshold: Any) -> None:
         mask = expand_blocks(kept, self.weights(name), self.targets[name].grid)
-        if self.trainee.plan.recipe.keep_zeros:
+        if self.planned.plan.recipe.keep_zeros:
             mask &= self.masks[name].read_value()
         self.masks[name].assign(mask)
         self.thresholds[name].assign(threshold)
 
     def apply(self, name: str) -> None:
         """Zero the removed weights of a target, and of its moving averages."""
-        self.trainee.storage(name).assign(self.masked(name, self.weights(name)))
+        self.planned.storage(name).assign(self.masked(name, self.weights(name)))
         self.apply_to_averages(name)
 
     def apply_to_averages(self, name: str) -> None:
-        for average in self.trainee.averages(name):
+        for average in self.planned.averages(name):
             average.assign(self.masked(name, average.read_value()))
 
     def apply_all(self) -> None:
@@ -104,7 +104,7 @@ class Masking:
         return tf.where(self.masks[name].read_value(), values, tf.zeros([], values.dtype))
 
     def weights(self, name: str) -> tf.Tensor:
-        return self.trainee.storage(name).read_value()
+        return self.planned.storage(name).read_value()
 
     def scores(self, name: str) -> tf.Tensor:
         """Score the masked weights, whatever the optimizer has just done to the removed ones."""
@@ -127,7 +127,7 @@ class Masking:
         return sum(map(self.removed, self.targets)) / selected
 
     def report(self, *warnings: str) -> Report:
-        plan = self.trainee.plan
+        plan = self.planned.plan
         plan = replace(plan, warnings=(*plan.warnings, *warnings))
         return build_report(plan, {name: self._row(name) for name in self.targets})
 

@@ -1,4 +1,4 @@
-"""The pruning of one `fit`: where on the schedule it starts, and what it has to warn of."""
+"""The progress of one `fit`: where on the schedule it starts and stands, and what to warn of."""
 
 import warnings
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from pruner.training.masking import Masking
 from pruner.training.resuming import release_revived, restore_masks
 from pruner.training.shortfall import shortfalls
 from pruner.training.timetable import Ramp, Timetable, schedule_of
-from pruner.training.variables import Trainee
+from pruner.training.variables import PlannedVariables
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Epochs:
         return range(epoch * self.steps, self.stop * self.steps) if self.steps else None
 
 
-class FitPruning:
+class FitProgress:
     def __init__(
         self,
         model: keras.Model,
@@ -38,14 +38,14 @@ class FitPruning:
         epochs: Epochs,
         previous: Self | None,
     ) -> None:
-        """`previous` is the last run of the same callback, which this one may continue."""
+        """`previous` is the last `fit` of the same callback, which this one may continue."""
         self.model, self._epochs = model, epochs
         self._warnings: list[str] = []
-        trainee = Trainee.of(model, recipe)
-        for message in trainee.plan.warnings:
+        planned = PlannedVariables.of(model, recipe)
+        for message in planned.plan.warnings:
             warnings.warn(message, PruningWarning, stacklevel=2)
         timetable = Timetable.of(schedule_of(recipe, ramp), ramp, epochs.steps_from(0))
-        self.masking = Masking(trainee, timetable)
+        self.masking = Masking(planned, timetable)
 
         self.step = 0
         if not self._continue(previous if previous and previous.model is model else None):

@@ -12,7 +12,7 @@ from pruner.training.masking import Masking
 def restore_masks(masking: Masking, step: int) -> bool:
     """Set the masks that a run had after `step` steps, if the weights can be from such a run."""
     masking.reset()
-    timetable, budget = masking.timetable, masking.trainee.plan.budget
+    timetable, budget = masking.timetable, masking.planned.plan.budget
     update = timetable.last_update(step)
     if update < 0:
         return True

@@ -1,4 +1,4 @@
-"""What is being trained: a Keras model or bare variables, with the plan for them."""
+"""The variables that training prunes, from a Keras model or bare, with the plan for them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,18 +9,18 @@ import tensorflow as tf
 
 from pruner._internals import weight_average
 from pruner.errors import PrunerError, RecipeError
+from pruner.models.keras.planning import plan_model
 from pruner.models.keras.weights import model_weights
 from pruner.recipes.plan import Plan, make_plan
 from pruner.recipes.recipe import Recipe
 from pruner.weights.keras_roles import with_unique_names
 from pruner.weights.name_roles import guess_tensor
-from pruner.workflows.model import plan_model
 
 
 @dataclass(frozen=True)
-class Trainee:
+class PlannedVariables:
     plan: Plan
-    variables: dict[str, Any]
+    by_name: dict[str, Any]
     """The Keras or TensorFlow variable of each target."""
     optimizers: list[Any]
 
@@ -46,17 +46,17 @@ class Trainee:
 
     def averages(self, name: str) -> list[tf.Variable]:
         """The moving averages of a target, which an optimizer may copy over it at any time."""
-        found = (weight_average(optimizer, self.variables[name]) for optimizer in self.optimizers)
+        found = (weight_average(optimizer, self.by_name[name]) for optimizer in self.optimizers)
         return [average.value for average in found if average is not None]
 
     def storage(self, name: str) -> tf.Variable:
-        variable = self.variables[name]
+        variable = self.by_name[name]
         return variable.value if isinstance(variable, keras.Variable) else variable
 
     @property
     def strategy(self) -> tf.distribute.Strategy:
         """The strategy under which the variables were made."""
-        first = self.storage(next(iter(self.variables)))
+        first = self.storage(next(iter(self.by_name)))
         return getattr(first, "distribute_strategy", None) or tf.distribute.get_strategy()
 
 
