@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from pruner.errors import PrunerError
-from pruner.formats.safetensors.file import PACKED_VERSION_KEY
+from pruner.formats.safetensors.shard import PACKED_VERSION_KEY
 
 VERSION = 1
 HEADS = "heads"

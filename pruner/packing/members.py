@@ -35,7 +35,7 @@ class SourceMember:
 def list_members(checkpoint: Checkpoint) -> tuple[Container, list[SourceMember]]:
     match checkpoint:
         case SafetensorsFile():
-            return "safetensors", _files(checkpoint, checkpoint.path.parent)
+            return "safetensors", _files(checkpoint, checkpoint.files[0].parent)
         case ShardedSafetensors():
             return "folder", _files(checkpoint, checkpoint.index.parent)
         case ModelFolder(weights=weights, folder=folder, others=others):
@@ -49,10 +49,10 @@ def list_members(checkpoint: Checkpoint) -> tuple[Container, list[SourceMember]]
 
 
 def _files(weights: SafetensorsFile | ShardedSafetensors, folder: Path) -> list[SourceMember]:
-    if isinstance(weights, SafetensorsFile):
-        return [_file(weights.path, folder, weights.header.arrays.values())]
-    shards = [member for shard in weights.shards for member in _files(shard, folder)]
-    return [*shards, _file(weights.index, folder)]
+    arrays = {shard.path.name: shard.header.arrays.values() for shard in weights.shards}
+    # An index comes after its shards.
+    paths = [*weights.files[1:], weights.files[0]]
+    return [_file(path, folder, arrays.get(path.name, ())) for path in paths]
 
 
 def _file(path: Path, folder: Path, arrays: Collection[StoredArray] = ()) -> SourceMember:

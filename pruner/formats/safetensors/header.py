@@ -1,6 +1,8 @@
 """The header of a safetensors file: the library checks it, but neither shows nor writes one."""
 
+import io
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +29,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     }.items()
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 _LENGTH_BYTES = 8
 _LFS_POINTER = b"version https://git-lfs"
@@ -82,7 +86,24 @@ def write_header(
     for name, shape, dtype in sorted(tensors, key=lambda tensor: -tensor[2].itemsize):
         start, end = end, end + StoredArray(name, shape, dtype, end).nbytes
         entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
-    size = stream.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    size = stream.write(_encode({"__metadata__": metadata, **entries}))
     return {name: size + entry["data_offsets"][0] for name, entry in entries.items()}
+
+
+def resize_header(head: bytes, shapes: Shapes) -> bytes:
+    """Return a header in which some tensors have new shapes, and the rest close up."""
+    entries = json.loads(head[_LENGTH_BYTES:])
+    end = 0
+    for name, array in parse_header(io.BytesIO(head)).arrays.items():
+        entry, nbytes = entries[name], array.nbytes
+        if name in shapes:
+            entry["shape"] = [int(size) for size in shapes[name]]
+            nbytes = math.prod(entry["shape"]) * DTYPES[entry["dtype"]].itemsize
+        entry["data_offsets"], end = (end, end + nbytes), end + nbytes
+    return _encode(entries)
+
+
+def _encode(entries: Mapping[str, Any]) -> bytes:
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text

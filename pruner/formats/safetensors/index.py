@@ -1,20 +1,21 @@
 """Safetensors shards and the `.safetensors.index.json` that lists them."""
 
 import json
+import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from pruner.errors import PrunerError
 from pruner.formats.output import check_suffix
-from pruner.formats.safetensors.file import SafetensorsFile
+from pruner.formats.safetensors.config import update_json
+from pruner.formats.safetensors.header import Shapes
+from pruner.formats.safetensors.shard import Shard
 from pruner.formats.safetensors.sharded import Destinations, Sharded
-from pruner.weights.name_roles import guess_tensors
+from pruner.formats.stamps import unchanged
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -37,28 +38,29 @@ def read_weight_map(index: Path) -> dict[str, str]:
     return weight_map
 
 
+def recount(index: Path, shards: Iterable[Shard], shapes: Shapes) -> None:
+    """Correct the totals of a copied index, for tensors of `shards` that now have `shapes`."""
+    growth = {"total_size": 0, "total_parameters": 0}
+    for shard in shards:
+        for name in shard.header.arrays.keys() & shapes.keys():
+            array = shard.header.arrays[name]
+            elements = int(math.prod(shapes[name])) - math.prod(array.shape)
+            growth["total_parameters"] += elements
+            growth["total_size"] += elements * array.dtype.itemsize
+    totals = json.loads(index.read_bytes()).get("metadata") or {}
+    changes = {f"metadata.{k}": int(totals[k]) + growth[k] for k in growth.keys() & totals.keys()}
+    update_json(index, changes)
+
+
 class ShardedSafetensors(Sharded):
     def __init__(self, index: Path) -> None:
         self.index = index
         weight_map = read_weight_map(index)
-        self.shards = [
-            SafetensorsFile(index.parent / name) for name in sorted({*weight_map.values()})
-        ]
-        self.files = [index, *(shard.files[0] for shard in self.shards)]
-        self._shard_of: dict[str, SafetensorsFile] = {}
-        for shard in self.shards:
-            for name in shard.header.arrays:
-                if (first := self._shard_of.setdefault(name, shard)) is not shard:
-                    raise PrunerError(f"{name!r} is in both {first.path} and {shard.path}")
+        paths = [index.with_name(name) for name in sorted({*weight_map.values()})]
+        super().__init__([Shard(path) for path in paths], [index, *paths], index.parent)
         for name, file in weight_map.items():
-            if name not in self._shard_of or self._shard_of[name].path.name != file:
+            if name not in self.shard_of or self.shard_of[name].path.name != file:
                 raise PrunerError(f"{index} places {name!r} in {file!r}, which does not hold it")
-        self.tensors = guess_tensors(
-            shard.header.arrays[name] for name, shard in self._shard_of.items()
-        )
-
-    def read(self, name: str) -> NDArray[Any]:
-        return self._shard_of[name].read(name)
 
     @contextmanager
     def copying(self, destination: Path) -> Iterator[Destinations]:
@@ -68,7 +70,8 @@ class ShardedSafetensors(Sharded):
             destination.mkdir(exist_ok=True)
             destination /= self.index.name
         new_names = self._shard_names(destination)
-        yield {shard: destination.with_name(new_names[shard.path.name]) for shard in self.shards}
+        with unchanged(self.stamps):
+            yield {s: destination.with_name(new_names[s.path.name]) for s in self.shards}
         if destination.name == self.index.name:
             shutil.copyfile(self.index, destination)
         else:
@@ -86,6 +89,3 @@ class ShardedSafetensors(Sharded):
             name: f"{stem}-{number:05}-of-{len(old_names):05}.safetensors"
             for number, name in enumerate(old_names, start=1)
         }
-
-    def close(self) -> None:
-        pass

@@ -3,18 +3,19 @@
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
-
 from pruner.errors import PrunerError, PruningWarning
 from pruner.formats.output import check_suffix
+from pruner.formats.protocol import Replace
+from pruner.formats.safetensors.config import CONFIG, update_json
 from pruner.formats.safetensors.file import SafetensorsFile
-from pruner.formats.safetensors.index import INDEX_SUFFIX, ShardedSafetensors
+from pruner.formats.safetensors.header import Shapes
+from pruner.formats.safetensors.index import INDEX_SUFFIX, ShardedSafetensors, recount
 from pruner.formats.safetensors.sharded import Destinations, Sharded
 
 # The names that loaders look for, in their order.
@@ -39,13 +40,9 @@ class ModelFolder(Sharded):
         entry = _find_weights(folder)
         sharded = entry.name.endswith(INDEX_SUFFIX)
         self.weights = ShardedSafetensors(entry) if sharded else SafetensorsFile(entry)
-        self.tensors, self.shards = self.weights.tensors, self.weights.shards
         self.others = [path for path in _walk(folder) if path not in self.weights.files]
         # Each file counts as well as the folder, since it may be a link to somewhere else.
-        self.files = [folder, *self.weights.files, *self.others]
-
-    def read(self, name: str) -> NDArray[Any]:
-        return self.weights.read(name)
+        super().__init__(self.weights.shards, [folder, *self.weights.files, *self.others], folder)
 
     def copying(self, destination: Path) -> AbstractContextManager[Destinations]:
         """Write a folder, or the weights alone if `destination` is named like them."""
@@ -67,8 +64,29 @@ class ModelFolder(Sharded):
             warnings.warn(message, PruningWarning, stacklevel=1)
         return self.weights.copying(destination / self.weights.files[0].name)
 
-    def close(self) -> None:
-        self.weights.close()
+    def write_resized(
+        self,
+        destination: Path,
+        shapes: Shapes,
+        names: Collection[str],
+        replace: Replace,
+        config_changes: Mapping[str, Any],
+    ) -> None:
+        """Write a copy of the folder in which each of `names` holds `replace(name)`.
+
+        Those that are in `shapes` take that new shape. A dotted key of `config_changes`, such as
+        "text_config.intermediate_size", reaches a nested config.
+        """
+        if unfilled := shapes.keys() - set(names):
+            raise ValueError(f"{min(unfilled)!r} has a new shape but no new values")
+        check_suffix(destination.name, "")  # Without their config, these weights would not load.
+        with self.copying(destination) as destinations:
+            for shard, path in destinations.items():
+                shard.write_copy(path, names, replace, shapes)
+        if isinstance(self.weights, ShardedSafetensors):
+            recount(destination / self.weights.index.name, self.shards, shapes)
+        if config_changes:
+            update_json(destination / CONFIG, config_changes)
 
 
 def _find_weights(folder: Path) -> Path:

@@ -158,12 +158,12 @@ def test_a_folder_keeps_everything_but_other_copies_of_the_weights(tmp_path):
     copies = ["pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", ".git/lfs/1"]
     for name in kept + copies:
         (source / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).write_text(name)
+        (source / name).write_text(json.dumps(name))
     with pytest.warns(PruningWarning, match="consolidated.safetensors, pytorch_model.bin, onnx"):
         negate_fc1(source, tmp_path / "out")
     written = files_in(tmp_path / "out")
     assert written.keys() == files_in(source).keys() - set(copies)
-    assert all(written[name] == name.encode() for name in kept)
+    assert all(written[name] == json.dumps(name).encode() for name in kept)
 
 
 def test_a_folder_of_links_gives_real_files(tmp_path):

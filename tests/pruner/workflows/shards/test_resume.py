@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from pruner import PrunerError, PruningWarning, Recipe, prune_checkpoint
-from pruner.formats.safetensors.file import SafetensorsFile
+from pruner.formats.safetensors.shard import Shard
 from tests.pruner.formats.safetensors.samples import INDEX, as_bits, files_in
 from tests.pruner.workflows.shards.samples import SHARDS, names_in, save_model, tied_tensors
 
@@ -25,18 +25,18 @@ def model(tmp_path):
 
 @pytest.fixture
 def shards_read(monkeypatch):
-    seen, read = set(), SafetensorsFile.read
+    seen, read = set(), Shard.read
 
     def watched(self, name):
         seen.add(self.path.name)
         return read(self, name)
 
-    monkeypatch.setattr(SafetensorsFile, "read", watched)
+    monkeypatch.setattr(Shard, "read", watched)
     return seen
 
 
 def stop_in_third_shard(model, output, error=KeyboardInterrupt, raised=KeyboardInterrupt):
-    write_copy = SafetensorsFile.write_copy
+    write_copy = Shard.write_copy
 
     def failing(self, *arguments):
         write_copy(self, *arguments)
@@ -44,7 +44,7 @@ def stop_in_third_shard(model, output, error=KeyboardInterrupt, raised=KeyboardI
             raise error
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SafetensorsFile, "write_copy", failing)
+        patch.setattr(Shard, "write_copy", failing)
         with pytest.warns(PruningWarning, match="again to resume"), pytest.raises(raised):
             prune_checkpoint(model, output, RECIPE)
 

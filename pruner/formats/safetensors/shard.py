@@ -1,0 +1,78 @@
+"""The tensors of one safetensors file, and copies of that file with new values."""
+
+import io
+from collections.abc import Collection, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from pruner.errors import PrunerError
+from pruner.formats.protocol import Replace
+from pruner.formats.safetensors.header import Shapes, parse_header, read_header, resize_header
+from pruner.formats.safetensors.overlap import flushing, run_overlapped
+from pruner.formats.stamps import take_stamps
+from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
+
+PACKED_VERSION_KEY = "pruner.packed"
+
+
+class Shard:
+    """Holds no open file and no mapping, so memory does not grow with what has been read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()  # A worker has a working directory of its own.
+        self.stamps = take_stamps([path])
+        self.header = read_header(path)
+        if PACKED_VERSION_KEY in self.header.metadata:
+            raise PrunerError(f"{path} is a packed file; `pruner unpack` restores the checkpoint")
+
+    def read(self, name: str) -> NDArray[Any]:
+        array = self.header.arrays[name]
+        with self.path.open("rb") as stream:
+            stream.seek(array.offset)
+            return array.decode(read_bytes(stream, array.nbytes))
+
+    def write_copy(
+        self,
+        destination: Path,
+        names: Collection[str],
+        replace: Replace,
+        shapes: Shapes | None = None,
+    ) -> None:
+        """Calls `replace` from several threads, for tensors that together fit the largest.
+
+        Those of `names` that are in `shapes` are stored at that new shape.
+        """
+        originals = self.header.arrays
+        with self.path.open("rb") as stream:
+            head = read_bytes(stream, self.header.size).tobytes()
+        arrays = originals.values()
+        if shapes:
+            head = resize_header(head, shapes)
+            arrays = parse_header(io.BytesIO(head)).arrays.values()
+
+        def keep(array: StoredArray) -> None:
+            with self.path.open("rb") as source:
+                source.seek(originals[array.name].offset)
+                _write_at(destination, array.offset, read_chunks(source, array.nbytes))
+
+        def change(array: StoredArray) -> None:
+            _write_at(destination, array.offset, [array.encode(replace(array.name))])
+
+        jobs = (
+            (array.nbytes, partial(change, array))
+            if array.name in names
+            else (0, partial(keep, array))
+            for array in arrays
+        )
+        with flushing(destination):
+            destination.write_bytes(head)
+            run_overlapped(jobs, budget=max((array.nbytes for array in arrays), default=0))
+
+
+def _write_at(path: Path, offset: int, chunks: Iterable[NDArray[Any]]) -> None:
+    with path.open("r+b") as stream:
+        stream.seek(offset)
+        stream.writelines(chunk.data for chunk in chunks)
