@@ -18,6 +18,7 @@ lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 schema: .venv/with-dev
 	$(BIN)/python -c "import json, pruner; print(json.dumps(pruner.Recipe.model_json_schema(), indent=2))" > configs/recipe.schema.json

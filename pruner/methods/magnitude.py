@@ -1,25 +1,32 @@
-"""Carries out a plan by magnitude, holding one tensor at a time."""
+"""Removes the smallest blocks. Without samples, it holds one tensor at a time."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from pruner.masks import allocate, score_blocks, select_blocks, threshold_of, zero_blocks
+from pruner.masks import allocate, survey_of, zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
-from pruner.masks.ranking import ScoresOf, survey_of
+from pruner.masks.targets import scores_from, select_by_size
+from pruner.methods.calibration.layerwise import Choice, Layer, prune_layerwise
+from pruner.methods.job import CalibratedJob, Job, Read
+from pruner.methods.outcome import Outcome
 from pruner.recipes.plan import Plan, Target
 from pruner.reporting.build import describe
-from pruner.reporting.report import TensorReport
-
-Read = Callable[[str], Any]
 
 
-class MagnitudePruning:
-    """One run over the tensors that `read` gives by name.
+def prune(job: Job) -> Outcome:
+    if isinstance(job, CalibratedJob):  # The same masks, and each layer's error as well.
+        return prune_layerwise(job, _shares(job.plan, job.read), _choose)
+    return MagnitudePruning(job.plan, job.read)
 
-    Unless `shares` brings its result, global allocation reads each tensor a few times here.
+
+class MagnitudePruning(Outcome):
+    """An outcome that chooses each mask when its tensor is asked for, and then forgets it.
+
+    Unless `shares` brings its result, global allocation first reads each tensor a few times.
     """
 
     def __init__(
@@ -29,40 +36,46 @@ class MagnitudePruning:
         shares: Mapping[str, Any] | None = None,
         on_pruned: Callable[[str], None] | None = None,
     ) -> None:
-        self.rows: dict[str, TensorReport] = {}
-        self._plan, self._read, self._on_pruned = plan, read, on_pruned
-        self._shares = allocate(plan, survey_of(scores_from(read))) if shares is None else shares
+        super().__init__(plan, read)
+        self._shares, self._on_pruned = shares, on_pruned
+        self._allocating = threading.Lock()
+
+    @property
+    def changed(self) -> Collection[str]:
+        return self.plan.targets.keys()
 
     def pruned(self, name: str) -> NDArray[Any]:
-        """Return the new values of a target or a follower, as a read-only array."""
-        target = self._plan.targets[self._plan.followers.get(name, name)]
-        weights = as_tensor(self._read(target.name))
+        target = self.plan.targets[self.plan.followers.get(name, name)]
+        weights = as_tensor(self.read(target.name))
         kept = self.select(target, weights)
         if name != target.name:
-            weights = as_tensor(self._read(name))
+            weights = as_tensor(self.read(name))
         values = on_host(zero_blocks(kept, weights, target.grid))
         if self._on_pruned:
             self._on_pruned(name)
         return values
 
+    def settled(self) -> Outcome:
+        outcome = Outcome(self.plan, self.read)
+        for name, target in self.plan.targets.items():
+            outcome.kept[name] = self.select(target, as_tensor(self.read(name)))
+        outcome.rows = self.rows
+        return outcome
+
     def select(self, target: Target, weights: tf.Tensor) -> tf.Tensor:
         """Choose the blocks to keep, and note the choice in `rows`."""
+        with self._allocating:
+            if self._shares is None:
+                self._shares = _shares(self.plan, self.read)
         kept, threshold = select_by_size(target, weights, self._shares.get(target.name))
         row = describe(target, on_host(kept), threshold=threshold, method="magnitude")
         self.rows[target.name] = row
         return kept
 
 
-def select_by_size(target: Target, sizes: tf.Tensor, share: Any) -> tuple[tf.Tensor, float | None]:
-    """The kept blocks, and the lowest score among them."""
-    scores = score_target(target, sizes)
-    kept = select_blocks(scores, target.options, share)
-    return kept, threshold_of(scores, kept)
+def _shares(plan: Plan, read: Read) -> dict[str, Any]:
+    return allocate(plan, survey_of(scores_from(read)))
 
 
-def score_target(target: Target, weights: tf.Tensor) -> tf.Tensor:
-    return score_blocks(weights, target.grid, target.options.pooling, target.name)
-
-
-def scores_from(read: Read) -> ScoresOf:
-    return lambda target: score_target(target, as_tensor(read(target.name)))
+def _choose(layer: Layer) -> Choice:
+    return Choice("magnitude", *layer.select(layer.kernel))

@@ -9,21 +9,17 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import keras
 import tensorflow as tf
-from keras.layers import Conv1D, Conv2D, Conv3D, Dense, EinsumDense
 
 from pruner.masks.blocks import from_view, to_view
-from pruner.models.keras.weights import ModelWeight
 from pruner.ops import extract_volume_patches
-from pruner.weights.layout import view_shape
 
 _PATCH_VALUES = 1 << 24
 
 
 @dataclass(frozen=True)
 class Projection:
-    """A Dense or EinsumDense layer."""
+    """A dense layer or an einsum."""
 
     groups: int
     features: int
@@ -96,59 +92,3 @@ class Convolution:
 
 
 LinearForm = Projection | Convolution
-
-
-def linear_form(weight: ModelWeight) -> LinearForm | None:
-    """The form of a kernel's layer, or None if that layer may compute anything else with it."""
-    layer, shape = weight.layer, weight.info.shape
-    if weight.info.role != "kernel" or getattr(layer, "kernel", None) is not weight.variable:
-        return None
-    if _behaves_as(layer, Dense):
-        return Projection(1, shape[0], "...i->...i", "io", outputs_last=True)
-    if _behaves_as(layer, EinsumDense):
-        return _einsum_form(layer.equation, shape, str(weight.info.layout))
-    if any(_behaves_as(layer, kind) for kind in (Conv1D, Conv2D, Conv3D)):
-        return Convolution(
-            layer.groups,
-            math.prod(shape[:-1]),
-            tuple(layer.kernel_size),
-            tuple(layer.strides),
-            tuple(layer.dilation_rate),
-            layer.padding,
-            outputs_last=layer.data_format == "channels_last",
-        )
-    return None
-
-
-def output_bias(weight: ModelWeight) -> keras.Variable | None:
-    """The bias of a layer with a linear form, if it has one value per output, in their order."""
-    layer = weight.layer
-    if isinstance(layer, EinsumDense):
-        _, kernel, outputs = _subscripts(layer.equation)
-        axes = [axis for axis in outputs if axis in (layer.bias_axes or "")]
-        in_order = axes == [axis for axis in kernel if axis in outputs]
-        return layer.bias if in_order and "s" not in str(weight.info.layout) else None
-    return layer.bias
-
-
-def _behaves_as(layer: keras.Layer, kind: type) -> bool:
-    return isinstance(layer, kind) and all(
-        getattr(type(layer), method, None) is getattr(kind, method, None)
-        for method in ("call", "convolution_op")
-    )
-
-
-def _einsum_form(equation: str, shape: tuple[int, ...], layout: str) -> Projection:
-    inputs, kernel, outputs = _subscripts(equation)
-    positions, summed, made = (
-        "".join(axis for axis, own in zip(kernel, layout, strict=True) if own == letter)
-        for letter in "sio"
-    )
-    samples = "".join(axis for axis in outputs if axis not in kernel)
-    groups, features, _ = view_shape(shape, layout)
-    to_rows = f"{inputs}->{positions}{samples}{summed}"
-    return Projection(groups, features, to_rows, layout, outputs == samples + made)
-
-
-def _subscripts(equation: str) -> list[str]:
-    return equation.replace(" ", "").replace("->", ",").split(",")

@@ -5,11 +5,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
+from pruner.recipes.methods import METHODS
 from pruner.recipes.options import Amount, Block, Layout, MaskDefaults, Pooling
 from pruner.recipes.schedule import Schedule
-from pruner.recipes.validation import StrictModel, one_of
+from pruner.recipes.validation import StrictModel, choose, one_of
 from pruner.recipes.yaml_file import read_yaml
 
 
@@ -26,8 +27,10 @@ Globs = Annotated[
     tuple[str, ...], BeforeValidator(_as_globs, json_schema_input_type=str | list[str])
 ]
 Allocation = Annotated[Literal["uniform", "global", "erk"], one_of("uniform", "global", "erk")]
-Method = Annotated[
-    Literal["magnitude", "wanda", "reconstruct"], one_of("magnitude", "wanda", "reconstruct")
+MethodName = Annotated[
+    str,
+    BeforeValidator(lambda name: choose(name, METHODS)),
+    WithJsonSchema({"enum": list(METHODS), "type": "string"}),
 ]
 
 
@@ -93,7 +96,7 @@ class Recipe(MaskDefaults):
     """The ramp to the sparsity. Only training uses it."""
     keep_zeros: bool = False
     """In training, hold the zeros that the model already has."""
-    method: Method | None = None
+    method: MethodName | None = None
     """The default is reconstruct with calibration data, and magnitude without."""
     calibration: Calibration | None = None
 

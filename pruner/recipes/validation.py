@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -66,13 +66,13 @@ def shorten(value: object) -> str:
     return brief.repr(value)
 
 
-def one_of(*names: str) -> BeforeValidator:
+def choose(value: object, names: Collection[str]) -> str:
     """Accept one of `names` in any letter case."""
+    name = value.strip().lower() if isinstance(value, str) else shorten(value)
+    if name not in names:
+        raise ValueError(f"unknown value {shorten(value)}; {suggest(name, names)}")
+    return name
 
-    def choose(value: object) -> str:
-        name = value.strip().lower() if isinstance(value, str) else shorten(value)
-        if name not in names:
-            raise ValueError(f"unknown value {shorten(value)}; {suggest(name, names)}")
-        return name
 
-    return BeforeValidator(choose)
+def one_of(*names: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: choose(value, names))

@@ -1,13 +1,18 @@
 """A report as one self-contained page."""
 
+from __future__ import annotations
+
 import base64
 from importlib.resources import files
+from typing import TYPE_CHECKING
 
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from pruner.reporting.report import Report, TensorReport
 from pruner.reporting.terminal import cells, is_notable, printable, totals
+
+if TYPE_CHECKING:
+    from pruner.reporting.report import Report, TensorReport
 
 
 def as_html(report: Report) -> str:

@@ -1,14 +1,18 @@
 """A report as a table for the terminal."""
 
+from __future__ import annotations
+
 import io
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from pruner.reporting.report import Report, TensorReport
+if TYPE_CHECKING:
+    from pruner.reporting.report import Report, TensorReport
 
 UNWRAPPED = 10_000
 """A console width for files and pipes, where a wrapped name could not be searched for."""

@@ -2,20 +2,25 @@
 
 import os
 from contextlib import nullcontext
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pruner.errors import PrunerError, RecipeError
+from pruner.errors import PrunerError
 from pruner.formats import locate, open_checkpoint
 from pruner.formats.output import check_suffix, staged_output
-from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.sharded import Sharded
-from pruner.recipes.plan import Plan, make_plan
+from pruner.models import kind_of
+from pruner.recipes.methods import METHODS
+from pruner.recipes.plan import make_plan
 from pruner.recipes.recipe import Recipe, check_is_recipe
-from pruner.reporting.build import dry_run_report, final_report, warn_of
-from pruner.reporting.progress import Progress, WeightCounter
+from pruner.reporting.build import dry_run_report, warn_of
+from pruner.reporting.progress import Progress
 from pruner.reporting.report import Report
+from pruner.workflows.one_shot import method_for, run_method
 from pruner.workflows.shards.cluster import ray_workers
 from pruner.workflows.shards.journal import resume_key
+
+if TYPE_CHECKING:
+    from pruner.models.protocol import Model
 
 
 def prune_checkpoint(
@@ -45,7 +50,10 @@ def prune_checkpoint(
     check_is_recipe(recipe)
     source = locate(input)
     with open_checkpoint(source) as checkpoint:
-        _check_calibration(recipe, source)
+        if recipe.calibration or (recipe.method and METHODS[recipe.method].needs == "samples"):
+            kind_of(source)
+        remedy = "add `calibration: {data: samples.npz}`"
+        method = method_for(recipe, recipe.calibration is not None, remedy)
         if ray is not None and not isinstance(checkpoint, Sharded):
             raise PrunerError(f"Ray prunes only safetensors checkpoints, and {source} is none")
         plan = make_plan(recipe, checkpoint.tensors)
@@ -57,53 +65,16 @@ def prune_checkpoint(
             check_suffix(output, source.suffix)
         resumable = isinstance(checkpoint, Sharded) and len(checkpoint.shards) > 1
         key = resume_key(recipe, checkpoint.files) if resumable else None
-        with staged_output(output, inputs=checkpoint.files, force=force, resume_key=key) as staged:
-            counter = WeightCounter(plan.changed, progress)
-            if recipe.calibration:
-                from pruner.workflows.keras_file import write_calibrated
+        with (
+            staged_output(output, inputs=checkpoint.files, force=force, resume_key=key) as staged,
+            nullcontext() if ray is None else ray_workers(ray) as cluster,
+        ):
+            # Only now, because a refusal need not wait for TensorFlow.
+            from pruner.workflows.writing import write_outcome
 
-                samples = recipe.calibration.data
-                report = write_calibrated(checkpoint, staged, plan, samples, progress)
-            elif isinstance(checkpoint, Sharded):
-                report = _write_shards(
-                    checkpoint, staged, plan, counter, ray
-                )
-            else:
-                report = _write_whole(
-                    checkpoint, staged, plan, counter
-                )
+            def open_model() -> "Model":
+                return kind_of(source).open(source, checkpoint)
+
+            outcome = run_method(method, plan, checkpoint.read, open_model, progress=progress)
+            report = write_outcome(outcome, checkpoint, staged, progress, cluster)
     return warn_of(report)
-
-
-def _check_calibration(recipe: Recipe, source: Path) -> None:
-    if not recipe.calibration and recipe.method in (None, "magnitude"):
-        return
-    if source.suffix.lower() != ".keras":
-        raise RecipeError(
-            f"calibration runs the model, so it needs a .keras input, not {source.name}. "
-            "In Python, build the model, load these weights into it, and call "
-            "pruner.prune_model(model, recipe, calibration=samples)"
-        )
-    if not recipe.calibration:
-        raise RecipeError(
-            f"method: {recipe.method} needs sample input; add `calibration: {{data: samples.npz}}`"
-        )
-
-
-def _write_shards(
-    checkpoint: Sharded, path: Path, plan: Plan, counter: WeightCounter, ray: str | None
-) -> Report:
-    with nullcontext() if ray is None else ray_workers(ray) as cluster:
-        from pruner.workflows.shards.run import (
-            write_shards,  # After a wrong address has been refused.
-        )
-
-        return write_shards(checkpoint, path, plan, counter, cluster)
-
-
-def _write_whole(checkpoint: Checkpoint, path: Path, plan: Plan, counter: WeightCounter) -> Report:
-    from pruner.methods.magnitude import MagnitudePruning  # A dry run need not wait for TensorFlow.
-
-    pruning = MagnitudePruning(plan, checkpoint.read, on_pruned=counter.add)
-    checkpoint.write_copy(path, plan.changed, pruning.pruned)
-    return final_report(plan, pruning.rows)

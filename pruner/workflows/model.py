@@ -1,21 +1,19 @@
 """Prunes a live Keras model in place."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from pruner._internals import weight_average
-from pruner.errors import RecipeError
-from pruner.methods.calibration import Outcome, calibrate, read_samples
-from pruner.methods.magnitude import MagnitudePruning
-from pruner.models.keras.weights import ModelWeight, model_weights
-from pruner.recipes.plan import Plan, make_plan
+from pruner.methods.outcome import Outcome
+from pruner.models.keras.model import KerasModel
+from pruner.models.keras.planning import plan_model
 from pruner.recipes.recipe import Recipe, check_is_recipe
-from pruner.reporting.build import final_report, warn_of
+from pruner.reporting.build import warn_of
 from pruner.reporting.report import Report
+from pruner.workflows.one_shot import method_for, run_method
 
 
 def prune_model(model: keras.Layer, recipe: Recipe, calibration: Any = None) -> Report:
@@ -29,48 +27,24 @@ def prune_model(model: keras.Layer, recipe: Recipe, calibration: Any = None) -> 
             method is then `reconstruct`, which also refits the kept weights and the biases.
     """
     check_is_recipe(recipe)
-    weights = {weight.info.name: weight for weight in model_weights(model)}
-    plan = plan_model(recipe, weights)
-    if calibration is None and recipe.calibration:
-        calibration = read_samples(recipe.calibration.data, model)
-    if calibration is not None:
-        outcome = calibrate(model, weights, plan, calibration)
-    elif recipe.method in (None, "magnitude"):
-        outcome = _by_magnitude(plan, weights)
-    else:
-        raise RecipeError(f"method: {recipe.method} needs sample input; pass calibration=samples")
+    live = KerasModel(model)
+    plan = plan_model(recipe, live.weights)
+    has_samples = calibration is not None or recipe.calibration is not None
+    method = method_for(recipe, has_samples, "pass calibration=samples")
+    outcome = run_method(method, plan, live.read, lambda: live, calibration).settled()
     # First, because a warning can be set to raise.
-    report = warn_of(outcome.report)
-    _apply(outcome, model, weights)
+    report = warn_of(outcome.report())
+    _apply(outcome, live)
     return report
 
 
-def plan_model(recipe: Recipe, weights: dict[str, ModelWeight]) -> Plan:
-    plan = make_plan(recipe, [weight.info for weight in weights.values()])
-    adapted = [
-        f"{name} has a LoRA adapter, which keeps its effective kernel dense; merge it first"
-        for name in plan.targets
-        if getattr(weights[name].layer, "lora_enabled", False)
-    ]
-    return replace(plan, warnings=(*plan.warnings, *adapted))
-
-
-def _by_magnitude(plan: Plan, weights: dict[str, ModelWeight]) -> Outcome:
-    run = MagnitudePruning(plan, lambda name: weights[name].variable.value)
-    kept = {
-        name: run.select(target, tf.convert_to_tensor(weights[name].variable.value))
-        for name, target in plan.targets.items()
-    }
-    return Outcome(plan, final_report(plan, run.rows), kept, refitted={})
-
-
-def _apply(outcome: Outcome, model: keras.Layer, weights: dict[str, ModelWeight]) -> None:
+def _apply(outcome: Outcome, live: KerasModel) -> None:
     """Change every weight, or none."""
     with ExitStack() as undo:
         for name in outcome.changed:
-            variable = weights[name].variable
+            variable = live.weights[name].variable
             # The next `fit` would copy a dense average over the pruned weight.
-            average = weight_average(getattr(model, "optimizer", None), variable)
+            average = weight_average(getattr(live.model, "optimizer", None), variable)
             for holder in (variable,) if average is None else (variable, average):
                 values = tf.convert_to_tensor(holder.value)
                 undo.callback(holder.assign, values)

@@ -4,36 +4,51 @@ Each stretch starts from the tensors at which the last one stopped, which wait o
 op runs once for either model, however deep the model is.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from pruner.errors import PrunerError
-from pruner.models.keras.errors import cause_of
-from pruner.models.keras.tracing import Trace
+from pruner.models.errors import cause_of
 from pruner.models.spool import Spool
 
 Values = list[tf.Tensor]
 
 
+@dataclass(frozen=True)
+class Graph:
+    """A model's forward pass, as one flat graph."""
+
+    function: Any
+    """From `tf.compat.v1.wrap_function`, so that parts of it can be run."""
+    inputs: list[tf.Tensor]
+    """In the order of a flattened batch."""
+    variables: Mapping[str, tf.Variable]
+
+    def weight(self, name: str) -> tf.Tensor:
+        """The tensor that stands for a variable in the graph."""
+        return self.function.graph.capture(self.variables[name].handle)
+
+
 class Replay:
     """One walk from a model's inputs towards its outputs."""
 
-    def __init__(self, trace: Trace, batches: Spool) -> None:
-        self._function = trace.function
+    def __init__(self, graph: Graph, batches: Spool) -> None:
+        self._graph = graph
         self._stand_ins: dict[int, tf.Variable] = {}
-        self._frontier = trace.inputs
-        self._batches: Iterable[tuple[Any, Any]] = ((batch, None) for batch in batches)
+        self._frontier = graph.inputs
+        self._batches: Iterable[tuple[Any, Any]] = (
+            (tf.nest.flatten(batch), None) for batch in batches
+        )
         self._spools: list[Spool] = []
-        self._varying = downstream(trace.inputs)
+        self._varying = downstream(graph.inputs)
 
-    def substitute(self, variable: keras.Variable, values: tf.Tensor) -> tf.Variable:
-        """Give a variable other values in the pruned model. The real one keeps its own."""
-        stand_in = self._stand_ins[id(variable.value.handle)] = tf.Variable(values)
-        return stand_in
+    def substitute(self, name: str, values: tf.Tensor) -> None:
+        variable = self._graph.variables[name]
+        self._stand_ins[id(variable.handle)] = tf.Variable(tf.cast(values, variable.dtype))
 
     def advance(
         self,
@@ -47,7 +62,7 @@ class Replay:
         variables is stored, because they have yet to be pruned.
         """
         frontier = self._next_frontier(wanted, later, unsettled)
-        run = self._function.prune(self._frontier, [list(wanted), frontier])
+        run = self._graph.function.prune(self._frontier, [list(wanted), frontier])
         own = list(run.captured_inputs)
         substituted = [getattr(self._stand_ins.get(id(x)), "handle", x) for x in own]
         spool = Spool()

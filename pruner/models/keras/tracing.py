@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from pruner.errors import PrunerError
-from pruner.models.keras.errors import cause_of
+from pruner.models.errors import cause_of
 from pruner.models.keras.weights import ModelWeight
 
 
@@ -40,14 +40,11 @@ class Trace:
                 f"the model cannot run on calibration batches of {shapes}: {cause_of(error)}"
             ) from error
 
-    def kernel(self, name: str) -> tf.Tensor:
-        """The tensor that stands for a kernel's variable in the graph."""
-        return self.function.graph.capture(self._watched[name].variable.value.handle)
-
     def obstacle(self, name: str) -> str | None:
         """Why the calls that were seen do not tell all that a kernel does, if they do not."""
         calls = self.calls.get(name, Calls())
-        if set(self.kernel(name).consumers()) - calls.kernel_reads:
+        kernel = self.function.graph.capture(self._watched[name].variable.value.handle)
+        if set(kernel.consumers()) - calls.kernel_reads:
             return "it is used in a loop, a branch, a tf.function or another layer"
         return None if calls.inputs else "the model does not call it"
 

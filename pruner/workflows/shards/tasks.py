@@ -9,7 +9,8 @@ from uuid import uuid4
 from pruner.formats.safetensors.file import SafetensorsFile
 from pruner.formats.staging import sync
 from pruner.masks.ranking import Question
-from pruner.methods.magnitude import MagnitudePruning, scores_from
+from pruner.masks.targets import scores_from
+from pruner.methods.magnitude import MagnitudePruning
 from pruner.recipes.plan import Plan, Target
 from pruner.reporting.report import TensorReport
 

@@ -7,6 +7,7 @@ from keras.layers import Conv1D, Conv2D, Conv3D, Dense, EinsumDense
 from pruner import Recipe, prune_model
 from pruner.methods.calibration.statistics import Moments
 from pruner.models import linear
+from pruner.models.keras.forms import linear_form
 from pruner.models.keras.weights import model_weights
 from tests.pruner.methods.samples import correlated, relative_error, sequential
 
@@ -52,7 +53,7 @@ def test_rows_times_matrices_is_the_convolution(name):
     shape, make = LAYERS[name]
     model, x = sequential(shape, make()), tf.constant(correlated(3, *shape))
     weight = model_weights(model)[0]
-    form, kernel = linear.linear_form(weight), tf.convert_to_tensor(weight.variable)
+    form, kernel = linear_form(weight), tf.convert_to_tensor(weight.variable)
     expected = model(x) if form.outputs_last else keras.ops.moveaxis(model(x), 1, -1)
 
     groups = form.rows(x) @ form.matrices(kernel)

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from pruner import PruningWarning, Recipe, prune_model
-from pruner.methods.calibration import layerwise as run
+from pruner.methods.calibration import observation
 from pruner.models.graph import replay
 from tests.pruner.methods.samples import correlated, dense, mlp, relative_error, sequential
 
@@ -129,7 +129,7 @@ def test_a_kernel_whose_use_is_not_plain_falls_back(make, forward, reason):
 
 
 def test_it_warns_if_no_layer_can_be_calibrated(monkeypatch):
-    monkeypatch.setattr(run, "MOST_FEATURES", 15)
+    monkeypatch.setattr(observation, "MOST_FEATURES", 15)
     with pytest.warns(PruningWarning, match="no layer can be calibrated"):
         report = prune_model(mlp(), HALF, correlated(8, 16))
     assert "16 inputs are too many" in report["a/kernel"].note

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-import keras
 import numpy as np
 import tensorflow as tf
 from numpy.lib.npyio import NpzFile
@@ -18,20 +17,15 @@ from pruner.models.spool import Spool
 BATCH_SIZE = 32
 
 
-def spool_batches(data: Any, spool: Spool) -> Any:
-    """Read `data` once into `spool`, as flat lists. Return the specs that all batches fit."""
-    specs = None
+def spool_batches(data: Any, spool: Spool) -> None:
+    """Read `data` once into `spool`."""
     for batch in _from_dataset(data) if isinstance(data, tf.data.Dataset) else _from_arrays(data):
-        tensors = tf.nest.map_structure(_checked_tensor, batch)
-        own = tf.nest.map_structure(tf.TensorSpec.from_tensor, tensors)
-        specs = own if specs is None else tf.nest.map_structure(_common_spec, specs, own)
-        spool.append([np.asarray(tensor) for tensor in tf.nest.flatten(tensors)])
-    if specs is None:
+        spool.append(tf.nest.map_structure(lambda x: np.asarray(_checked_tensor(x)), batch))
+    if not spool:
         raise PrunerError("the calibration data is empty")
-    return specs
 
 
-def read_samples(path: str, model: keras.Layer) -> Any:
+def read_samples(path: str, inputs: Any) -> Any:
     """Read an .npz file that holds one array, or one under the name of each model input."""
     try:
         with Path(path).open("rb") as file, NpzFile(file) as archive:
@@ -43,14 +37,9 @@ def read_samples(path: str, model: keras.Layer) -> Any:
             f"calibration data {path} is no .npz file of arrays: {error}; write it with np.savez"
         ) from error
 
-    inputs = getattr(model, "input", None) if isinstance(model, keras.Function) else None
-    if isinstance(model, keras.Sequential):
-        inputs = model.inputs[0]
-    if inputs is None:  # A subclassed model does not declare its inputs.
+    if inputs is None:
         return next(iter(arrays.values())) if len(arrays) == 1 else arrays
-    names = (
-        sorted(inputs) if isinstance(inputs, dict) else [x.name for x in tf.nest.flatten(inputs)]
-    )
+    names = tf.nest.flatten(inputs)
     if len(names) == len(arrays) == 1:
         names = list(arrays)
     if not set(names) <= set(arrays):
@@ -94,7 +83,3 @@ def _checked_tensor(values: Any) -> tf.Tensor:
     if tensor.dtype.is_floating and not tf.reduce_all(tf.math.is_finite(tensor)):
         raise PrunerError("the calibration data holds NaN or infinity")
     return tensor
-
-
-def _common_spec(a: tf.TensorSpec, b: tf.TensorSpec) -> tf.TensorSpec:
-    return a.most_specific_common_supertype([b])

@@ -1,0 +1,34 @@
+"""Shares a recipe's sparsity among layers, by scores that take their inputs into account."""
+
+from contextlib import closing
+from typing import Any
+
+import tensorflow as tf
+
+from pruner.masks import allocate, survey_of
+from pruner.masks.targets import score_target, scores_from
+from pruner.methods.calibration.numbers import widened
+from pruner.methods.calibration.observation import affordable_stages, mean_squares, weighted
+from pruner.methods.job import CalibratedJob
+from pruner.recipes.plan import Target
+
+
+def calibrated_shares(job: CalibratedJob) -> dict[str, Any]:
+    """The share of blocks to remove from each target."""
+    if job.plan.recipe.allocation != "global":
+        return allocate(job.plan, survey_of(scores_from(job.read)))
+
+    inputs = {}
+    with closing(job.model.walk(job.plan.targets, job.batches)) as walk:
+        for stage in affordable_stages(walk)[0]:
+            squares = mean_squares(walk, stage)
+            inputs |= {site.kernel: (site.form, squares) for site in stage}
+
+    def relative_scores(target: Target) -> tf.Tensor:
+        """Layers' outputs differ in scale, so a block counts by its share of its own layer."""
+        sizes = widened(job.tensor(target.name))
+        if target.name in inputs:
+            sizes = weighted(sizes, *inputs[target.name])
+        return tf.math.divide_no_nan(score_target(target, sizes), tf.norm(sizes))
+
+    return allocate(job.plan, survey_of(relative_scores))

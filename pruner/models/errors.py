@@ -1,0 +1,14 @@
+"""Turns the failures of a library, as it runs a user's model, into short messages."""
+
+import re
+
+import tensorflow as tf
+
+
+def cause_of(error: Exception) -> str:
+    """The sentence that matters in the long messages of Keras and TensorFlow."""
+    message = getattr(error, "message", str(error))
+    if bold := re.findall(r"\x1b\[1m([^\x1b]*)\x1b\[0m", message):
+        message = bold[-1]
+    lines = message.split("\t [[")[0].strip().splitlines() or [type(error).__name__]
+    return str(lines[-1] if isinstance(error, tf.errors.OpError) else lines[0])

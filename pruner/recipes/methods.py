@@ -1,0 +1,19 @@
+"""The methods that a recipe can name, and what each of them needs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Method:
+    function: str
+    """From a `Job` to an `Outcome`. It is named, not imported, as a plan needs no TensorFlow."""
+    needs: Literal["weights", "samples"]
+    """Samples come with a model to run them."""
+
+
+METHODS = {
+    "magnitude": Method("pruner.methods.magnitude:prune", needs="weights"),
+    "wanda": Method("pruner.methods.wanda:prune", needs="samples"),
+    "reconstruct": Method("pruner.methods.reconstruct:prune", needs="samples"),
+}

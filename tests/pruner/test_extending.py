@@ -1,0 +1,83 @@
+"""Adds a method and a kind of model as docs/architecture.md says: a file, and a row in a table."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from pruner import PrunerError, Recipe, prune_checkpoint
+from pruner.masks.targets import select_by_size
+from pruner.methods.outcome import Outcome
+from pruner.models import KINDS, Kind
+from pruner.models.linear import Projection
+from pruner.models.protocol import Seen, Site
+from pruner.recipes.methods import METHODS, Method
+
+RANDOM = np.random.default_rng(0)
+KERNEL = RANDOM.normal(size=(16, 8)).astype("float32")
+X = (RANDOM.normal(size=(256, 4)) @ RANDOM.normal(size=(4, 16))).astype("float32")
+
+
+def keep_the_smallest(job):
+    outcome = Outcome(job.plan, job.read)
+    for name, target in job.plan.targets.items():
+        kept, _ = select_by_size(target, 1 / job.tensor(name), target.options.sparsity)
+        outcome.keep(target, kept, method="smallest")
+    return outcome
+
+
+class Product:
+    """The model `x @ kernel`. With a single stage, it is its own walk."""
+
+    inputs = "x"
+    stages = ((Site("kernel", None, Projection(1, 16, "...i->...i", "io", True)),),)
+
+    def __init__(self, path, checkpoint):
+        self.obstacles = {}
+
+    def walk(self, kernels, batches):
+        self.batches = batches
+        return self
+
+    def observe(self, stage):
+        return ((Seen([tf.constant(x)]),) * 2 for x in self.batches)
+
+    def substitute(self, name, values):
+        pass
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("product.npz", kernel=KERNEL)
+    np.savez("samples.npz", X)
+
+
+def test_a_new_method(monkeypatch):
+    monkeypatch.setitem(METHODS, "smallest", Method(f"{__name__}:keep_the_smallest", "weights"))
+
+    report = prune_checkpoint("product.npz", "out.npz", Recipe(sparsity=0.5, method="smallest"))
+
+    small = np.abs(KERNEL) < np.median(np.abs(KERNEL))
+    np.testing.assert_array_equal(np.load("out.npz")["kernel"], KERNEL * small)
+    assert report["kernel"].method == "smallest"
+
+
+def test_a_missing_need_is_refused_from_the_declaration(monkeypatch):
+    monkeypatch.setitem(METHODS, "needy", Method("never:imported", "samples"))
+    with pytest.raises(PrunerError, match="runs the model"):
+        prune_checkpoint("product.npz", "out.npz", Recipe(sparsity=0.5, method="needy"))
+
+
+def test_a_new_kind_of_model(monkeypatch):
+    kind = Kind("a product", lambda path: path.name == "product.npz", f"{__name__}:Product")
+    monkeypatch.setattr("pruner.models.KINDS", [*KINDS, kind])
+    recipe = Recipe(sparsity=0.5, calibration={"data": "samples.npz"})
+
+    report = prune_checkpoint("product.npz", "out.npz", recipe)
+
+    pruned = np.load("out.npz")["kernel"]
+    assert (report["kernel"].method, np.mean(pruned == 0)) == ("reconstruct", 0.5)
+    assert np.linalg.norm(X @ (pruned - KERNEL)) < 0.05 * np.linalg.norm(X @ KERNEL)
