@@ -1,0 +1,138 @@
+"""Copies a model's structure and state, custom layers included, with changes to some configs."""
+
+import inspect
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from pruner._internals import own_weights
+from pruner.errors import PrunerError
+from pruner.models.keras.channels._internals import (
+    graph_of,
+    input_layer_of,
+    lambda_arguments,
+    layers_within,
+    stock_name,
+)
+from pruner.models.keras.channels.graphs import replay
+from pruner.models.keras.errors import cause_of
+
+
+def copy_model(
+    model: keras.Model,
+    changes_to: Callable[[keras.Operation], dict[str, Any]],
+    value_of: Callable[[keras.Variable], Any],
+) -> keras.Model:
+    """Build a model like `model`, given the changes to each config and each variable's value."""
+    copies: dict[int, Any] = {}
+
+    def copy(old: Any) -> Any:
+        if id(old) not in copies:
+            graph = graph_of(old)
+            new = _from_config(old, changes_to(old)) if graph is None else copy_graph(old, graph)
+            copies[id(old)] = new
+        return copies[id(old)]
+
+    def copy_graph(old: keras.Model, graph: keras.Model) -> keras.Model:
+        inputs = [copy(input_layer_of(tensor)).output for tensor in graph.inputs]
+        if isinstance(old, keras.Sequential):
+            return keras.Sequential([*inputs, *map(copy, old.layers)], name=old.name)
+        outputs = replay(graph, inputs, call_copy)
+        pack = keras.tree.pack_sequence_as
+        return keras.Model(pack(graph.input, inputs), pack(graph.output, outputs), name=old.name)
+
+    def call_copy(node: Any, *arguments: Any) -> Any:
+        args, kwargs = keras.tree.map_structure(
+            lambda x: value_of(x) if isinstance(x, keras.Variable) else x, arguments
+        )
+        return copy(node.operation)(*args, **kwargs)
+
+    copy(model)
+    # Parents come first, because setting a layer's `trainable` sets its children's.
+    pairs = list(_layer_pairs(model, copies))
+    for old, new in pairs:
+        _copy_flags(old, new)
+    for old, new in pairs:
+        _copy_state(old, new, value_of)
+    return copies[id(model)]
+
+
+def _from_config(old: Any, changes: dict[str, Any]) -> Any:
+    try:
+        if type(old) is keras.layers.Lambda:
+            return keras.layers.Lambda(**lambda_arguments(old), **keras.Layer.get_config(old))
+        config = old.get_config() | changes
+        if stock_name(old) and callable(getattr(old, "activation", None)):
+            config["activation"] = old.activation
+        with keras.saving.custom_object_scope(_custom_objects(old)):
+            new = type(old).from_config(config)
+    except Exception as error:  # This runs the user's code.
+        raise PrunerError(
+            f"{old.name!r} ({type(old).__name__}) cannot be rebuilt from its config, so the model "
+            f"cannot be copied. Give it a get_config and a from_config that work: {cause_of(error)}"
+        ) from error
+    new.name = old.name
+    return new
+
+
+def _custom_objects(layer: Any) -> dict[str, Any]:
+    """The classes and functions that the layer's config may name, taken from the live objects."""
+    parts = layers_within(layer)
+    found = {}
+    for value in (*parts, *(value for part in parts for value in vars(part).values())):
+        if inspect.isfunction(value) or hasattr(type(value), "from_config"):
+            source = value if inspect.isfunction(value) else type(value)
+            if not source.__module__.startswith("keras."):
+                found[keras.saving.get_registered_name(source)] = source
+    return found
+
+
+def _layer_pairs(old: keras.Layer, copies: dict[int, Any]) -> Iterator[tuple[Any, Any]]:
+    new = copies[id(old)]
+    if graph_of(old) is None:
+        yield from _zip_parts(old, layers_within(old), layers_within(new))
+    else:
+        yield old, new
+        for layer in old.layers:
+            yield from _layer_pairs(layer, copies)
+
+
+def _copy_flags(old: keras.Layer, new: keras.Layer) -> None:
+    new.name = old.name
+    if new.trainable != old.trainable:
+        new.trainable = old.trainable
+    if new.dtype_policy != old.dtype_policy:
+        new.dtype_policy = old.dtype_policy
+    if getattr(old, "lora_enabled", False) and not new.lora_enabled:
+        new.enable_lora(old.lora_rank, old.lora_alpha)
+
+
+def _copy_state(old: Any, new: Any, value_of: Callable[[keras.Variable], Any]) -> None:
+    if hasattr(old, "get_vocabulary"):  # An adapted vocabulary is in neither config nor weights.
+        store: dict[str, Any] = {}
+        old.save_own_variables(store)
+        new.load_own_variables(store)
+        with tempfile.TemporaryDirectory() as folder:
+            old.save_assets(folder)
+            new.load_assets(folder)
+
+    sources, targets = own_weights(old), own_weights(new)
+    if sorted(v.name for v in sources) == sorted(v.name for v in targets):
+        # Quantising a built layer leaves its weights in another order than building it does.
+        sources, targets = (sorted(each, key=lambda v: v.name) for each in (sources, targets))
+    for source, target in _zip_parts(old, sources, targets):
+        target.assign(value_of(source))
+        target.trainable = source.trainable
+    if isinstance(new, keras.layers.Normalization):
+        new.finalize_state()
+
+
+def _zip_parts(layer: keras.Layer, old: list[Any], new: list[Any]) -> Iterator[tuple[Any, Any]]:
+    if len(old) != len(new):
+        raise PrunerError(
+            f"{layer.name!r} ({type(layer).__name__}) has other weights or layers once it is "
+            "rebuilt from its config, so the model cannot be copied. Check its get_config"
+        )
+    return zip(old, new, strict=True)

@@ -1,0 +1,150 @@
+"""Finds the groups of a model by following every channel through its graph."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import keras
+
+# Importing these registers their rules.
+from pruner.models.keras.channels import attention, kernels, norms, shapes  # noqa: F401
+from pruner.models.keras.channels._internals import (
+    graph_of,
+    input_layer_of,
+    layers_within,
+    stock_name,
+)
+from pruner.models.keras.channels.graphs import replay, require_graph
+from pruner.models.keras.channels.ledger import Ledger
+from pruner.models.keras.channels.rules import (
+    RULES,
+    Axes,
+    Call,
+    NotUnderstoodError,
+    Rule,
+    Setting,
+    Traced,
+)
+from pruner.models.keras.weights import model_weights
+from pruner.weights.groups import Group
+
+
+def find_groups(model: keras.Model) -> list[Group]:
+    """List the groups of a functional or Sequential model, in the order in which it makes them.
+
+    Whichever units are cut from the groups that have no obstacle, the result gives the outputs
+    of the full-size model in which the slices that read those units are zero.
+    """
+    return Trace(model).ledger.groups()
+
+
+class Trace:
+    """What the rules say of one model."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.weights = {id(weight.variable): weight for weight in model_weights(model)}
+        self.ledger = Ledger()
+        self.settings: dict[int, dict[str, Setting]] = defaultdict(dict)
+        """By the `id` of a layer or op, the keys of its config that count channels."""
+
+        graph = require_graph(model)
+        inputs = [self._fixed(x, "it is tied to an input of the model") for x in graph.inputs]
+        for output in replay(graph, inputs, partial(self._visit, "")):
+            self._keep_whole(output, "it is an output of the model")
+
+    def _visit(
+        self, prefix: str, node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[Traced]:
+        layer, name = node.operation, prefix + node.operation.name
+        arguments = dict(zip(inspect.signature(layer.call).parameters, args, strict=False)) | kwargs
+        for key, value in arguments.items():
+            if key.endswith("mask"):
+                self._keep_whole(value, f"'{name}' uses it as a mask")
+        for value in keras.tree.flatten((args, kwargs)):
+            if isinstance(value, keras.Variable):
+                self._keep_whole(value, f"'{name}' uses its weights directly")
+
+        try:
+            if (graph := graph_of(layer)) is not None:
+                outputs = self._enter(graph, name, next(iter(arguments.values())))
+            else:
+                outputs = self._describe(self._call(layer, name, arguments, node.outputs[0].shape))
+        except NotUnderstoodError as error:
+            reason = f"'{name}' {error}"
+            self._keep_whole((args, kwargs, getattr(layer, "weights", ())), reason)
+            return [self._fixed(tensor, reason) for tensor in node.outputs]
+        # A rule may leave out further outputs, if it has kept their channels whole.
+        outputs += [()] * (len(node.outputs) - len(outputs))
+        return [self._fitted(*pair, name) for pair in zip(outputs, node.outputs, strict=True)]
+
+    def _describe(self, call: Call) -> list[Axes]:
+        outputs = _rule_for(call.layer)(call)
+        if unknown := sorted(call.weights.keys() - call.described):
+            raise NotUnderstoodError(f"has a weight, {unknown[0]}, whose role is not known")
+        return outputs if isinstance(outputs, list) else [outputs]
+
+    def _enter(self, graph: keras.Model, name: str, given: Any) -> list[Axes]:
+        """Follow the channels through a nested model, whose own inputs get narrower too."""
+        if isinstance(given, dict) and not isinstance(graph.input, dict):
+            given = [given.get(tensor.name) for tensor in graph.inputs]
+        elif isinstance(given, dict):
+            given = {key: given.get(key) for key in graph.input}
+        values = keras.tree.flatten(given)
+        if len(values) != len(graph.inputs) or not all(isinstance(x, Traced) for x in values):
+            raise NotUnderstoodError("is not given one tensor for each of its inputs")
+
+        inputs = [self._fitted(x.axes, y, name) for x, y in zip(values, graph.inputs, strict=True)]
+        for traced, tensor in zip(inputs, graph.inputs, strict=True):
+            shape = tuple(axis if len(axis) else None for axis in traced.axes)
+            self._call(input_layer_of(tensor), name, {}, tensor.shape).states(batch_shape=shape)
+        return [x.axes for x in replay(graph, inputs, partial(self._visit, f"{name}/"))]
+
+    def _call(self, layer: Any, name: str, arguments: dict[str, Any], shape: Any) -> Call:
+        weights = {}
+        for variable in getattr(layer, "weights", ()):
+            weight = self.weights[id(variable)]
+            holder = "" if weight.layer is layer else f"{weight.layer.name}/"
+            weights[holder + variable.name] = weight.info.name, tuple(variable.shape)
+        return Call(layer, name, arguments, shape, weights, self.ledger, self.settings[id(layer)])
+
+    def _fitted(self, axes: Axes, tensor: keras.KerasTensor, name: str) -> Traced:
+        """Keras has the last word on a shape. An axis that it sizes otherwise is fixed."""
+        reason = f"'{name}' gives it a size that is not known in advance"
+        fixed = self._fixed(tensor, reason)
+        if len(axes) != len(fixed.axes):
+            self._keep_whole(Traced(axes), reason)
+            return fixed
+        fitted = []
+        for axis, otherwise in zip(axes, fixed.axes, strict=True):
+            if len(axis) != len(otherwise):
+                self.ledger.keep_whole(axis, reason)
+            fitted.append(axis if len(axis) == len(otherwise) else otherwise)
+        return Traced(tuple(fitted))
+
+    def _fixed(self, tensor: keras.KerasTensor, reason: str) -> Traced:
+        return Traced(tuple(self.ledger.fixed(size, reason) for size in tensor.shape))
+
+    def _keep_whole(self, values: Any, reason: str) -> None:
+        """Keep the channels of all tensors and weights in a structure."""
+        for value in keras.tree.flatten(values):
+            if isinstance(value, Traced):
+                for axis in value.axes:
+                    self.ledger.keep_whole(axis, reason)
+            elif id(value) in self.weights:
+                self.ledger.keep_tensor_whole(self.weights[id(value)].info.name, reason)
+
+
+def _rule_for(layer: keras.Operation) -> Rule:
+    parts: Sequence[keras.Layer] = layers_within(layer)
+    kind = stock_name(layer)
+    if kind is None:
+        raise NotUnderstoodError(f"is a custom {type(layer).__name__}, which may mix channels")
+    if any(getattr(part, "lora_enabled", False) for part in parts):
+        raise NotUnderstoodError("has LoRA weights; merge them first")
+    if any(part.quantization_mode for part in parts):
+        raise NotUnderstoodError("is quantised; shrink the model before quantising it")
+    if kind not in RULES:
+        raise NotUnderstoodError(f"({kind}) is of a kind that channels are not followed through")
+    return RULES[kind]

@@ -1,0 +1,53 @@
+"""Rules for normalisations and reductions. Cutting what they pool over would change the rest."""
+
+from pruner.models.keras.channels.rules import (
+    Axes,
+    Call,
+    NotUnderstoodError,
+    positions,
+    rule,
+    without,
+)
+
+
+@rule("BatchNormalization")
+def batch_normalization(call: Call) -> Axes:
+    for weight in call.weights:
+        call.carries(weight, 0, call.input[call.layer.axis])
+    return call.input
+
+
+@rule("GroupNormalization")
+def group_normalization(call: Call) -> Axes:
+    """A unit is a whole group of the norm, since its channels share their statistics."""
+    axis, groups = call.layer.axis, call.layer.groups
+    if axis < -1:
+        raise NotUnderstoodError("counts its axis from the end, where Keras groups it differently")
+    channels = call.input[axis]
+    call.keep_whole(call.input if groups == 1 else without(call.input, axis), "normalises over it")
+    if groups > 1:
+        call.states(groups=call.join(*channels.reshape(groups, -1).T))
+    for weight in call.weights:
+        call.carries(weight, 0, channels)
+    return call.input
+
+
+@rule(
+    "LayerNormalization RMSNormalization Softmax UnitNormalization",
+    ops="LogSoftmax Normalize Softmax Sparsemax",
+)
+def normalization_over_axes(call: Call) -> Axes:
+    axes = [call.input[axis] for axis in positions(call.layer.axis, len(call.input))]
+    call.keep_whole(axes, "normalises over it")
+    for weight in call.weights:
+        call.broadcasts(weight, axes)
+    return call.input
+
+
+@rule(ops="Amax Amin Logsumexp Max Mean Min Prod Std Sum Var")
+def reduction(call: Call) -> Axes:
+    reduced = positions(call.layer.axis, len(call.input))
+    call.keep_whole((call.input[axis] for axis in reduced), "reduces over it")
+    if not call.layer.keepdims:
+        return without(call.input, reduced)
+    return tuple(call.fixed(1) if i in reduced else axis for i, axis in enumerate(call.input))
