@@ -69,7 +69,7 @@ def make_plan(recipe: Recipe, tensors: Sequence[TensorInfo]) -> Plan:
     """Decide what happens to each tensor, or raise a `RecipeError` if the recipe does not fit."""
     targets, skipped = {}, {}
     rule_of = {}
-    for info in (info for info in tensors if info.follows is None):
+    for info in tensors:
         rule = rule_of[info.name] = next(
             (r for r in recipe.rules if r.matches(info.name)), _NO_RULE
         )
@@ -81,9 +81,7 @@ def make_plan(recipe: Recipe, tensors: Sequence[TensorInfo]) -> Plan:
         _check_rule_applies(index, recipe, rule_of, skipped)
 
     followers = {t.name: t.follows for t in tensors if t.follows and t.follows in targets}
-    for info in tensors:
-        if info.follows and info.name not in followers:
-            skipped[info.name] = f"follows {info.follows}"
+    skipped = {name: reason for name, reason in skipped.items() if name not in followers}
     weights = [info for info in tensors if info.follows is None]
     passed_over = [
         info
@@ -103,6 +101,8 @@ def _asks_to_prune(rule: Rule, recipe: Recipe) -> bool:
 
 
 def _reason_to_skip(info: TensorInfo, rule: Rule, recipe: Recipe) -> str | None:
+    if info.follows:
+        return f"follows {info.follows}"
     if rule.skip:
         return "skipped by a rule"
     if info.role == "quantised":  # Its values are codes, in which zero may stand for anything.

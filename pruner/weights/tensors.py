@@ -34,6 +34,8 @@ class TensorInfo:
     """The role or the layout is a guess, which the report marks."""
     follows: str | None = None
     """The weight of which this is a stored average or copy, and whose mask it takes."""
+    norm_axes: tuple[int, ...] | None = None
+    """The layer divides it by its norm along these axes, so no such slice may lose every weight."""
 
     @property
     def size(self) -> int:

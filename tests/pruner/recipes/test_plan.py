@@ -138,3 +138,14 @@ def test_a_warning_says_why_most_weights_stay_dense(role):
 def test_what_is_dense_by_intent_gets_no_warning(role, recipe):
     tensors = [*TENSORS, TensorInfo("bank", (4, 20, 20), "float32", role)]
     assert make_plan(Recipe(**recipe), tensors).warnings == ()
+
+
+def test_a_rule_may_skip_a_stored_copy_but_not_prune_it_alone():
+    tensors = [
+        *TENSORS,
+        TensorInfo("tied", (100, 8), "float32", "embedding", follows=TENSORS[0].name),
+    ]
+    skipping = Recipe(sparsity=0.5, rules=[{"match": "tied", "skip": True}])
+    assert make_plan(skipping, tensors).skipped["tied"] == "follows embed/embeddings"
+    with pytest.raises(PrunerError, match="tied: follows embed/embeddings"):
+        make_plan(Recipe(rules=[{"match": "tied", "sparsity": 0.5}]), tensors)

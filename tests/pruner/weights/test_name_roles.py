@@ -15,7 +15,7 @@ GUESSES = [
     ("model.embed_tokens.weight", (50, 8), "embedding", "io"),
     ("model.layers.0.self_attn.k_proj.weight", (4, 8), "kernel", "oi"),
     ("model.layers.0.self_attn.rotary_emb.inv_freq", (4,), "buffer", None),
-    ("model.layers.0.mlp.up_proj.weight_scale_inv", (4, 4), "buffer", None),
+    ("model.layers.0.mlp.up_proj.weight_scale_inv", (4, 4), "quantised", None),
     ("lm_head.weight", (50, 8), "kernel", "oi"),
     ("gpt_neox.embed_in.weight", (50, 8), "embedding", "io"),
     ("embed_out.weight", (50, 8), "kernel", "oi"),

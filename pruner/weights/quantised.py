@@ -1,0 +1,38 @@
+"""Finds the layers of a checkpoint that hold codes and scales in place of weights."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from pruner.weights.tensors import FLOAT_TYPES, TensorInfo
+
+# bitsandbytes and quanto keep a weight's state beneath its name: `proj.weight.absmax`.
+_MODULE = re.compile(r"(.*?)\.(weight\.(?!original).*|[^.]*)")
+_STATE = re.compile(r"\.(weight\.(\w*absmax|\w*quant_map|quant_state\..*)|SCB|weight_scale\w*)$")
+_SCALE = re.compile(r"[._](scales?|scale_inv)$")
+
+
+def mark_quantised(tensors: Mapping[str, TensorInfo], declared: bool) -> dict[str, TensorInfo]:
+    """Every part of each quantised layer but its bias. `declared` says that some layers are."""
+    modules = defaultdict(list)
+    for name, info in tensors.items():
+        if match := _MODULE.fullmatch(name):
+            modules[match[1]].append(info)
+    return {
+        info.name: replace(info, role="quantised", layout=None)
+        for parts in modules.values()
+        if _is_quantised(parts, declared)
+        for info in parts
+        if info.role != "optimizer" and not info.name.endswith("bias")
+    }
+
+
+def _is_quantised(parts: Sequence[TensorInfo], declared: bool) -> bool:
+    if any(info.role == "quantised" or _STATE.search(info.name) for info in parts):
+        return True
+    # bitsandbytes packs a layer into one column, which it may store under a float type.
+    if declared and any(info.role == "kernel" and info.shape[1:] == (1,) for info in parts):
+        return True
+    has_codes = any(i.is_matrix and i.dtype not in (*FLOAT_TYPES, "int64", "bool") for i in parts)
+    return has_codes and (declared or any(_SCALE.search(info.name) for info in parts))
