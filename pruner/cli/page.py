@@ -9,6 +9,7 @@ import typer
 
 from pruner.errors import PrunerError
 from pruner.formats.output import staged_output
+from pruner.recipes.paths import user_path
 from pruner.reporting.report import Report
 
 Page = Annotated[
@@ -27,13 +28,13 @@ def page_writer(
         return
     from pruner.reporting.html import as_html
 
-    target = page.expanduser().resolve()
+    target = user_path(page).resolve()
     if page.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise PrunerError(f"--report needs a file name that ends in .html, not {page}")
     if output:
-        written = Path(output).expanduser().resolve()
+        written = user_path(output).resolve()
         if target.is_relative_to(written) or written.is_relative_to(target):
             raise PrunerError(f"--report {page} overlaps the output {output}; put it beside that")
-    local = [path for path in (Path(name).expanduser() for name in inputs) if path.exists()]
+    local = [path for path in map(user_path, inputs) if path.exists()]
     with staged_output(page, inputs=local, force=force) as staged:
         yield lambda report: staged.write_text(as_html(report), "utf-8")

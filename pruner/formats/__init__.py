@@ -4,17 +4,23 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
+from pruner.formats.tensorflow.prefixes import check_not_v1, prefix_of
+from pruner.recipes.paths import user_path
 
 HUB_SCHEME = "hf://"
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".joblib", ".pickle", ".pkl", ".pt", ".pth")
+_SAFETENSORS_INDEX = ".safetensors*.index*.json"
 
 
 def _named(*endings: str) -> Callable[[Path], bool]:
-    return lambda path: path.is_file() and path.name.lower().endswith(endings)
+    return lambda path: (
+        path.is_file() and any(fnmatch(path.name.lower(), f"*{ending}") for ending in endings)
+    )
 
 
 def _holding(*patterns: str) -> Callable[[Path], bool]:
@@ -23,21 +29,20 @@ def _holding(*patterns: str) -> Callable[[Path], bool]:
 
 def _is_checkpoint_prefix(path: Path) -> bool:
     """A TensorFlow checkpoint is named by what its files share, or by one of them."""
-    is_part = path.suffix.startswith((".index", ".meta", ".data-"))
-    return Path(f"{path.with_suffix('') if is_part else path}.index").is_file()
+    return Path(f"{prefix_of(path)}.index").is_file()
 
 
 # The first match wins. Each opener takes the path, and is imported only when chosen.
 _FORMATS: tuple[tuple[Callable[[Path], bool], str], ...] = (
     (_named(".safetensors"), "safetensors.file:SafetensorsFile"),
-    (_named(".safetensors.index.json"), "safetensors.index:ShardedSafetensors"),
+    (_named(_SAFETENSORS_INDEX), "safetensors.index:ShardedSafetensors"),
     (_named(".npz"), "npz:NpzFile"),
     (_named(".keras"), "keras.whole_model:open_keras_file"),
     (_named(".h5", ".hdf5"), "keras.weights_files:KerasHdf5"),
     (_named(".weights.json"), "keras.weights_files:ShardedKerasHdf5"),
     (_named("saved_model.pb"), "tensorflow.checkpoint:SavedModel"),
     (_is_checkpoint_prefix, "tensorflow.checkpoint:CheckpointPrefix"),
-    (_holding("*.safetensors", "*.safetensors.index.json"), "safetensors.model_folder:ModelFolder"),
+    (_holding("*.safetensors", f"*{_SAFETENSORS_INDEX}"), "safetensors.model_folder:ModelFolder"),
     (_holding("model.weights.h5", "model.weights.json"), "keras.whole_model:KerasFolder"),
     (_holding("saved_model.pb", "saved_model.pbtxt"), "tensorflow.checkpoint:SavedModel"),
     (_holding("*.index"), "tensorflow.checkpoint:CheckpointFolder"),
@@ -62,23 +67,30 @@ def locate(source: str | os.PathLike[str]) -> Path:
         from pruner.formats.safetensors.hub import download
 
         return download(source)
-    return Path(source).expanduser()
+    return user_path(source)
 
 
 def _opener(path: Path) -> Callable[[Path], Checkpoint]:
     for matches, name in _FORMATS:
         if matches(path):
-            opener: Callable[[Path], Checkpoint] = pkgutil.resolve_name(f"{__name__}.{name}")
-            return opener
+            return _imported(name)
+    check_not_v1(path)
     if not path.exists():
         raise PrunerError(f"{path} does not exist")
     if _named(*PICKLE_SUFFIXES)(path) or _holding(*(f"*{end}" for end in PICKLE_SUFFIXES))(path):
         raise _pickle_refusal(path)
+    if _holding("*/*.safetensors")(path):  # Its config names them, or it has several parts.
+        return _imported("safetensors.model_folder:ModelFolder")
     raise PrunerError(
         f"{path} is not a known kind of checkpoint: safetensors (a file, an index or a model "
         "folder), .npz, .keras, .weights.h5, .weights.json, .h5, a TensorFlow checkpoint or a "
         "SavedModel"
     )
+
+
+def _imported(name: str) -> Callable[[Path], Checkpoint]:
+    opener: Callable[[Path], Checkpoint] = pkgutil.resolve_name(f"{__name__}.{name}")
+    return opener
 
 
 def _pickle_refusal(source: object) -> PrunerError:

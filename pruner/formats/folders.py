@@ -1,20 +1,47 @@
-"""Copies what lies around the weights in a model's folder."""
+"""What lies around the weights in a model's folder."""
 
+import os
 import shutil
-from collections.abc import Collection
-from pathlib import Path
+import warnings
+from collections.abc import Collection, Iterator
+from pathlib import Path, PureWindowsPath
+
+from pruner.errors import PruningWarning
+
+_WEIGHTS = ("*.h5", "*.keras", "*.pt", "*.pth", "*.safetensors", "*model*.bin")
 
 
-def copy_folder(source: Path, destination: Path, *, leaving_out: Collection[Path]) -> None:
-    """Copy contents but not permissions, so that a read-only input gives a writable output.
+def files_in(folder: Path, _ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Every file, except in hidden folders such as `.git`, which hold the dense weights too.
 
-    Hidden folders are left out, since `.git` holds the dense weights too.
+    Links are followed, unless they lead back to a folder that holds them.
     """
-    destination.mkdir()
-    for path in source.iterdir():
-        if path in leaving_out:
-            continue
-        if path.is_file():
-            shutil.copyfile(path, destination / path.name)
-        elif path.is_dir() and not path.name.startswith("."):
-            copy_folder(path, destination / path.name, leaving_out=leaving_out)
+    ancestors = (*_ancestors, folder.resolve())
+    paths = sorted(folder.iterdir())
+    yield from filter(Path.is_file, paths)
+    for path in filter(Path.is_dir, paths):
+        leads_back = any(ancestor.is_relative_to(path.resolve()) for ancestor in ancestors)
+        if os.access(path, os.R_OK) and not (leads_back or path.name.startswith(".")):
+            yield from files_in(path, ancestors)
+
+
+def copy_files(paths: Collection[Path], source: Path, destination: Path) -> None:
+    """Copy contents but not permissions, so that a read-only input gives a writable output."""
+    destination.mkdir(exist_ok=True)
+    for path in paths:
+        copy = destination / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+    if weights := [path for path in paths if any(map(path.match, _WEIGHTS))]:
+        listed = ", ".join(path.relative_to(source).as_posix() for path in sorted(weights)[:5])
+        more = f" and {len(weights) - 5} more" if len(weights) > 5 else ""
+        message = (
+            f"copied without pruning, as they lie outside the main weights: {listed}{more}. "
+            "To prune such a file, give it as an input of its own"
+        )
+        warnings.warn(message, PruningWarning, stacklevel=1)
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether `name` stays in its folder on every system."""
+    return name not in ("", "..") and "\0" not in name and PureWindowsPath(name).name == name

@@ -21,7 +21,10 @@ class Checkpoint(Protocol):
 
     @property
     def files(self) -> Sequence[Path]:
-        """The files or folders that it is made of, which no output may replace."""
+        """Its folder, if it is one, and each file that goes into a copy.
+
+        No output may replace any of them.
+        """
 
     def read(self, name: str) -> NDArray[Any]:
         """Return one tensor's values, keeping no reference to them."""
@@ -30,7 +33,8 @@ class Checkpoint(Protocol):
         """Write a copy in which each of `names` holds `replace(name)`, in bounded memory.
 
         `destination` has the output's final name and lies in an empty staging folder. A format
-        of several files writes the others beside it; the caller then publishes them all.
+        of several files writes the others beside it; the caller then publishes them all. It
+        fails if the weights have changed on disk since they were opened.
         """
 
     def close(self) -> None: ...

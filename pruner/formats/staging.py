@@ -1,13 +1,14 @@
 """The hidden folders in which outputs are written before they are published."""
 
+import errno
 import hashlib
 import os
 import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
@@ -20,11 +21,15 @@ _UNFINISHED = ".pruner-unfinished-"
 @contextmanager
 def temporary_staging(target: Path) -> Iterator[Path]:
     """Make a folder that is locked while in use, and clear those that killed runs left."""
-    parent = _existing_parent(target)
+    parent = existing_parent(target)
     for mark in parent.glob(f"{_PARTIAL}*/new"):
-        with suppress(OSError), FileLock(mark.with_name("lock"), timeout=0):
+        with suppress(OSError):
+            with FileLock(mark.with_name("lock"), timeout=0):
+                pass  # Windows cannot delete a lock that is held.
             shutil.rmtree(mark.parent)
-    staging = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=parent))
+    # Not `mkdtemp`: on Windows, the output would inherit its owner-only permissions.
+    staging = parent / f"{_PARTIAL}{uuid4().hex}"
+    staging.mkdir()
     try:
         with FileLock(staging / "lock"):
             yield staging
@@ -42,26 +47,31 @@ def resumable_staging(target: Path, key: str) -> Iterator[Path]:
     name = prefix + _digest(key.encode())
     # The target's folder may have been made since.
     found = [path for parent in target.parents for path in parent.glob(f"{prefix}*")]
-    staging = next((path for path in found if path.name == name), _existing_parent(target) / name)
-    with ExitStack() as locks:
-        for folder in dict.fromkeys([*found, staging]):
-            folder.mkdir(exist_ok=True)
+    staging = next((path for path in found if path.name == name), existing_parent(target) / name)
+    outdated = set(found) - {staging}
+    spent: set[Path] = set()
+    try:
+        with ExitStack() as locks:
+            for folder in (*outdated, staging):
+                folder.mkdir(exist_ok=True)
+                try:
+                    locks.enter_context(FileLock(folder / "lock", timeout=0))
+                except Timeout:
+                    raise PrunerError(f"another run is writing {target}") from None
+            spent = {*outdated, staging}
+            for folder in outdated:
+                shutil.rmtree(folder, ignore_errors=True)
             try:
-                locks.enter_context(FileLock(folder / "lock", timeout=0))
-            except Timeout:
-                raise PrunerError(f"another run is writing {target}") from None
-        for outdated in set(found) - {staging}:
-            shutil.rmtree(outdated)
-        try:
-            yield staging
-        except BaseException:
-            if any(staging.glob("journal/*")):
-                message = f"finished work is kept in {staging}; run this again to resume"
-                warnings.warn(message, PruningWarning, stacklevel=1)
-            else:
-                shutil.rmtree(staging, ignore_errors=True)
-            raise
-    shutil.rmtree(staging, ignore_errors=True)
+                yield staging
+            except BaseException:
+                if any(staging.glob("journal/*")):
+                    spent.remove(staging)
+                    message = f"finished work is kept in {staging}; run this again to resume"
+                    warnings.warn(message, PruningWarning, stacklevel=1)
+                raise
+    finally:
+        for folder in spent:  # Only now, since Windows cannot delete a lock that is held.
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def journal_folder(staged: Path) -> Path:
@@ -70,14 +80,27 @@ def journal_folder(staged: Path) -> Path:
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    if not path.is_dir():
+        _sync(path, os.O_RDWR)  # Windows syncs only what is open for writing.
+        return
+    try:
+        _sync(path, os.O_RDONLY)
+    except OSError as error:
+        # Windows cannot open a folder, and some network file systems cannot sync one.
+        if error.errno not in (errno.EACCES, errno.EINVAL):
+            raise
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
 
-def _existing_parent(target: Path) -> Path:
+def existing_parent(target: Path) -> Path:
     return next(filter(Path.exists, target.parents))
 
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 from typing import Literal
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
@@ -59,8 +59,8 @@ class Manifest(BaseModel):
             raise ValueError("its manifest fails the checksum")
         manifest = cls.model_validate_json(text)
         for member in manifest.members:
-            parts = PurePosixPath(member.path)
-            if manifest.container == "folder" and (parts.is_absolute() or ".." in parts.parts):
+            parts = PurePath(member.path)  # On Windows, backslashes and drives count too.
+            if manifest.container == "folder" and (parts.anchor or ".." in parts.parts):
                 raise ValueError(f"{member.path!r} is outside the folder")
         return manifest
 

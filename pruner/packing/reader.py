@@ -20,6 +20,7 @@ from pruner.formats.safetensors.header import parse_header, read_header
 from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
 from pruner.packing.blocks import Tiling, join
 from pruner.packing.manifest import HEADS, Manifest, Member, index_key, values_key
+from pruner.recipes.paths import user_path
 
 Piece = tuple[StoredArray | None, NDArray[np.uint8]]
 """Consecutive bytes of a member: one tensor's, or some of the head's."""
@@ -35,10 +36,11 @@ def unpack(
         output: A file of the original's kind, or a folder if it had several files.
         force: Replace an existing output.
     """
-    packed = _PackedFile(Path(input).expanduser())
+    packed = _PackedFile(user_path(input))
     container = packed.manifest.container
     check_suffix(output, "" if container == "folder" else f".{container}")
-    with staged_output(output, inputs=[packed.path], force=force) as staged:
+    contents = [Path(member.path) for member in packed.manifest.members]
+    with staged_output(output, inputs=[packed.path], force=force, contents=contents) as staged:
         if container == "npz":
             with ZipFile(staged, "w") as archive:
                 for member, pieces in packed.members():
@@ -56,7 +58,7 @@ def load_packed(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
     """Return a packed file's tensors as dense NumPy arrays, by name."""
     return {
         array.name: array.decode(data)
-        for _, pieces in _PackedFile(Path(path).expanduser()).members()
+        for _, pieces in _PackedFile(user_path(path)).members()
         for array, data in pieces
         if array
     }

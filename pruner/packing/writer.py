@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
 from pruner.formats import open_checkpoint
-from pruner.formats.output import check_suffix, staged_output
+from pruner.formats.output import check_output, check_suffix, staged_output
 from pruner.formats.safetensors.header import CODES, write_header
 from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
 from pruner.packing.blocks import Tiling, find_tiling, split
@@ -42,6 +42,7 @@ def pack(
         The sizes in bytes, as `original` and `packed`.
     """
     check_suffix(output, ".safetensors")
+    check_output(output, force=force)  # Before any download.
     with (
         open_checkpoint(input) as checkpoint,
         staged_output(output, inputs=checkpoint.files, force=force) as staged,
@@ -50,7 +51,9 @@ def pack(
         surveys = [_survey(source) for source in sources]
         manifest = Manifest(container=container, members=[survey.member for survey in surveys])
         _write(staged, manifest, surveys)
-        original = sum(path.stat().st_size for path in checkpoint.files if path.is_file())
+        original = sum(source.size for source in sources)
+        if container == "npz":  # Its members may be compressed.
+            original = checkpoint.files[0].stat().st_size
         return PackedSizes(original, staged.stat().st_size)
 
 

@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from pruner.errors import PrunerError
+from pruner.formats.folders import is_plain_name
 from pruner.formats.keras.config import SavedLayer, parse_config, uses_averaging
 from pruner.formats.keras.followers import find_followers
 from pruner.formats.keras.hdf5 import Hdf5File
 from pruner.formats.keras.names import describe_legacy, describe_numbered, is_legacy
 from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Replace
+from pruner.formats.stamps import take_stamps, unchanged
 from pruner.weights.keras_roles import with_unique_names
 from pruner.weights.name_roles import guess_tensor
 from pruner.weights.tensors import TensorInfo
@@ -65,6 +67,7 @@ class KerasWeights:
 
 class _Hdf5Files:
     def __init__(self, paths: Sequence[Path], config: dict[str, Any], label: Path) -> None:
+        self._stamps = take_stamps(paths)
         with ExitStack() as stack:
             self._parts = {p: Hdf5File(stack.enter_context(p.open("rb")), p) for p in paths}
             self._weights = KerasWeights(list(self._parts.values()), config, label)
@@ -79,7 +82,7 @@ class _Hdf5Files:
         self._open_files.close()
 
     def _write(self, path: Path, copy: Path, names: Collection[str], replace: Replace) -> None:
-        with path.open("rb") as source, copy.open("wb") as target:
+        with unchanged(self._stamps), path.open("rb") as source, copy.open("wb") as target:
             self._weights.write_part(self._parts[path], source, target, names, replace, copy.parent)
 
 
@@ -129,7 +132,7 @@ class ShardedKerasHdf5(_Hdf5Files):
         listed = defaultdict(set)
         for group, shards in weight_map.items():
             for shard in [shards] if isinstance(shards, str) else shards:
-                if shard in ("", ".", "..") or any(character in shard for character in "/\\\0"):
+                if not is_plain_name(shard):
                     raise PrunerError(
                         f"{self._index} names the shard {shard!r}, which is outside its folder"
                     )
@@ -138,11 +141,11 @@ class ShardedKerasHdf5(_Hdf5Files):
 
     def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
         """Write an index with its shards beside it, or a folder that holds them."""
-        if not destination.name.endswith(INDEX_SUFFIX):
+        if destination.is_dir() or not destination.name.endswith(INDEX_SUFFIX):
             if destination.suffix == ".json":
                 raise PrunerError(f"for Keras to load it, the output must end in {INDEX_SUFFIX}")
             check_suffix(destination.name, "")
-            destination.mkdir()
+            destination.mkdir(exist_ok=True)
             destination /= self._index.name
         # Keras finds the first shard from the index's name, so the shards follow that name.
         stem = destination.stem.replace(".weights", "")

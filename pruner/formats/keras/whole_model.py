@@ -16,12 +16,13 @@ import h5py
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
-from pruner.formats.folders import copy_folder
+from pruner.formats.folders import copy_files, files_in
 from pruner.formats.keras.config import parse_config
 from pruner.formats.keras.hdf5 import Hdf5File
 from pruner.formats.keras.weights_files import KerasHdf5, KerasWeights, ShardedKerasHdf5
 from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Checkpoint, Replace
+from pruner.formats.stamps import take_stamps, unchanged
 from pruner.formats.stored_array import CHUNK_BYTES
 
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.weights.h5", "model.weights.json"
@@ -41,6 +42,7 @@ class KerasArchive:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.files = [path]
+        self._stamps = take_stamps(self.files)
         with ExitStack() as stack, self._reading():
             self._archive = stack.enter_context(ZipFile(path))
             self._check_members()
@@ -57,7 +59,7 @@ class KerasArchive:
     def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
         if destination.suffix.lower() != ".keras":
             raise PrunerError("for Keras to load it, the output must end in .keras")
-        with ZipFile(destination, "w") as archive, self._reading():
+        with unchanged(self._stamps), ZipFile(destination, "w") as archive, self._reading():
             archive.comment = self._archive.comment
             for member in self._archive.infolist():
                 with (
@@ -149,14 +151,15 @@ class KerasFolder:
             else ShardedKerasHdf5(folder / WEIGHTS_INDEX, config)
         )
         self.tensors = self._weights.tensors
-        self.files = [folder, *self._weights.files]
+        self._others = [path for path in files_in(folder) if path not in self._weights.files]
+        self.files = [folder, *self._weights.files, *self._others]
 
     def read(self, name: str) -> NDArray[Any]:
         return self._weights.read(name)
 
     def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
         check_suffix(destination.name, "")
-        copy_folder(self._folder, destination, leaving_out=self._weights.files)
+        copy_files(self._others, self._folder, destination)
         self._weights.write_copy(destination / self._weights.files[0].name, names, replace)
 
     def close(self) -> None:

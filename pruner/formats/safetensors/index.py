@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from pruner.errors import PrunerError
+from pruner.formats.folders import is_plain_name
 from pruner.formats.output import check_suffix
 from pruner.formats.safetensors.config import update_json
 from pruner.formats.safetensors.header import Shapes
@@ -17,7 +19,11 @@ from pruner.formats.safetensors.shard import Shard
 from pruner.formats.safetensors.sharded import Destinations, Sharded
 from pruner.formats.stamps import unchanged
 
-INDEX_SUFFIX = ".safetensors.index.json"
+# A variant's name stands before or after `index`, as in `model.safetensors.index.fp16.json`.
+INDEX_NAME = re.compile(
+    r"(?P<stem>.+)\.safetensors(?P<variant>\.[\w-]+)?\.index(?P<late_variant>\.[\w-]+)?\.json",
+    re.IGNORECASE,
+)
 
 
 class _Index(BaseModel):
@@ -33,7 +39,7 @@ def read_weight_map(index: Path) -> dict[str, str]:
     except (ValueError, RecursionError) as error:
         raise PrunerError(f"{index} is not valid JSON: {error}") from error
     for shard in set(weight_map.values()):
-        if shard in ("", ".", "..") or any(character in shard for character in "/\\\0"):
+        if not is_plain_name(shard):
             raise PrunerError(f"{index} names the shard {shard!r}, which is outside its folder")
     return weight_map
 
@@ -65,7 +71,7 @@ class ShardedSafetensors(Sharded):
     @contextmanager
     def copying(self, destination: Path) -> Iterator[Destinations]:
         """Write an index with its shards beside it, or a folder that holds them."""
-        if not destination.name.lower().endswith(INDEX_SUFFIX):
+        if destination.is_dir() or not INDEX_NAME.fullmatch(destination.name):
             check_suffix(destination.name, "")
             destination.mkdir(exist_ok=True)
             destination /= self.index.name
@@ -84,7 +90,7 @@ class ShardedSafetensors(Sharded):
         old_names = [shard.path.name for shard in self.shards]
         if new_index.name == self.index.name:
             return {name: name for name in old_names}
-        stem = new_index.name[: -len(INDEX_SUFFIX)]
+        stem = INDEX_NAME.sub(r"\g<stem>\g<variant>\g<late_variant>", new_index.name)
         return {
             name: f"{stem}-{number:05}-of-{len(old_names):05}.safetensors"
             for number, name in enumerate(old_names, start=1)

@@ -14,18 +14,20 @@ from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Replace
+from pruner.formats.stamps import take_stamps, unchanged
 
 SHARD_BYTES = 64 << 20
 """TensorFlow writes a shard in one call, so this much is held at once, or one larger tensor."""
 
 
 class Bundle:
-    def __init__(self, prefix: Path) -> None:
+    def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        shards = sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}.data-*-of-*"))
+        shards = sorted(map(Path, glob.glob(f"{glob.escape(prefix)}.data-*-of-*")))  # noqa: PTH207
         self.files = [Path(f"{prefix}.index"), *shards]
+        self._stamps = take_stamps(self.files)
         with self._reading():
-            reader = tf.compat.v1.train.NewCheckpointReader(str(prefix))
+            reader = tf.compat.v1.train.NewCheckpointReader(prefix)
             shapes = reader.get_variable_to_shape_map()
             self.dtypes: dict[str, tf.DType] = reader.get_variable_to_dtype_map()
         self.shapes: dict[str, tuple[int, ...]] = {k: tuple(shapes[k]) for k in sorted(shapes)}
@@ -39,10 +41,14 @@ class Bundle:
     def read(self, key: str) -> NDArray[Any]:
         return np.asarray(self._restore(key).numpy(), self.dtypes[key].as_numpy_dtype)
 
-    def write_copy(self, prefix: Path, keys: Collection[str], replace: Replace) -> None:
+    def write_copy(self, prefix: str, keys: Collection[str], replace: Replace) -> None:
         """Write every tensor anew: each has a checksum in the index, so none can be patched."""
         try:
-            with tempfile.TemporaryDirectory(dir=prefix.parent) as folder, tf.device("CPU"):
+            with (
+                unchanged(self._stamps),
+                tempfile.TemporaryDirectory(dir=Path(f"{prefix}.index").parent) as folder,
+                tf.device("CPU"),
+            ):
                 parts = []
                 for number, shard in enumerate(self._shards()):
                     parts.append(f"{folder}/{number}")
@@ -56,7 +62,7 @@ class Bundle:
                         ],
                     )
                 tf.raw_ops.MergeV2Checkpoints(
-                    checkpoint_prefixes=parts, destination_prefix=str(prefix), delete_old_dirs=False
+                    checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
                 )
         except tf.errors.OpError as error:
             raise OSError(error.message) from error
@@ -65,7 +71,7 @@ class Bundle:
         # Unlike the reader's `get_tensor`, the op can read the state of a dataset iterator.
         with self._reading(), tf.device("CPU"):
             return tf.raw_ops.RestoreV2(
-                prefix=str(self.prefix),
+                prefix=self.prefix,
                 tensor_names=[key],
                 shape_and_slices=[""],
                 dtypes=[self.dtypes[key]],

@@ -54,7 +54,10 @@ def test_fetches_one_copy_of_the_weights(hub, weights, address):
     [
         ("hf://org/name", "no safetensors weights"),
         ("hf://org/absent", "Not Found"),
-        ("hf://org/name/and/more", "not of the form"),
+        ("hf://org/name/absent", "does not exist"),
+        ("hf://org/name/absent.safetensors", "does not exist"),
+        ("hf://org/name@v1/unet", "optional /folder and then an optional @revision"),
+        ("hf://org/name/../other", "not of the form"),
     ],
 )
 def test_bad_addresses_are_explained(hub, address, message):

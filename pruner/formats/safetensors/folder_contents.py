@@ -1,0 +1,94 @@
+"""Which files of a Hugging Face folder are its weights, and which are other copies of them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from pruner.errors import PrunerError
+from pruner.formats.folders import is_plain_name
+from pruner.formats.safetensors.config import CONFIG
+from pruner.formats.safetensors.index import INDEX_NAME
+
+# The names that loaders look for, in their order.
+USUAL_WEIGHTS = tuple(
+    stem + suffix
+    for stem in ("model", "diffusion_pytorch_model")
+    for suffix in (".safetensors", ".safetensors.index.json")
+)
+_UNUSUAL_WEIGHTS = ("[!.]*.safetensors.index.json", "[!.]*.safetensors.*json", "[!.]*.safetensors")
+# Where a folder keeps the whole model again. A loader might prefer these to the pruned weights.
+EXPORTS = (
+    *(f"{name}/*" for name in ("checkpoint-*", "global_step*", "original")),
+    *(f"{name}/*" for name in ("coreml", "metal", "onnx", "openvino")),
+    *(f"*.{end}" for end in ("ckpt", "gguf", "onnx*", "ot", "tflite")),
+)
+# These kinds of file also hold heads, adapters and vocabularies, which the model needs.
+_TENSOR_SUFFIXES = {".bin", ".h5", ".keras", ".msgpack", ".pt", ".pth", ".safetensors"}
+_WHOLE_MODEL_NAMES = (
+    *(f"{stem}.*" for stem in ("model", "consolidated", "optimizer")),
+    *(f"*{stem}_model.*" for stem in ("flax", "openvino", "pytorch", "tf")),
+    *("*-of-*", "*.index.*json"),
+)
+_SHARE_OF_A_COPY = 1 / 4  # That of an 8-bit copy of float32 weights.
+
+
+def is_weights(name: str) -> bool:
+    return name.lower().endswith(".safetensors") or INDEX_NAME.fullmatch(name) is not None
+
+
+def named_weights(config: Mapping[str, Any]) -> str | None:
+    """The file that transformers loads in place of the usual ones."""
+    name = config.get("transformers_weights")
+    if name is None:
+        return None
+    if not (
+        isinstance(name, str) and is_weights(name) and all(map(is_plain_name, name.split("/")))
+    ):
+        raise PrunerError(
+            f"`transformers_weights` in {CONFIG} is {name!r}, "
+            "which is not a safetensors file or index inside the model's folder"
+        )
+    return name
+
+
+def find_weights(folder: Path, config: Mapping[str, Any]) -> Path | None:
+    """The file or the index that a loader would open."""
+    if name := named_weights(config):
+        if not (folder / name).is_file():
+            raise PrunerError(f"{folder / CONFIG} names the weights {name!r}, which are missing")
+        return folder / name
+    for pattern in (*USUAL_WEIGHTS, *_UNUSUAL_WEIGHTS):
+        found = sorted(path for path in folder.glob(pattern) if is_weights(path.name))
+        if len(found) > 1:
+            listed = ", ".join(path.name for path in found)
+            raise PrunerError(f"{folder} holds several checkpoints; name one of them: {listed}")
+        if found:
+            return found[0]
+    return None
+
+
+def other_copies(folder: Path, others: Iterable[Path], weights: Sequence[Path]) -> list[Path]:
+    """Those of `others` that may hold the same model as `weights`, unpruned."""
+    root, real_weights = folder.resolve(), {path.resolve() for path in weights}
+    size = sum(path.stat().st_size for path in weights)
+
+    def is_copy(path: Path) -> bool:
+        real, places = path.resolve(), [path.relative_to(folder).as_posix()]
+        if real.is_relative_to(root):  # A link such as `latest` may lead to an export.
+            places.append(real.relative_to(root).as_posix())
+        if real in real_weights or any(_matches(place, EXPORTS) for place in places):
+            return True
+        if _TENSOR_SUFFIXES.isdisjoint(path.suffixes) or path.name == "training_args.bin":
+            return False
+        whole = _matches(path.name, _WHOLE_MODEL_NAMES)
+        if path.parent in (folder, weights[0].parent):
+            return whole or path.stat().st_size >= _SHARE_OF_A_COPY * size
+        # A subfolder is another part of the model, which needs its weights in one format.
+        return whole and not is_weights(path.name) and any(path.parent.glob("*.safetensors"))
+
+    return list(filter(is_copy, others))
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
