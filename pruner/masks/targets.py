@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from pruner.masks.arrays import as_tensor
+from pruner.masks.arrays import as_tensor, on_host
 from pruner.masks.blocks import score_blocks
+from pruner.masks.lifelines import lifelines
 from pruner.masks.ranking import ScoresOf
 from pruner.masks.selection import select_blocks, threshold_of
 from pruner.recipes.plan import Target
@@ -14,14 +16,31 @@ from pruner.recipes.plan import Target
 
 def select_by_size(target: Target, sizes: tf.Tensor, share: Any) -> tuple[tf.Tensor, float | None]:
     """The kept blocks, and the lowest score among them."""
-    scores = score_target(target, sizes)
-    kept = select_blocks(scores, target.options, share)
+    scores = _pooled(target, sizes)
+    kept = select_blocks(_favouring_lifelines(target, sizes, scores), target.options, share)
+    if (axes := target.info.norm_axes) is not None:
+        # The amount may leave no room for them. A slice that has a kept block needs no other.
+        kept_first = np.where(on_host(kept), np.inf, on_host(scores).astype(np.float64))
+        kept |= lifelines(on_host(sizes), axes, target.grid, kept_first)
     return kept, threshold_of(scores, kept)
 
 
 def score_target(target: Target, weights: tf.Tensor) -> tf.Tensor:
-    return score_blocks(weights, target.grid, target.options.pooling, target.name)
+    """The scores by which a target's blocks compete, with each other and with other targets'."""
+    return _favouring_lifelines(target, weights, _pooled(target, weights))
 
 
 def scores_from(read: Callable[[str], Any]) -> ScoresOf:
     return lambda target: score_target(target, as_tensor(read(target.name)))
+
+
+def _pooled(target: Target, weights: tf.Tensor) -> tf.Tensor:
+    return score_blocks(weights, target.grid, target.options.pooling, target.name)
+
+
+def _favouring_lifelines(target: Target, weights: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+    """Let other blocks go in place of those that a normalised weight needs."""
+    if target.info.norm_axes is None or target.options.pattern:
+        return scores
+    needed = lifelines(on_host(weights), target.info.norm_axes, target.grid, on_host(scores))
+    return tf.where(needed, tf.constant(scores.dtype.max, scores.dtype), scores)

@@ -1,7 +1,8 @@
 """Turns a recipe and tensor names, shapes and roles into a plan, reading no weights."""
 
 import difflib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pruner.errors import PrunerError, RecipeError
@@ -10,7 +11,7 @@ from pruner.recipes.erk import erk_sparsities
 from pruner.recipes.options import MaskOptions
 from pruner.recipes.recipe import Recipe, Rule
 from pruner.recipes.validation import shorten
-from pruner.weights.layout import Grid
+from pruner.weights.layout import CANONICAL, Grid
 from pruner.weights.tensors import FLOAT_TYPES, TensorInfo
 
 _NO_RULE = Rule(match=("*",))
@@ -93,7 +94,7 @@ def make_plan(recipe: Recipe, tensors: Sequence[TensorInfo]) -> Plan:
     if recipe.allocation == "erk":
         plan = _with_erk_sparsities(plan)
     _check_prunes_something(plan)
-    return plan
+    return replace(plan, warnings=(*plan.warnings, *_warn_of_normalised(plan)))
 
 
 def _asks_to_prune(rule: Rule, recipe: Recipe) -> bool:
@@ -169,6 +170,23 @@ def _with_erk_sparsities(plan: Plan) -> Plan:
         options = target.options.model_copy(update={"sparsity": share})
         targets[target.name] = replace(target, options=options)
     return replace(plan, targets=targets)
+
+
+def _warn_of_normalised(plan: Plan) -> Iterator[str]:
+    for name, target in plan.targets.items():
+        grid, axes = target.grid, target.info.norm_axes
+        if axes is None:
+            continue
+        across = {grid.layout[axis] for axis in axes}
+        slices = math.prod(
+            n for n, own in zip(grid.shape, CANONICAL, strict=True) if own not in across
+        )
+        if round((plan.expected_sparsity(target) or 0) * grid.blocks) > grid.blocks - slices:
+            yield (
+                f"{name} loses at most {1 - slices / grid.blocks:.0%}: its layer divides it by "
+                "norms, each of which needs a block; use smaller blocks, or remove the weight norm"
+            )
+            return  # The same will hold for its like.
 
 
 def _check_prunes_something(plan: Plan) -> None:
