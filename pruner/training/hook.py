@@ -35,7 +35,7 @@ class PruningHook(tf.Module):
         recipe: What to prune, and when.
         ramp: In place of the schedule's formula, a function from the step to the share of the
             final sparsity, between 0 and 1. Inside a `tf.function` it is given an int64 tensor.
-        optimizer: One with `use_ema`, whose averages need masking too, unless the model has it.
+        optimizer: One or more with `use_ema` that the model does not hold, to mask their averages.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class PruningHook(tf.Module):
             steps = tf.Variable(0, dtype=tf.int64, trainable=False)
         # By position, because Keras's default layer names change from one model to the next.
         self._state = tf.train.Checkpoint(
-            header=_Header([list(target.info.shape) for target in planned.plan.targets.values()]),
+            header=_Header(self._masking),
             steps=steps,
             masks=list(self._masking.masks.values()),
             thresholds=list(self._masking.thresholds.values()),
@@ -99,11 +99,13 @@ class PruningHook(tf.Module):
 class _Header(tf.train.experimental.PythonState):
     """Refuses a checkpoint that this hook cannot continue from."""
 
-    def __init__(self, shapes: list[list[int]]) -> None:
-        self._shapes = shapes
+    def __init__(self, masking: Masking) -> None:
+        self._masking = masking
+        self._shapes = [list(mask.shape) for mask in masking.masks.values()]
 
     def serialize(self) -> str:
-        return json.dumps({"version": STATE_VERSION, "shapes": self._shapes})
+        held = bool(self._masking.holds_zeros.numpy())
+        return json.dumps({"version": STATE_VERSION, "shapes": self._shapes, "holds_zeros": held})
 
     def deserialize(self, string_value: str | bytes) -> None:
         saved = json.loads(string_value)
@@ -117,3 +119,5 @@ class _Header(tf.train.experimental.PythonState):
                 "the hook's checkpoint has masks for other tensors; "
                 "resume with the model and recipe that saved it"
             )
+        keep_zeros = self._masking.planned.plan.recipe.keep_zeros
+        self._masking.holds_zeros.assign(keep_zeros or saved.get("holds_zeros", False))

@@ -20,6 +20,7 @@ from pruner.masks.selection import as_float64
 from pruner.recipes.options import MaskOptions
 from pruner.reporting.build import build_report, describe
 from pruner.reporting.report import Report, TensorReport
+from pruner.training.inheriting import came_in_pruned
 from pruner.training.timetable import Timetable
 from pruner.training.variables import PlannedVariables
 
@@ -43,20 +44,24 @@ class Masking:
             self.thresholds = {
                 name: tf.Variable(0, dtype=tf.float64, trainable=False) for name in self.targets
             }
+            self.holds_zeros = tf.Variable(False, trainable=False)
+            """The model came in pruned, so no update may bring a weight back."""
         self.reset()
 
     def reset(self) -> None:
-        """Remove nothing, or with `keep_zeros` just the weights that are zero now."""
-        for name in self.targets:
-            nonzero = self.weights(name) != 0
-            # A kernel that is all zeros was initialised so, not pruned.
-            held = self.planned.plan.recipe.keep_zeros and bool(tf.reduce_any(nonzero))
-            self.masks[name].assign(nonzero if held else tf.ones_like(nonzero))
+        """Remove just the zeros of an earlier pruning."""
+        keep_zeros, held = self.planned.plan.recipe.keep_zeros, False
+        for name, variable in self.planned.by_name.items():
+            weights = self.weights(name)
+            pruned = came_in_pruned(variable, on_host(weights), keep_zeros)
+            self.masks[name].assign(weights != 0 if pruned else tf.ones(weights.shape, tf.bool))
             self.thresholds[name].assign(0)
+            held |= pruned
+        self.holds_zeros.assign(held or keep_zeros)
 
-    def update(self, step: Any) -> None:
+    def update(self, step: Any, already_masked: bool = False) -> None:
         """Choose the masks of the update at `step`. The weights change only in `apply`."""
-        scores = {name: self.scores(name) for name in self.targets}
+        scores = {name: self.scores(name, already_masked) for name in self.targets}
         for name, kept in self.select(scores, step).items():
             threshold = self.targets[name].options.threshold
             if threshold is None:
@@ -82,9 +87,8 @@ class Masking:
 
     def keep(self, name: str, kept: tf.Tensor, threshold: Any) -> None:
         mask = expand_blocks(kept, self.weights(name), self.targets[name].grid)
-        if self.planned.plan.recipe.keep_zeros:
-            mask &= self.masks[name].read_value()
-        self.masks[name].assign(mask)
+        present = self.masks[name]
+        present.assign(tf.cond(self.holds_zeros, lambda: mask & present.read_value(), lambda: mask))
         self.thresholds[name].assign(threshold)
 
     def apply(self, name: str) -> None:
@@ -106,10 +110,10 @@ class Masking:
     def weights(self, name: str) -> tf.Tensor:
         return self.planned.storage(name).read_value()
 
-    def scores(self, name: str) -> tf.Tensor:
+    def scores(self, name: str, already_masked: bool = False) -> tf.Tensor:
         """Score the masked weights, whatever the optimizer has just done to the removed ones."""
         target = self.targets[name]
-        weights = self.masked(name, self.weights(name))
+        weights = self.weights(name) if already_masked else self.masked(name, self.weights(name))
         return score_blocks(weights, target.grid, target.options.pooling, name)
 
     def current_masks(self) -> dict[str, tf.Tensor]:
@@ -137,5 +141,5 @@ class Masking:
         kept = score_blocks(flags, target.grid, "max", name) > 0
         threshold = threshold_of(self.scores(name), kept)
         row = describe(target, on_host(kept), threshold=threshold, method="magnitude")
-        # `keep_zeros` also holds zeros inside the blocks that are kept.
+        # The zeros of an earlier pruning may lie inside the blocks that are kept.
         return row.model_copy(update={"removed": self.removed(name)})

@@ -8,13 +8,11 @@ import keras
 
 from pruner._internals import batches_trained
 from pruner.errors import PrunerError, PruningWarning
-from pruner.recipes.recipe import Recipe
 from pruner.reporting.report import Report
 from pruner.training.masking import Masking
 from pruner.training.resuming import release_revived, restore_masks
 from pruner.training.shortfall import shortfalls
-from pruner.training.timetable import Ramp, Timetable, schedule_of
-from pruner.training.variables import PlannedVariables
+from pruner.training.timetable import Timetable
 
 
 @dataclass(frozen=True)
@@ -33,20 +31,13 @@ class FitProgress:
     def __init__(
         self,
         model: keras.Model,
-        recipe: Recipe,
-        ramp: Ramp | None,
+        masking: Masking,
         epochs: Epochs,
         previous: Self | None,
     ) -> None:
         """`previous` is the last `fit` of the same callback, which this one may continue."""
-        self.model, self._epochs = model, epochs
+        self.model, self.masking, self._epochs = model, masking, epochs
         self._warnings: list[str] = []
-        planned = PlannedVariables.of(model, recipe)
-        for message in planned.plan.warnings:
-            warnings.warn(message, PruningWarning, stacklevel=2)
-        timetable = Timetable.of(schedule_of(recipe, ramp), ramp, epochs.steps_from(0))
-        self.masking = Masking(planned, timetable)
-
         self.step = 0
         if not self._continue(previous if previous and previous.model is model else None):
             self._start_afresh()
@@ -59,7 +50,7 @@ class FitProgress:
         self.step += steps
         update = self.masking.timetable.last_update(self.step)
         if update > self.step - steps:
-            self.masking.update(update)
+            self.masking.update(update, already_masked=True)
             self.masking.apply_all()
             self.sparsity = self.masking.sparsity()
 
@@ -94,6 +85,8 @@ class FitProgress:
             continued &= step >= masking.timetable.begin and masking.sparsity() > 0
         if not continued:
             masking.timetable = own_timetable
+            if step > 0:
+                masking.reset()
             return False
         self.step = step
         self._continue_decay(previous)
@@ -115,13 +108,12 @@ class FitProgress:
 
     def _start_afresh(self) -> None:
         masking, timetable = self.masking, self.masking.timetable
-        masking.reset()
         if not timetable.ramp:
             steps_left = self._epochs.steps_from(self._epochs.first)
             masking.timetable = timetable = Timetable.of(timetable.schedule, None, steps_left)
         update = timetable.last_update(self.step)
         if update >= 0:
-            masking.update(update)
+            masking.update(update, already_masked=True)
         if update > timetable.begin:
             self._warn(
                 f"initial_epoch starts the schedule at step {self.step}, but the weights were not "

@@ -12,7 +12,7 @@ import tensorflow as tf
 from pruner.errors import PrunerError
 from pruner.masks.selection import as_float64
 from pruner.recipes.recipe import Recipe
-from pruner.recipes.schedule import LAST_STEP, Schedule
+from pruner.recipes.schedule import LAST_STEP, USUAL_FREQUENCY, Schedule
 
 Ramp = Callable[[Any], Any]
 """A user's function from the step to the share, from 0 to 1, of the final sparsity."""
@@ -36,13 +36,14 @@ class Timetable:
     @classmethod
     def of(cls, schedule: Schedule, ramp: Ramp | None, run: range | None = None) -> Self:
         """Fit a schedule that has no `end_step` to the steps of the `run`."""
-        begin, end, frequency = schedule.begin_step, schedule.end_step, schedule.frequency
+        begin, end = schedule.begin_step or 0, schedule.end_step
+        frequency = schedule.frequency or USUAL_FREQUENCY
         if end is None and run is not None:
-            if not (ramp or "begin_step" in schedule.model_fields_set):
+            if ramp is None and schedule.begin_step is None:
                 begin = run.start + len(run) // 10
             steps_left = max(0, run.stop - begin)
             end = begin + (steps_left if ramp else steps_left * 2 // 3)
-            if "frequency" not in schedule.model_fields_set:
+            if schedule.frequency is None:
                 frequency = max(1, min(frequency, (end - begin) // _FEWEST_FITTED_UPDATES))
         if end is None and ramp is None:
             raise PrunerError(

@@ -1,6 +1,6 @@
 """The variables that training prunes, from a Keras model or bare, with the plan for them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,7 +12,8 @@ from pruner.errors import PrunerError, RecipeError
 from pruner.models.keras.planning import plan_model
 from pruner.models.keras.weights import model_weights
 from pruner.recipes.plan import Plan, make_plan
-from pruner.recipes.recipe import Recipe
+from pruner.recipes.recipe import Recipe, Rule
+from pruner.training.parts import optimizers_in, parts_of, students_of
 from pruner.weights.keras_roles import with_unique_names
 from pruner.weights.name_roles import guess_tensor
 
@@ -22,31 +23,34 @@ class PlannedVariables:
     plan: Plan
     by_name: dict[str, Any]
     """The Keras or TensorFlow variable of each target."""
-    optimizers: list[Any]
+    optimizers: list[keras.Optimizer]
+    models: list[keras.Model]
+    """Each may be compiled with another optimizer at any time."""
 
     @classmethod
-    def of(cls, model_or_variables: Any, recipe: Recipe, optimizer: Any = None) -> Self:
+    def of(cls, pruned: Any, recipe: Recipe, *others: Any) -> Self:
+        """Plan for a model or variables. `others` are optimizers, or models that hold some."""
         if recipe.keep_zeros and not recipe.amount:
             recipe = recipe.model_copy(update={"sparsity": 0.0})
-        if isinstance(model_or_variables, keras.Layer):
-            weights = {weight.info.name: weight for weight in model_weights(model_or_variables)}
-            plan = plan_model(recipe, weights)
-            variables = {name: weight.variable for name, weight in weights.items()}
-            # A GAN, for one, holds its optimizers under names of its own.
-            held = [*tf.nest.flatten(optimizer), *vars(model_or_variables).values()]
-        else:
-            plan, variables = _plan_variables(recipe, model_or_variables)
-            held = tf.nest.flatten(optimizer)
+        planner = _plan_layer if isinstance(pruned, keras.Layer) else _plan_variables
+        plan, variables = planner(recipe, pruned)
         _check_schedule_fits(plan)
-        return cls(
-            replace(plan, warnings=(*plan.warnings, *_ignored_settings(recipe))),
+        planned = cls(
+            plan,
             {name: variables[name] for name in plan.targets},
-            [value for value in held if isinstance(value, keras.Optimizer)],
+            optimizers_in(pruned, others),
+            [part for part in parts_of([pruned, others]) if isinstance(part, keras.Model)],
         )
+        return planned.with_warnings([*_ignored_settings(recipe), *_unmasked_averages(others)])
+
+    def with_warnings(self, warnings: Iterable[str]) -> Self:
+        return replace(self, plan=replace(self.plan, warnings=(*self.plan.warnings, *warnings)))
 
     def averages(self, name: str) -> list[tf.Variable]:
         """The moving averages of a target, which an optimizer may copy over it at any time."""
-        found = (weight_average(optimizer, self.by_name[name]) for optimizer in self.optimizers)
+        compiled = (getattr(model, "optimizer", None) for model in self.models)
+        optimizers = dict.fromkeys([*self.optimizers, *compiled])
+        found = (weight_average(optimizer, self.by_name[name]) for optimizer in optimizers)
         return [average.value for average in found if average is not None]
 
     def storage(self, name: str) -> tf.Variable:
@@ -58,6 +62,33 @@ class PlannedVariables:
         """The strategy under which the variables were made."""
         first = self.storage(next(iter(self.by_name)))
         return getattr(first, "distribute_strategy", None) or tf.distribute.get_strategy()
+
+
+def _plan_layer(recipe: Recipe, model: keras.Layer) -> tuple[Plan, dict[str, Any]]:
+    weights = {weight.info.name: weight for weight in model_weights(model)}
+    if learning := {id(variable) for part in students_of(model) for variable in part.weights}:
+        teaching = {name for name, weight in weights.items() if id(weight.variable) not in learning}
+        weights = {name: weight for name, weight in weights.items() if name not in teaching}
+        recipe = _without_needless_skips(recipe, teaching, weights)
+    return plan_model(recipe, weights), {name: w.variable for name, w in weights.items()}
+
+
+def _without_needless_skips(
+    recipe: Recipe, left_out: Iterable[str], planned: Iterable[str]
+) -> Recipe:
+    """A recipe may well skip the teacher itself, which is no glob that matches nothing."""
+
+    def is_needed(glob: str) -> bool:
+        matches = Rule(match=(glob,)).matches
+        return any(map(matches, planned)) or not any(map(matches, left_out))
+
+    rules = [
+        rule.model_copy(update={"match": tuple(filter(is_needed, rule.match))})
+        if rule.skip
+        else rule
+        for rule in recipe.rules
+    ]
+    return recipe.model_copy(update={"rules": tuple(rule for rule in rules if rule.match)})
 
 
 def _plan_variables(recipe: Recipe, given: Any) -> tuple[Plan, dict[str, Any]]:
@@ -107,3 +138,12 @@ def _ignored_settings(recipe: Recipe) -> Iterator[str]:
             "training prunes by magnitude and ignores the recipe's calibration and method; "
             "to use them, call prune_model first and then train with `keep_zeros: true`"
         )
+
+
+def _unmasked_averages(optimizers: Any) -> Iterator[str]:
+    for optimizer in tf.nest.flatten(optimizers):
+        if getattr(optimizer, "use_ema", False) and not isinstance(optimizer, keras.Optimizer):
+            yield (
+                f"{type(optimizer).__name__} is not a Keras 3 optimizer, so the averages of its "
+                "use_ema stay dense; call hook.step() again once they are copied to the weights"
+            )

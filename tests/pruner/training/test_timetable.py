@@ -1,5 +1,6 @@
 import pytest
 import tensorflow as tf
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -63,6 +64,27 @@ def test_a_tensor_below_the_initial_sparsity_starts_at_its_own():
 def test_what_a_schedule_leaves_open_is_fitted_to_the_run(given_keys, run, expected):
     timetable = Timetable.of(Schedule(**given_keys), None, run)
     assert (timetable.begin, timetable.end, timetable.frequency) == expected
+
+
+@pytest.mark.parametrize(
+    "schedule", [{"power": 2}, {}, {"begin_step": 0}, {"frequency": 100}, {"end_step": 50}]
+)
+def test_equal_recipes_update_at_the_same_steps(schedule, tmp_path):
+    recipe = Recipe(sparsity=0.5, schedule=schedule)
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
+    copies = [
+        Recipe(**recipe.model_dump()),
+        Recipe(**recipe.model_dump(exclude_defaults=True)),
+        Recipe.model_validate_json(recipe.model_dump_json()),
+        Recipe.from_yaml(tmp_path / "recipe.yaml"),
+    ]
+    assert copies == [recipe] * 4
+    steps = [updates(Timetable.of(r.schedule, None, range(100))) for r in (recipe, *copies)]
+    assert steps[1:] == steps[:1] * 4
+
+
+def test_a_schedule_with_an_end_step_has_its_defaults():
+    assert Schedule(end_step=5) == Schedule(begin_step=0, end_step=5, frequency=100)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,52 @@
+"""What a model that trains may hold besides the network to prune: teachers and optimizers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def parts_of(models: Any) -> list[Any]:
+    """The layers and `tf.Module`s that are given, and all that they hold at any depth."""
+    found, pending = {}, list(_contents(models))
+    while pending:
+        part = pending.pop()
+        if isinstance(part, keras.Layer | tf.Module) and id(part) not in found:
+            found[id(part)] = part
+            pending.extend(_contents(vars(part)))
+    return list(found.values())
+
+
+def optimizers_in(*given: Any) -> list[keras.Optimizer]:
+    """Those given, and those that any part of a given model holds, alone or in containers."""
+    values = _contents([given, [vars(part) for part in parts_of(given)]])
+    return list({id(v): v for v in values if isinstance(v, keras.Optimizer)}.values())
+
+
+def students_of(model: keras.Layer) -> list[keras.Layer]:
+    """The student of a Distiller, or those of any model with attributes named for both roles."""
+    distillers = (part for part in parts_of(model) if _layers_held_as("teacher", part))
+    return [student for part in distillers for student in _layers_held_as("student", part)]
+
+
+def frozen_networks(model: keras.Layer) -> list[keras.Model]:
+    """The models that a subclassed model holds and never trains, such as one that gives a loss."""
+    if isinstance(model, keras.Sequential | keras.Function):
+        return []
+    held = (part for part in model.layers if isinstance(part, keras.Model))
+    return [part for part in held if not part.trainable_weights]
+
+
+def _layers_held_as(role: str, owner: Any) -> list[keras.Layer]:
+    held = [value for name, value in vars(owner).items() if role in name.lower()]
+    return [value for value in _contents(held) if isinstance(value, keras.Layer)]
+
+
+def _contents(value: Any) -> Iterator[Any]:
+    """Unlike `tf.nest.flatten`, this takes sets, and dicts whose keys cannot be sorted."""
+    if isinstance(value, Mapping | list | tuple | set):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _contents(item)
+    else:
+        yield value
