@@ -41,8 +41,8 @@ def layers_within(operation: keras.Operation) -> list[keras.Layer]:
 def lambda_arguments(layer: keras.layers.Lambda) -> dict[str, Any]:
     """The live functions. A config holds only their bytecode, without the names that it uses."""
     return {
-        "function": layer._function,
+        "function": layer.function,
         "output_shape": layer._output_shape,
-        "mask": layer._mask,
-        "arguments": dict(layer._arguments),
+        "mask": layer.mask,
+        "arguments": dict(layer.arguments),
     }

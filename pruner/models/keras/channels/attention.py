@@ -27,12 +27,14 @@ def grouped_query_attention(call: Call) -> Axes:
     query_heads = np.repeat(shared_heads, call.layer.num_repeats)
     call.states(num_key_value_heads=shared_heads, num_query_heads=query_heads)
     _attend(call, query_heads, shared_heads)
+    # Keras insists that the query and the value are equally wide.
+    call.join(call.argument("query")[-1], call.argument("value")[-1])
     return _output_like_query(call)
 
 
 def _attend(call: Call, query_heads: Axis, shared_heads: Axis) -> None:
-    query, value = call.axes_of(call.arguments["query"]), call.axes_of(call.arguments["value"])
-    key = value if call.arguments.get("key") is None else call.axes_of(call.arguments["key"])
+    query, value = call.argument("query"), call.argument("value")
+    key = call.argument("key") or value
     for name, source, heads in (
         ("query", query, query_heads),
         ("gate", query, query_heads),
@@ -48,13 +50,12 @@ def _attend(call: Call, query_heads: Axis, shared_heads: Axis) -> None:
 
     if call.arguments.get("return_attention_scores"):
         call.keep_whole([query_heads], "returns the attention scores of each head")
-    mask = call.axes_of(call.arguments.get("attention_mask"))
-    if any(len(axis) != 1 for axis in mask[1:-2]):
+    if any(len(axis) != 1 for axis in call.argument("attention_mask")[1:-2]):
         call.keep_whole([query_heads], "has an attention mask that may differ between heads")
 
 
 def _output_like_query(call: Call) -> Axes:
-    features = call.axes_of(call.arguments["query"])[-1]
+    features = call.argument("query")[-1]
     return _output(call, (call.produces("attention_output/kernel", 2, features),))
 
 

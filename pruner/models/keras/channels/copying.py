@@ -63,7 +63,7 @@ def _from_config(old: Any, changes: dict[str, Any]) -> Any:
     try:
         if type(old) is keras.layers.Lambda:
             return keras.layers.Lambda(**lambda_arguments(old), **keras.Layer.get_config(old))
-        config = old.get_config() | changes
+        config = {key: _detached(value) for key, value in old.get_config().items()} | changes
         if stock_name(old) and callable(getattr(old, "activation", None)):
             config["activation"] = old.activation
         with keras.saving.custom_object_scope(_custom_objects(old)):
@@ -75,6 +75,12 @@ def _from_config(old: Any, changes: dict[str, Any]) -> Any:
         ) from error
     new.name = old.name
     return new
+
+
+def _detached(value: Any) -> Any:
+    """A config may hold live layers, which saving would serialise, and a copy must not share."""
+    holds_layers = any(isinstance(each, keras.Layer) for each in keras.tree.flatten(value))
+    return keras.saving.serialize_keras_object(value) if holds_layers else value
 
 
 def _custom_objects(layer: Any) -> dict[str, Any]:
@@ -130,9 +136,9 @@ def _copy_state(old: Any, new: Any, value_of: Callable[[keras.Variable], Any]) -
 
 
 def _zip_parts(layer: keras.Layer, old: list[Any], new: list[Any]) -> Iterator[tuple[Any, Any]]:
-    if len(old) != len(new):
+    if len(old) != len(new) or set(map(id, old)) & set(map(id, new)):
         raise PrunerError(
-            f"{layer.name!r} ({type(layer).__name__}) has other weights or layers once it is "
-            "rebuilt from its config, so the model cannot be copied. Check its get_config"
+            f"{layer.name!r} ({type(layer).__name__}) does not get weights and layers of its own, "
+            "like those it had, when it is rebuilt from its config, so the model cannot be copied"
         )
     return zip(old, new, strict=True)

@@ -81,7 +81,7 @@ def _with_scalars(call: Call, *constants: object) -> Axes:
     Multiply NotEqual Power Subtract TrueDivide"""
 )
 def arithmetic(call: Call) -> Axes:
-    return _broadcast(call, [call.axes_of(value) for value in call.arguments.values()], pad_at=0)
+    return _broadcast(call, [call.argument(name) for name in call.arguments], pad_at=0)
 
 
 @rule(ops="Where")

@@ -2,7 +2,6 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -58,7 +57,7 @@ class Trace:
         self, prefix: str, node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> list[Traced]:
         layer, name = node.operation, prefix + node.operation.name
-        arguments = dict(zip(inspect.signature(layer.call).parameters, args, strict=False)) | kwargs
+        arguments = _by_name(layer, args, kwargs)
         for key, value in arguments.items():
             if key.endswith("mask"):
                 self._keep_whole(value, f"'{name}' uses it as a mask")
@@ -136,9 +135,14 @@ class Trace:
                 self.ledger.keep_tensor_whole(self.weights[id(value)].info.name, reason)
 
 
+def _by_name(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = inspect.signature(layer.call).parameters
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return {name: given[name] for name in names if name in given}
+
+
 def _rule_for(layer: keras.Operation) -> Rule:
-    parts: Sequence[keras.Layer] = layers_within(layer)
-    kind = stock_name(layer)
+    kind, parts = stock_name(layer), layers_within(layer)
     if kind is None:
         raise NotUnderstoodError(f"is a custom {type(layer).__name__}, which may mix channels")
     if any(getattr(part, "lora_enabled", False) for part in parts):
@@ -146,5 +150,5 @@ def _rule_for(layer: keras.Operation) -> Rule:
     if any(part.quantization_mode for part in parts):
         raise NotUnderstoodError("is quantised; shrink the model before quantising it")
     if kind not in RULES:
-        raise NotUnderstoodError(f"({kind}) is of a kind that channels are not followed through")
+        raise NotUnderstoodError(f"({kind}) is not understood, and may mix channels")
     return RULES[kind]

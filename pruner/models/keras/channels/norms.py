@@ -1,13 +1,6 @@
 """Rules for normalisations and reductions. Cutting what they pool over would change the rest."""
 
-from pruner.models.keras.channels.rules import (
-    Axes,
-    Call,
-    NotUnderstoodError,
-    positions,
-    rule,
-    without,
-)
+from pruner.models.keras.channels.rules import Axes, Call, positions, rule, without
 
 
 @rule("BatchNormalization")
@@ -21,8 +14,6 @@ def batch_normalization(call: Call) -> Axes:
 def group_normalization(call: Call) -> Axes:
     """A unit is a whole group of the norm, since its channels share their statistics."""
     axis, groups = call.layer.axis, call.layer.groups
-    if axis < -1:
-        raise NotUnderstoodError("counts its axis from the end, where Keras groups it differently")
     channels = call.input[axis]
     call.keep_whole(call.input if groups == 1 else without(call.input, axis), "normalises over it")
     if groups > 1:

@@ -32,7 +32,7 @@ class Call:
     layer: Any
     name: str
     arguments: dict[str, Any]
-    """By the names that its `call` method gives them."""
+    """By the names, and in the order, that its `call` method gives them."""
     output_shape: tuple[int | None, ...]
     """Of the first output."""
     weights: dict[str, tuple[str, tuple[int, ...]]]
@@ -44,23 +44,21 @@ class Call:
 
     @property
     def input(self) -> Axes:
-        return self.axes_of(next(iter(self.arguments.values())))
+        return self._axes_of(next(iter(self.arguments.values())))
 
     @property
     def inputs(self) -> list[Axes]:
         """For a first argument that is a list of tensors."""
-        return [self.axes_of(value) for value in next(iter(self.arguments.values()))]
+        return [self._axes_of(value) for value in next(iter(self.arguments.values()))]
 
     @property
     def channel_axis(self) -> int:
         data_format = getattr(self.layer, "data_format", "channels_last")
         return 1 if (data_format or keras.config.image_data_format()) == "channels_first" else -1
 
-    def axes_of(self, value: Any) -> Axes:
-        if isinstance(value, Traced):
-            return value.axes
-        reason = f"'{self.name}' combines it with a constant of the same width"
-        return tuple(self.ledger.fixed(size, reason) for size in np.shape(value))
+    def argument(self, name: str) -> Axes:
+        """A scalar has no axes, and neither has an argument that was not given."""
+        return self._axes_of(self.arguments.get(name))
 
     def fixed(self, size: int | None) -> Axis:
         return self.ledger.fixed(size, f"it is tied to an axis whose size '{self.name}' sets")
@@ -113,6 +111,12 @@ class Call:
         """An output with these channels on one axis. The other axes are positions, and fixed."""
         self.keep_whole(without(self.input, axis), "treats it as positions and not as channels")
         return replaced(self.fixed_output(), axis, channels)
+
+    def _axes_of(self, value: Any) -> Axes:
+        if isinstance(value, Traced):
+            return value.axes
+        reason = f"'{self.name}' combines it with a constant of the same width"
+        return tuple(self.ledger.fixed(size, reason) for size in np.shape(value))
 
     def _place(self, weight: str, axis: int, part: Part, channels: Axis) -> None:
         tensor, shape = self.weights[weight]

@@ -8,14 +8,22 @@ from pruner.models.keras.weights import model_weights
 
 
 def randomize(model, rng):
-    """Give biases and statistics values that show when a channel is cut in the wrong place."""
-    for variable in model.weights:
+    """Give each weight values that show in the outputs if it is cut in the wrong place."""
+    for weight in model_weights(model):
+        variable = weight.variable
         if variable.dtype != "float32" or variable.name == "count":
             continue
         if variable.name.endswith(("variance", "stddev", "gamma", "scale")):
             variable.assign(rng.uniform(0.7, 1.3, variable.shape))
-        elif not variable.name.endswith(("kernel", "embeddings")):
+        elif variable.name.endswith("kernel"):
+            # Keras's own start is so small, if depthwise, that early layers would not matter.
+            depthwise = "depthwise" in f"{type(weight.layer).__name__} {variable.name}".lower()
+            fan_in = np.prod(variable.shape[: -2 if depthwise else -1])
+            variable.assign(rng.normal(0, np.sqrt(1.5 / fan_in), variable.shape))
+        else:
             variable.assign(rng.normal(0, 0.3, variable.shape))
+        if isinstance(weight.layer, keras.layers.Normalization):
+            weight.layer.finalize_state()
     return model
 
 
@@ -73,3 +81,10 @@ def halved(model, tolerance=1e-4):
 
 def free_widths(groups):
     return [group.width for group in groups if not group.obstacle]
+
+
+def around(function, shape=(4, 4, 3), width=8):
+    """A model that calls `function` between a layer named `first` and one that reads it all."""
+    inputs = keras.Input(shape)
+    x = function(keras.layers.Dense(width, name="first")(inputs))
+    return keras.Model(inputs, keras.layers.Dense(2, name="last")(x))
