@@ -27,6 +27,7 @@ from pruner.workflows.checkpoint import prune_checkpoint
 FORM = "multipart/form-data"
 FILE = "application/octet-stream"
 MOST_GLOBS = 1000
+_PATH_KEYS = ("input", "output", "calibration", "evaluation")
 TOTALS = {
     "weights": "All of the model's weights.",
     "selected": "The weights in the tensors that are pruned.",
@@ -95,8 +96,11 @@ class PruneRoute:
 def _read_recipe(part: UploadFile | str) -> Recipe:
     content = part.encode() if isinstance(part, str) else part.file.read(MOST_BYTES + 1)
     recipe = Recipe.checked(parse_yaml(content, "recipe"), context="recipe")
-    if paths := [key for key in ("input", "output", "calibration") if getattr(recipe, key)]:
+    if paths := [key for key in _PATH_KEYS if getattr(recipe, key)]:
         raise PrunerError(f"recipe: remove {', '.join(paths)}; the server opens no path or URL")
+    needs = {"shrink": recipe.shrinks, "recover": recipe.recover, "goal": recipe.goal}
+    if running := [key for key, given in needs.items() if given]:
+        raise PrunerError(f"recipe: remove {', '.join(running)}; the server runs no model")
     if sum(len(rule.match) for rule in recipe.rules) > MOST_GLOBS:
         raise TooLargeError(f"recipe: the rules are over the limit of {MOST_GLOBS} globs")
     return recipe

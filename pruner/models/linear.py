@@ -51,8 +51,11 @@ class Convolution:
     window: tuple[int, ...]
     strides: tuple[int, ...]
     rates: tuple[int, ...]
-    padding: str
+    padding: str | tuple[tuple[int, int], ...]
+    """One of "valid", "same", "causal", or else the zeros before and after each axis."""
     outputs_last: bool
+    kernel_outputs_first: bool = False
+    """The kernel is stored as torch does: outputs, inputs, then the window."""
 
     def pieces(self, x: tf.Tensor) -> list[slice]:
         """Parts of a batch to take one at a time: patches are many times larger than `x`."""
@@ -78,6 +81,9 @@ class Convolution:
 
     def _margins(self, lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
         """A convolution's padding. `SAME` patches differ from it where strides skip inputs."""
+        if not isinstance(self.padding, str):
+            yield from self.padding
+            return
         axes = zip(lengths, self.window, self.strides, self.rates, strict=True)
         for length, size, stride, rate in axes:
             reach = (size - 1) * rate
@@ -85,10 +91,19 @@ class Convolution:
             yield (reach, 0) if self.padding == "causal" else (total // 2, total - total // 2)
 
     def matrices(self, kernel: tf.Tensor) -> tf.Tensor:
+        if self.kernel_outputs_first:
+            kernel = tf.transpose(kernel, [*range(2, kernel.ndim), 1, 0])
         return tf.transpose(tf.reshape(kernel, [self.features, self.groups, -1]), [1, 0, 2])
 
     def kernel(self, matrices: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(tf.transpose(matrices, [1, 0, 2]), like.shape)
+        kernel = tf.transpose(matrices, [1, 0, 2])
+        if not self.kernel_outputs_first:
+            return tf.reshape(kernel, like.shape)
+        outputs, inputs, *window = like.shape
+        rank = len(window)
+        return tf.transpose(
+            tf.reshape(kernel, [*window, inputs, outputs]), [rank + 1, rank, *range(rank)]
+        )
 
 
 LinearForm = Projection | Convolution

@@ -1,13 +1,43 @@
 """What the methods need from a model that can be run. Weights go by the names that rules match."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from pruner.models.linear import LinearForm
 from pruner.models.spool import Spool
+from pruner.weights.groups import Group, KeptUnits
+
+Inputs = Any
+"""A batch: NumPy arrays in the structure that the model takes.
+
+In a dict of token ids, `attention_mask` is 0 where there is padding.
+"""
+
+Values = Mapping[str, NDArray[Any]]
+"""New values for some weights, in their stored shapes and types."""
+
+Task = Literal["logits", "probabilities", "language", "embedding", "other"]
+"""What the last axis of a model's first output holds. For a language, logits of the next token."""
+
+
+@dataclass(frozen=True)
+class Intake:
+    """How a model takes its samples."""
+
+    names: Any = None
+    """The name of each input, in the structure of a batch, or None if that is not declared."""
+    optional_names: tuple[str, ...] = ()
+    """Further keys that a batch may have, if it is a dict."""
+    tokenizer: Any = None
+    """A Hugging Face tokenizer that pads on the right."""
+    most_tokens: int | None = None
+    image_processor: Any = None
+    """A Hugging Face image processor."""
+    label_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -31,6 +61,8 @@ class Seen(NamedTuple):
     """One for each time that the stage is called."""
     skip: tf.Tensor | None = None
     """What the model adds to the output of the stage's only site, with the outputs last."""
+    gain: tf.Tensor | None = None
+    """What it first multiplies each output by, as a batch norm or a layer scale does."""
 
 
 class Walk(Protocol):
@@ -57,9 +89,66 @@ class Walk(Protocol):
 
 
 class Model(Protocol):
+    """No method of a model changes it, or the files that it came from."""
+
     @property
-    def inputs(self) -> Any:
-        """The name of each input, in the structure of a batch, or None if that is not declared."""
+    def intake(self) -> Intake: ...
+
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def parameters(self) -> int: ...
+
+    def run(self, inputs: Inputs) -> list[NDArray[Any]]:
+        """The outputs for a batch, the main one first, computed as its users would."""
 
     def walk(self, kernels: Collection[str], batches: Spool) -> Walk:
         """Find the sites of `kernels`, and stand before the first of them."""
+
+    def with_values(self, values: Values) -> Self:
+        """The model that a checkpoint with these values would load as."""
+
+
+@runtime_checkable
+class Shrinkable(Model, Protocol):
+    def groups(self) -> list[Group]:
+        """Every group, with those that must stay whole, or an error that says why it has none."""
+
+    def cut(self, kept: KeptUnits, values: Values) -> Self:
+        """The narrower model, made of `values` where they replace a full-size weight."""
+
+    def random_inputs(self) -> Inputs:
+        """A small seeded batch that the model can run on."""
+
+
+class Activations(NamedTuple):
+    """What recovery compares between two models. Padding is left out."""
+
+    outputs: list[tf.Tensor]
+    """As `Model.run` gives them, or some of their rows: the same ones for the same inputs."""
+    states: dict[str, tf.Tensor]
+    """Inner results, under names that survive a cut."""
+
+
+class Student(Protocol):
+    """A private copy of a model, which runs as in inference and can be trained."""
+
+    @property
+    def weights(self) -> Mapping[str, tf.Variable]:
+        """The trainable weights in float32. The next pass uses whatever is assigned to them."""
+
+    def gradients(
+        self, inputs: Inputs, loss: Callable[[Activations], tf.Tensor]
+    ) -> dict[str, tf.Tensor]:
+        """The gradient of a scalar `loss`, for each weight that it depends on."""
+
+    def activations(self, inputs: Inputs) -> Activations: ...
+
+
+@runtime_checkable
+class Trainable(Model, Protocol):
+    def activations(self, inputs: Inputs) -> Activations: ...
+
+    def student(self, names: Collection[str]) -> Student:
+        """A copy in which those of `names` that the model itself trains can be trained."""

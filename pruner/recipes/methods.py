@@ -10,6 +10,8 @@ class Method:
     """From a `Job` to an `Outcome`. It is named, not imported, as a plan needs no TensorFlow."""
     needs: Literal["weights", "samples"]
     """Samples come with a model to run them."""
+    shrinking: str | None = None
+    """The function for a recipe with `shrink`, if the method can choose whole units."""
 
 
 METHODS = {

@@ -4,11 +4,19 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 
-from pruner.recipes.validation import StrictModel, one_of, shorten
+from pruner.recipes.validation import StrictModel, explain, one_of, shorten
 
-AMOUNTS = ("sparsity", "threshold", "pattern")
+AMOUNTS = ("sparsity", "threshold", "pattern", "shrink")
 LONGEST_PATTERN = 256
 
 _PERCENTAGE = r"^\s*(\d+\.?\d*|\.\d+)\s*%\s*$"
@@ -86,6 +94,24 @@ Share = Annotated[
     AfterValidator(_check_share),
     _or_text({"type": "number", "minimum": 0, "maximum": 1}, _PERCENTAGE),
 ]
+_SHARE = TypeAdapter(Share)
+
+
+def _read_share_or_auto(value: Any) -> Any:
+    """Not left to a union, whose errors would list both of its members."""
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return _SHARE.validate_python(value)
+    except ValidationError as error:
+        raise ValueError(explain(error)[0]) from None
+
+
+ShareOrAuto = Annotated[
+    float | Literal["auto"],
+    BeforeValidator(_read_share_or_auto),
+    WithJsonSchema({"anyOf": [*_SHARE.json_schema()["anyOf"], {"const": "auto"}]}),
+]
 Threshold = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Pattern = Annotated[
     str, BeforeValidator(_read_pattern), WithJsonSchema({"type": "string", "pattern": _PATTERN})
@@ -109,7 +135,7 @@ Layout = Annotated[str, AfterValidator(_check_layout)]
 
 
 class Amount(StrictModel):
-    """How much to remove, said in at most one of three ways."""
+    """How much to remove, said in at most one way."""
 
     sparsity: Share | None = None
     """The share of blocks to remove, lowest scores first: 0.8 or 80%."""
@@ -121,7 +147,7 @@ class Amount(StrictModel):
     @property
     def amount(self) -> dict[str, Any]:
         """The one that is given, as `{key: value}`, or nothing."""
-        return {key: getattr(self, key) for key in AMOUNTS if getattr(self, key) is not None}
+        return {key: value for key in AMOUNTS if (value := getattr(self, key, None)) is not None}
 
     @model_validator(mode="after")
     def _at_most_one(self) -> Self:

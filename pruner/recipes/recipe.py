@@ -7,22 +7,28 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
+from pruner.recipes.data import Calibration, Evaluation, Location
+from pruner.recipes.goals import Goal, Recover
 from pruner.recipes.methods import METHODS
-from pruner.recipes.options import Amount, Block, Layout, MaskDefaults, Pooling
+from pruner.recipes.options import (
+    Amount,
+    Block,
+    Integer,
+    Layout,
+    MaskDefaults,
+    Pooling,
+    Share,
+    ShareOrAuto,
+)
 from pruner.recipes.schedule import Schedule
-from pruner.recipes.validation import StrictModel, choose, one_of
+from pruner.recipes.validation import choose, one_of
 from pruner.recipes.yaml_file import read_yaml
-
-
-def _path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _as_globs(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Globs = Annotated[
     tuple[str, ...], BeforeValidator(_as_globs, json_schema_input_type=str | list[str])
 ]
@@ -43,6 +49,9 @@ class Rule(Amount):
     """Leave these tensors alone."""
     role: Annotated[Literal["kernel"], one_of("kernel")] | None = None
     """Prune these tensors even if they are not kernels: embeddings, for example."""
+    shrink: Share | None = None
+    """The share of units to remove from the groups that these kernels produce."""
+    multiple: Integer | None = Field(default=None, ge=1)
     block: Block | None = None
     pooling: Pooling | None = None
     balanced: bool | None = None
@@ -63,20 +72,6 @@ class Rule(Amount):
         return self
 
 
-class Calibration(StrictModel):
-    """Unlabelled sample input, with which pruning keeps each layer's output close."""
-
-    data: Location
-    """An .npz file, relative to the recipe."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _not_a_bare_path(cls, given: Any) -> Any:
-        if isinstance(given, str | os.PathLike):
-            raise ValueError("give the file under `data`, as in `calibration: {data: samples.npz}`")
-        return given
-
-
 class Recipe(MaskDefaults):
     """One description of pruning, for a checkpoint, a live model or a training run.
 
@@ -88,6 +83,12 @@ class Recipe(MaskDefaults):
     """The checkpoint to prune: a path relative to the recipe, or hf://org/name."""
     output: Location | None = None
     """Where to write, relative to the working directory."""
+    sparsity: ShareOrAuto | None = None  # type: ignore[assignment]
+    """The share of blocks to remove, lowest scores first: 0.8 or 80%. auto searches for a goal."""
+    shrink: ShareOrAuto | None = None
+    """The share of each group's channels, neurons or heads to cut out. auto searches for a goal."""
+    multiple: Integer = Field(default=8, ge=1)
+    """Shrinking rounds kept widths to this, where the width is at least four times as large."""
     allocation: Allocation = "uniform"
     """How the sparsity is shared: equally, by score across tensors, or by shape (ERK)."""
     rules: tuple[Rule, ...] = ()
@@ -99,6 +100,20 @@ class Recipe(MaskDefaults):
     method: MethodName | None = None
     """The default is reconstruct with calibration data, and magnitude without."""
     calibration: Calibration | None = None
+    evaluation: Evaluation | None = None
+    recover: Recover | None = None
+    goal: Goal | None = None
+
+    @property
+    def shrinks(self) -> bool:
+        return any(part.shrink is not None for part in (self, *self.rules))
+
+    @property
+    def searches(self) -> bool:
+        return "auto" in self.amount.values()
+
+    def rule_for(self, name: str) -> Rule | None:
+        return next((rule for rule in self.rules if rule.matches(name)), None)
 
     @model_validator(mode="after")
     def _budget_given(self) -> Self:
@@ -106,9 +121,32 @@ class Recipe(MaskDefaults):
             raise ValueError(f"allocation: {self.allocation} needs a top-level sparsity to share")
         return self
 
+    @model_validator(mode="after")
+    def _shrinks_or_masks(self) -> Self:
+        kinds = {key for part in (self, *self.rules) for key in part.amount}
+        if self.shrinks and (others := kinds - {"shrink"}):
+            raise ValueError(
+                f"shrink and {min(others)} exclude each other; shrink first, then prune the result"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _goal_fits(self) -> Self:
+        if self.searches and self.goal is None:
+            raise ValueError("auto needs something to search for, such as `goal: {max_drop: 1%}`")
+        if self.goal and self.goal.speedup and not self.shrinks:
+            raise ValueError(
+                "goal.speedup needs `shrink`: zeros do not make a model faster as it is"
+            )
+        if self.searches and self.allocation != "uniform":
+            raise ValueError(
+                "auto shares the sparsity by each layer's sensitivity; drop allocation"
+            )
+        return self
+
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a recipe, resolving its `input` and calibration data against its folder."""
+        """Read a recipe, resolving its `input` and its data against its folder."""
         file = Path(path)
         recipe = cls.checked(read_yaml(file), context=str(file))
 
@@ -118,9 +156,9 @@ class Recipe(MaskDefaults):
         resolved: dict[str, Any] = {}
         if recipe.input:
             resolved["input"] = beside_file(recipe.input)
-        if recipe.calibration:
-            data = beside_file(recipe.calibration.data)
-            resolved["calibration"] = recipe.calibration.model_copy(update={"data": data})
+        for key in ("calibration", "evaluation"):
+            if given := getattr(recipe, key):
+                resolved[key] = given.model_copy(update={"data": beside_file(given.data)})
         return recipe.model_copy(update=resolved)
 
 

@@ -44,7 +44,7 @@ def run_method(
         return prune(Job(plan, read))
     model = open_model()
     if calibration is None and plan.recipe.calibration:
-        calibration = read_samples(plan.recipe.calibration.data, model.inputs)
+        calibration = read_samples(plan.recipe.calibration.data, model.intake.names)
     bar = nullcontext(progress) if progress else progress_bar("Calibrating")
     with bar as advance, closing(Spool()) as batches:
         spool_batches(calibration, batches)

@@ -9,7 +9,7 @@ from pruner.masks.targets import select_by_size
 from pruner.methods.outcome import Outcome
 from pruner.models import KINDS, Kind
 from pruner.models.linear import Projection
-from pruner.models.protocol import Seen, Site
+from pruner.models.protocol import Intake, Seen, Site
 from pruner.recipes.methods import METHODS, Method
 
 RANDOM = np.random.default_rng(0)
@@ -28,7 +28,7 @@ def keep_the_smallest(job):
 class Product:
     """The model `x @ kernel`. With a single stage, it is its own walk."""
 
-    inputs = "x"
+    intake = Intake("x")
     stages = ((Site("kernel", None, Projection(1, 16, "...i->...i", "io", True)),),)
 
     def __init__(self, path, checkpoint):

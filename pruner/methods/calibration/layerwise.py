@@ -58,7 +58,7 @@ def free_bias(plan: Plan, site: Site) -> str | None:
     """The site's bias, unless it is pruned itself or a rule says to leave it alone."""
     if site.bias is None or site.bias not in plan.skipped:
         return None
-    rule = next((rule for rule in plan.recipe.rules if rule.matches(site.bias)), None)
+    rule = plan.recipe.rule_for(site.bias)
     return None if rule and rule.skip else site.bias
 
 

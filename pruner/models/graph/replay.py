@@ -4,33 +4,16 @@ Each stretch starts from the tensors at which the last one stopped, which wait o
 op runs once for either model, however deep the model is.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from pruner.errors import PrunerError
-from pruner.models.errors import cause_of
+from pruner.models.graph.graph import Graph, StandIns, Stretch
 from pruner.models.spool import Spool
 
-Values = list[tf.Tensor]
-
-
-@dataclass(frozen=True)
-class Graph:
-    """A model's forward pass, as one flat graph."""
-
-    function: Any
-    """From `tf.compat.v1.wrap_function`, so that parts of it can be run."""
-    inputs: list[tf.Tensor]
-    """In the order of a flattened batch."""
-    variables: Mapping[str, tf.Variable]
-
-    def weight(self, name: str) -> tf.Tensor:
-        """The tensor that stands for a variable in the graph."""
-        return self.function.graph.capture(self.variables[name].handle)
+Tensors = list[tf.Tensor]
 
 
 class Replay:
@@ -38,7 +21,7 @@ class Replay:
 
     def __init__(self, graph: Graph, batches: Spool) -> None:
         self._graph = graph
-        self._stand_ins: dict[int, tf.Variable] = {}
+        self._stand_ins: dict[str, tf.Variable] = {}
         self._frontier = graph.inputs
         self._batches: Iterable[tuple[Any, Any]] = (
             (tf.nest.flatten(batch), None) for batch in batches
@@ -47,31 +30,28 @@ class Replay:
         self._varying = downstream(graph.inputs)
 
     def substitute(self, name: str, values: tf.Tensor) -> None:
-        variable = self._graph.variables[name]
-        self._stand_ins[id(variable.handle)] = tf.Variable(tf.cast(values, variable.dtype))
+        self._stand_ins[name] = self._graph.stand_in(name, values)
 
     def advance(
         self,
         wanted: Sequence[tf.Tensor],
         later: Sequence[tf.Tensor],
         unsettled: Sequence[tf.Tensor],
-    ) -> Iterator[tuple[Values, Values]]:
+    ) -> Iterator[tuple[Tensors, Tensors]]:
         """Yield, for each batch, the values of `wanted` in the dense and in the pruned model.
 
         `later` is all that further calls will want. Nothing that depends on the `unsettled`
         variables is stored, because they have yet to be pruned.
         """
         frontier = self._next_frontier(wanted, later, unsettled)
-        run = self._graph.function.prune(self._frontier, [list(wanted), frontier])
-        own = list(run.captured_inputs)
-        substituted = [getattr(self._stand_ins.get(id(x)), "handle", x) for x in own]
+        run = Stretch(self._graph, self._frontier, [list(wanted), frontier])
         spool = Spool()
         self._spools.append(spool)
         for dense_start, pruned_start in self._batches:
-            dense, dense_stop = _call(run, own, dense_start)
+            dense, dense_stop = _call(run, dense_start, {})
             pruned, pruned_stop = dense, None
             if self._stand_ins:
-                pruned, pruned_stop = _call(run, substituted, pruned_start or dense_start)
+                pruned, pruned_stop = _call(run, pruned_start or dense_start, self._stand_ins)
             spool.append((dense_stop, pruned_stop))
             yield dense, pruned
         self._frontier, self._batches = frontier, spool
@@ -91,20 +71,24 @@ class Replay:
         """The fewest steps back from `later` to tensors that are known once `wanted` is."""
         at_hand = {tensor.name for tensor in self._frontier}
         final = (self._varying - downstream(unsettled)).__contains__
+        # An op counts with all of its outputs or none: a graph cannot be fed only some of them.
         known = at_hand | {
-            tensor.name
+            output.name
             for tensor in _upstream(wanted, at_hand)
-            if final(tensor.op) and tensor.dtype not in (tf.resource, tf.variant)
+            if tensor.name not in at_hand and final(tensor.op) and _can_be_stored(tensor.op)
+            for output in tensor.op.outputs
         }
         return [tensor for tensor in _upstream(later, known) if tensor.name in known]
 
 
-def downstream(tensors: Iterable[tf.Tensor]) -> set[tf.Operation]:
-    """The ops that depend on any of `tensors`."""
+def downstream(
+    tensors: Iterable[tf.Tensor], beyond: Collection[tf.Operation] = ()
+) -> set[tf.Operation]:
+    """The ops that depend on any of `tensors`, without going into those of `beyond`."""
     found, waiting = set(), list(tensors)
     while waiting:
         for op in waiting.pop().consumers():
-            if op not in found:
+            if op not in found and op not in beyond:
                 found.add(op)
                 waiting.extend(op.outputs)
     return found
@@ -122,14 +106,14 @@ def _upstream(tensors: Iterable[tf.Tensor], known: Collection[str]) -> list[tf.T
     return list(found.values())
 
 
+def _can_be_stored(op: tf.Operation) -> bool:
+    return not any(output.dtype in (tf.resource, tf.variant) for output in op.outputs)
+
+
 def _needs(op: tf.Operation) -> list[tf.Tensor]:
     return [*op.inputs, *(tensor for check in op.control_inputs for tensor in _needs(check))]
 
 
-def _call(run: Any, variables: Values, start: Sequence[Any]) -> tuple[Values, list[Any]]:
-    run.set_external_captures(variables)
-    try:
-        wanted, stop = run(*map(tf.convert_to_tensor, start))
-    except tf.errors.InvalidArgumentError as error:
-        raise PrunerError(f"the model fails on the calibration data: {cause_of(error)}") from error
+def _call(run: Stretch, start: Sequence[Any], stand_ins: StandIns) -> tuple[Tensors, list[Any]]:
+    wanted, stop = run(start, stand_ins)
     return wanted, [np.asarray(tensor) for tensor in stop]

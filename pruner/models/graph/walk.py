@@ -1,11 +1,12 @@
 """Orders the sites of a graph into stages, and replays it from one to the next."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
 
-from pruner.models.graph.replay import Graph, Replay, downstream
+from pruner.models.graph.graph import Graph
+from pruner.models.graph.replay import Replay, downstream
 from pruner.models.protocol import Seen, Site, Stage
 from pruner.models.spool import Spool
 
@@ -40,7 +41,9 @@ class GraphWalk:
         wanted = self._tensors[stage]
 
         def as_seen(values: Sequence[tf.Tensor]) -> Seen:
-            return Seen(values) if wanted.skip is None else Seen(values[:-1], values[-1])
+            rest = iter(values[len(wanted.inputs) :])
+            skip, gain = (None if x is None else next(rest) for x in (wanted.skip, wanted.gain))
+            return Seen(values[: len(wanted.inputs)], skip, gain)
 
         for dense, pruned in self._replay.advance(_flat(wanted), later, unsettled):
             seen = as_seen(dense)
@@ -56,26 +59,51 @@ class GraphWalk:
 def _stages_of(graph: Graph, uses: Sequence[Use]) -> dict[Stage, Seen]:
     """Each stage, with the tensors that it sees."""
     sites: dict[object, list[Site]] = {}
-    tensors = {}
+    tensors, varying = {}, downstream(graph.inputs)
+    latest = _latest_kernels(graph, uses)
     for index, use in enumerate(uses):
-        form, skip = use.site.form, None
+        form, skip, gain = use.site.form, None, None
         if use.output is not None and form.outputs_last and form.groups == 1:
-            unsettled = [graph.weight(later.site.kernel) for later in uses[index:]]
-            skip = _added_to(use.output, unsettled)
-        key = (form, *(x.name for x in use.inputs)) if skip is None else use.site.kernel
+            skip, gain = _sum_after(use.output, varying)
+        if skip is not None and latest.get(skip.op, -1) >= index:
+            skip = None  # It is not final yet, so the later of the two terms makes up for this one.
+        alone = skip is not None or gain is not None
+        key = use.site.kernel if alone else (form, *(x.name for x in use.inputs))
         sites.setdefault(key, []).append(use.site)
-        tensors[key] = Seen(use.inputs, skip)
+        tensors[key] = Seen(use.inputs, skip, gain)
     return {tuple(sites[key]): seen for key, seen in tensors.items()}
 
 
-def _added_to(output: tf.Tensor, unsettled: Sequence[tf.Tensor]) -> tf.Tensor | None:
-    """The other term, if `output` is only added to something that is final by then."""
-    readers = [op for op in output.consumers() if op.type != "Shape"]
-    if [op.type for op in readers] != ["AddV2"]:
-        return None
-    other = readers[0].inputs[readers[0].inputs[0] is output]
-    return other if other.shape == output.shape and other.op not in downstream(unsettled) else None
+def _latest_kernels(graph: Graph, uses: Sequence[Use]) -> dict[tf.Operation, int]:
+    """For each op, the index of the last of `uses` that it depends on."""
+    latest: dict[tf.Operation, int] = {}
+    for index in reversed(range(len(uses))):
+        latest |= dict.fromkeys(downstream([graph.weight(uses[index].site.kernel)], latest), index)
+    return latest
+
+
+def _sum_after(
+    output: tf.Tensor, varying: Collection[tf.Operation]
+) -> tuple[tf.Tensor | None, tf.Tensor | None]:
+    """The skip and the gain, where all that reads `output` is `gain * output + constant + skip`."""
+    gain, outputs = None, output.shape[-1]
+    while len(readers := [op for op in output.consumers() if op.type != "Shape"]) == 1:
+        op = readers[0]
+        if op.type not in ("AddV2", "Identity", "Mul"):
+            break
+        other = op.inputs[-1] if op.inputs[0] is output else op.inputs[0]
+        if op.type == "AddV2" and other.shape == output.shape:
+            return other, gain
+        if op.type != "Identity" and other.op in varying:
+            break
+        if op.type == "Mul":
+            per_output = other.shape.num_elements() == other.shape[-1:].num_elements() == outputs
+            if gain is not None or not per_output:
+                break
+            gain = other
+        output = op.outputs[0]
+    return None, gain
 
 
 def _flat(seen: Seen) -> list[tf.Tensor]:
-    return [*seen.inputs] if seen.skip is None else [*seen.inputs, seen.skip]
+    return [*seen.inputs, *(x for x in (seen.skip, seen.gain) if x is not None)]

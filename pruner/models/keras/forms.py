@@ -46,6 +46,7 @@ def output_bias(weight: ModelWeight) -> keras.Variable | None:
 def _behaves_as(layer: keras.Layer, kind: type) -> bool:
     return isinstance(layer, kind) and all(
         getattr(type(layer), method, None) is getattr(kind, method, None)
+        and method not in vars(layer)
         for method in ("call", "convolution_op")
     )
 

@@ -1,50 +1,73 @@
 """A Keras model, as the methods see it."""
 
 from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
-from pruner.models.graph.replay import Graph
-from pruner.models.graph.specs import common_specs
+from pruner.models.graph.graph import Graph, Runner, StandIns, common_specs
 from pruner.models.graph.walk import GraphWalk, Use
+from pruner.models.keras import channels
 from pruner.models.keras.errors import load_safely
 from pruner.models.keras.forms import linear_form, output_bias
+from pruner.models.keras.student import KerasStudent
+from pruner.models.keras.task import task_of
 from pruner.models.keras.tracing import Calls, Trace
 from pruner.models.keras.weights import model_weights
 from pruner.models.linear import LinearForm
-from pruner.models.protocol import Site, Walk
+from pruner.models.protocol import Activations, Inputs, Intake, Site, Student, Task, Values, Walk
 from pruner.models.spool import Spool
+from pruner.weights.groups import Group, KeptUnits
 
 _FROM_PYTHON = "pruner.prune_model(model, recipe, calibration=samples)"
+_UNKNOWN_AXIS = 64
 
 
 class KerasModel:
-    def __init__(self, model: keras.Layer) -> None:
+    """`stand_ins` take the place of some weights whenever it runs."""
+
+    def __init__(
+        self,
+        model: keras.Layer,
+        stand_ins: StandIns | None = None,
+        runner: Runner | None = None,
+    ) -> None:
         self.model = model
         self.weights = {weight.info.name: weight for weight in model_weights(model)}
         self._name_of = {id(weight.variable): name for name, weight in self.weights.items()}
+        self._stand_ins = dict(stand_ins or {})
+        self._runner = runner or Runner(lambda specs: self._graph(Trace(model, specs, {})))
 
     @property
-    def inputs(self) -> Any:
-        if isinstance(self.model, keras.Sequential):
-            return self.model.inputs[0].name
-        if not isinstance(self.model, keras.Function):
-            return None
-        if isinstance(self.model.input, dict):
-            return {key: key for key in self.model.input}
-        return tf.nest.map_structure(lambda x: x.name, self.model.input)
+    def intake(self) -> Intake:
+        declared = self._declared_inputs()
+        if isinstance(declared, dict):
+            return Intake({key: key for key in declared})
+        return Intake(declared if declared is None else tf.nest.map_structure(_name, declared))
+
+    @property
+    def task(self) -> Task:
+        return task_of(self.model)
+
+    @property
+    def parameters(self) -> int:
+        return sum(weight.info.size for weight in self.weights.values())
 
     def read(self, name: str) -> tf.Tensor:
-        return tf.convert_to_tensor(self.weights[name].variable.value)
+        return tf.convert_to_tensor(self._stand_ins.get(name, self.weights[name].variable.value))
+
+    def run(self, inputs: Inputs) -> list[NDArray[Any]]:
+        return self._runner(inputs, self._stand_ins)
 
     def walk(self, kernels: Collection[str], batches: Spool) -> Walk:
-        if missing := [name for name in kernels if name not in self.weights]:
-            raise PrunerError(f"the loaded model has no weight {missing[0]}; call {_FROM_PYTHON}")
+        self._check_has(kernels)
         forms = {name: form for name in kernels if (form := linear_form(self.weights[name]))}
         trace = Trace(self.model, common_specs(batches), {n: self.weights[n] for n in forms})
         obstacles = {
@@ -57,8 +80,59 @@ class KerasModel:
             for name, calls in trace.calls.items()
             if name not in obstacles
         ]
+        return GraphWalk(self._graph(trace), uses, obstacles, batches)
+
+    def with_values(self, values: Values) -> Self:
+        """It shares the Keras model and its trace, so it works for any kind of model."""
+        stand_ins = {
+            name: tf.Variable(tf.cast(values[name], weight.variable.dtype))
+            for name, weight in self.weights.items()
+            if name in values
+        }
+        return type(self)(self.model, self._stand_ins | stand_ins, self._runner)
+
+    def groups(self) -> list[Group]:
+        return channels.find_groups(self.model)
+
+    def cut(self, kept: KeptUnits, values: Values) -> Self:
+        return type(self)(channels.cut_model(self.model, kept, values))
+
+    def random_inputs(self) -> Inputs:
+        random = np.random.default_rng(0)
+
+        def values(declared: keras.KerasTensor) -> NDArray[Any]:
+            shape = [declared.shape[0] or 2, *(n or _UNKNOWN_AXIS for n in declared.shape[1:])]
+            if keras.backend.is_float_dtype(declared.dtype):
+                return random.normal(size=shape).astype("float32")
+            if declared.dtype == "string":
+                return np.full(shape, b"a", object)
+            # Only 0 and 1 are sure to be valid as token ids and as masks.
+            return (random.random(shape) < 0.75).astype(declared.dtype)
+
+        return tf.nest.map_structure(values, self._declared_inputs())
+
+    def activations(self, inputs: Inputs) -> Activations:
+        return self._teacher.activations(inputs)
+
+    def student(self, names: Collection[str]) -> Student:
+        return KerasStudent(self.model, self.weights, self._stand_ins, names)
+
+    @cached_property
+    def _teacher(self) -> Student:
+        return self.student(())
+
+    def _declared_inputs(self) -> Any:
+        if isinstance(self.model, keras.Sequential):
+            return self.model.inputs[0]
+        return self.model.input if isinstance(self.model, keras.Function) else None
+
+    def _graph(self, trace: Trace) -> Graph:
         variables = {name: weight.variable.value for name, weight in self.weights.items()}
-        return GraphWalk(Graph(trace.function, trace.inputs, variables), uses, obstacles, batches)
+        return Graph(trace.function, trace.inputs, trace.outputs, variables)
+
+    def _check_has(self, names: Collection[str]) -> None:
+        if missing := [name for name in names if name not in self.weights]:
+            raise PrunerError(f"the loaded model has no weight {missing[0]}; call {_FROM_PYTHON}")
 
     def _obstacle(self, name: str, form: LinearForm | None) -> str | None:
         layer = self.weights[name].layer
@@ -72,6 +146,10 @@ class KerasModel:
         is_linear = weight.layer.activation in (None, keras.activations.linear)
         is_plain = is_linear and len(calls.outputs) == 1
         return Use(site, calls.inputs, calls.outputs[0] if is_plain else None)
+
+
+def _name(tensor: keras.KerasTensor) -> str:
+    return str(tensor.name)
 
 
 def open_keras(path: Path, checkpoint: Checkpoint) -> KerasModel:

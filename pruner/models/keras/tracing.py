@@ -1,8 +1,8 @@
 """Traces a model into one graph, and finds in it where each kernel is applied."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import tensorflow as tf
 from pruner.errors import PrunerError
 from pruner.models.errors import cause_of
 from pruner.models.keras.weights import ModelWeight
+from pruner.ops.pooling import wide_type
 
 
 @dataclass
@@ -50,16 +51,13 @@ class Trace:
 
     def _forward(self, *inputs: tf.Tensor) -> None:
         self.inputs = list(inputs)
-        has_mode = "training" in inspect.signature(self._model.call).parameters
         with ExitStack() as stack:
             for name, weight in self._watched.items():
                 stack.enter_context(self._watching(name, weight))
-            batch = tf.nest.pack_sequence_as(self._specs, inputs)
-            self._model(batch, **({"training": False} if has_mode else {}))
+            self.outputs = infer(self._model, tf.nest.pack_sequence_as(self._specs, inputs))
 
-    @contextmanager
-    def _watching(self, name: str, weight: ModelWeight) -> Iterator[None]:
-        graph, layer, call = tf.compat.v1.get_default_graph(), weight.layer, weight.layer.call
+    def _watching(self, name: str, weight: ModelWeight) -> AbstractContextManager[None]:
+        graph, call = tf.compat.v1.get_default_graph(), weight.layer.call
         kernel = graph.capture(weight.variable.value.handle)
 
         def watched_call(inputs: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
@@ -72,8 +70,25 @@ class Trace:
                 calls.kernel_reads |= set(kernel.consumers()) - earlier_reads
             return outputs
 
-        try:
-            vars(layer)["call"] = watched_call
-            yield
-        finally:
-            vars(layer).pop("call", None)
+        return calling(weight.layer, watched_call)
+
+
+def infer(model: keras.Layer, inputs: Any) -> list[tf.Tensor]:
+    """The model's outputs outside training, with half precision as float32."""
+    has_mode = "training" in inspect.signature(model.call).parameters
+    outputs = tf.nest.flatten(model(inputs, **({"training": False} if has_mode else {})))
+    return [
+        tf.cast(y, wide_type(y.dtype)) if y.dtype.is_floating else y
+        for y in outputs
+        if isinstance(y, tf.Tensor)
+    ]
+
+
+@contextmanager
+def calling(layer: keras.Layer, call: Callable[..., Any]) -> Iterator[None]:
+    """Put `call` in the place of the one that a layer has from its class."""
+    try:
+        vars(layer)["call"] = call
+        yield
+    finally:
+        vars(layer).pop("call", None)

@@ -1,0 +1,52 @@
+"""Scoring and selection for whole units, which are blocks as wide as their layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from pruner.masks.arrays import as_tensor
+from pruner.masks.blocks import score_blocks
+from pruner.masks.selection import as_float64, select_blocks
+from pruner.recipes.options import MaskOptions
+from pruner.weights.groups import Cut, Group
+from pruner.weights.layout import Grid
+
+_BY_SPARSITY = MaskOptions(sparsity=0)
+
+
+def unit_magnitudes(group: Group, read: Callable[[str], Any]) -> tf.Tensor:
+    """The size of what produces each unit, times the size of what reads it.
+
+    A product is unchanged if scale moves from one side to the other, and is zero for a dead unit.
+    """
+    scores = tf.ones([group.width], tf.float64)
+    for cuts in filter(None, map(group.cuts_that, ("produces", "reads"))):
+        squares = [unit_squares(cut, group.width, as_tensor(read(cut.tensor))) for cut in cuts]
+        # Layers differ in scale, so a unit counts by its share of each.
+        scores *= tf.sqrt(sum(tf.math.divide_no_nan(own, tf.reduce_sum(own)) for own in squares))
+    return scores
+
+
+def unit_squares(cut: Cut, width: int, weights: tf.Tensor) -> tf.Tensor:
+    """For each unit, a figure in proportion to the sum of squares of its slices."""
+    shape = tuple(weights.shape)
+    layout = "".join("i" if axis == cut.axis else "o" for axis in range(len(shape)))
+    sizes = score_blocks(weights, Grid.over(shape, layout, (1, -1)), "l2", cut.tensor)
+    return tf.math.unsorted_segment_sum(tf.square(as_float64(sizes[0, :, 0])), cut.owners, width)
+
+
+def select_units(scores: tf.Tensor, width: Any) -> tf.Tensor:
+    """True for the `width` highest of `scores`. `width` is a number or a scalar tensor."""
+    share = 1 - as_float64(width) / scores.shape[0]
+    return select_blocks(scores[None, :, None], _BY_SPARSITY, share)[0, :, 0]
+
+
+def zero_indices(weights: tf.Tensor, indices: dict[int, Any]) -> tf.Tensor:
+    """Return `weights` with zeros at the given indices of each axis."""
+    for axis, removed in indices.items():
+        gone = np.isin(np.arange(weights.shape[axis]), removed)
+        gone = gone.reshape([-1] + [1] * (len(weights.shape) - axis - 1))
+        weights = tf.where(gone, tf.zeros([], weights.dtype), weights)
+    return weights

@@ -1,0 +1,80 @@
+"""A model's forward pass as one flat graph, in which any variable can be given a stand-in."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from pruner.errors import PrunerError
+from pruner.models.errors import cause_of
+from pruner.models.protocol import Inputs
+
+StandIns = Mapping[str, tf.Variable]
+
+
+@dataclass(frozen=True)
+class Graph:
+    function: Any
+    """From `tf.compat.v1.wrap_function`, so that parts of it can be run."""
+    inputs: list[tf.Tensor]
+    """In the order of a flattened batch."""
+    outputs: list[tf.Tensor]
+    variables: Mapping[str, tf.Variable]
+
+    def weight(self, name: str) -> tf.Tensor:
+        """The tensor that stands for a variable in the graph."""
+        return self.function.graph.capture(self.variables[name].handle)
+
+    def stand_in(self, name: str, values: Any) -> tf.Variable:
+        return tf.Variable(tf.cast(values, self.variables[name].dtype))
+
+
+class Stretch:
+    """The ops that lead from some tensors of a graph to others. It updates no variable."""
+
+    def __init__(self, graph: Graph, start: Sequence[tf.Tensor], stop: Any) -> None:
+        self._run = graph.function.prune(list(start), stop)
+        self._own = list(self._run.captured_inputs)
+        self._name_of = {id(v.handle): name for name, v in graph.variables.items()}
+
+    def __call__(self, start: Sequence[Any], stand_ins: StandIns) -> Any:
+        chosen = [stand_ins.get(self._name_of.get(id(own), "")) for own in self._own]
+        self._run.set_external_captures(
+            [own if v is None else v.handle for own, v in zip(self._own, chosen, strict=True)]
+        )
+        try:
+            return self._run(*map(tf.convert_to_tensor, start))
+        except tf.errors.InvalidArgumentError as error:
+            raise PrunerError(
+                f"the model fails on the calibration data: {cause_of(error)}"
+            ) from error
+
+
+class Runner:
+    """Runs whole batches, and traces again only for one that the last trace does not fit."""
+
+    def __init__(self, trace: Callable[[Any], Graph]) -> None:
+        self._trace = trace
+        self._specs: Any = None
+
+    def __call__(self, inputs: Inputs, stand_ins: StandIns) -> list[NDArray[Any]]:
+        specs = common_specs([inputs], self._specs)
+        if specs != self._specs:
+            graph = self._trace(specs)
+            self._specs, self._stretch = specs, Stretch(graph, graph.inputs, graph.outputs)
+        return [np.asarray(y) for y in self._stretch(tf.nest.flatten(inputs), stand_ins)]
+
+
+def common_specs(batches: Iterable[Inputs], specs: Any = None) -> Any:
+    """The tightest specs that all `batches` fit, and any earlier `specs`, in their structure."""
+    for batch in batches:
+        own = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, tf.as_dtype(x.dtype)), batch)
+        specs = own if specs is None else tf.nest.map_structure(_common_spec, specs, own)
+    return specs
+
+
+def _common_spec(a: tf.TensorSpec, b: tf.TensorSpec) -> tf.TensorSpec:
+    return a.most_specific_common_supertype([b])

@@ -1,0 +1,74 @@
+"""Runs a Keras model on weights other than its own, and takes their gradients."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from pruner.models.graph.graph import StandIns
+from pruner.models.keras.forms import linear_form
+from pruner.models.keras.tracing import calling, infer
+from pruner.models.keras.weights import ModelWeight
+from pruner.models.protocol import Activations, Inputs
+
+
+class KerasStudent:
+    """Its states are the inputs of the model's linear layers, which include residual streams."""
+
+    def __init__(
+        self,
+        model: keras.Layer,
+        weights: Mapping[str, ModelWeight],
+        stand_ins: StandIns,
+        trained: Collection[str],
+    ) -> None:
+        self._model, self._own = model, weights
+        self.weights = {
+            name: tf.Variable(tf.cast(stand_ins.get(name, weight.variable.value), tf.float32))
+            for name, weight in weights.items()
+            if name in trained and weight.variable.trainable
+        }
+        self._stand_ins = {**stand_ins, **self.weights}
+        self._traced = tf.function(self._forward, reduce_retracing=True)
+
+    def activations(self, inputs: Inputs) -> Activations:
+        activations: Activations = self._traced(inputs)
+        return activations
+
+    def gradients(
+        self, inputs: Inputs, loss: Callable[[Activations], tf.Tensor]
+    ) -> dict[str, tf.Tensor]:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(self.weights)
+            value = loss(self._traced(inputs))
+        gradients = tape.gradient(value, self.weights)
+        return {name: tf.convert_to_tensor(g) for name, g in gradients.items() if g is not None}
+
+    def _forward(self, inputs: Inputs) -> Activations:
+        states: dict[str, tf.Tensor] = {}
+        replaced = [
+            (self._own[name].variable, tf.cast(values, self._own[name].variable.dtype))
+            for name, values in self._stand_ins.items()
+        ]
+        with ExitStack() as stack:
+            for name, weight in self._own.items():
+                if linear_form(weight):
+                    stack.enter_context(_noting_input(name, weight.layer, states))
+            # In this scope the model reads the replacements, and its own state cannot change.
+            stack.enter_context(keras.StatelessScope(replaced))
+            return Activations(infer(self._model, inputs), states)
+
+
+def _noting_input(
+    name: str, layer: keras.Layer, states: dict[str, tf.Tensor]
+) -> AbstractContextManager[None]:
+    graph, call = tf.compat.v1.get_default_graph(), layer.call
+
+    def noting_call(inputs: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
+        if tf.is_symbolic_tensor(inputs) and inputs.graph is graph:
+            states.setdefault(name, tf.cast(inputs, tf.float32))
+        return call(inputs, *args, **kwargs)
+
+    return calling(layer, noting_call)

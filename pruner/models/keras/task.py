@@ -1,0 +1,28 @@
+"""What a Keras model's first output means, as far as the model says."""
+
+import keras
+
+from pruner.models.protocol import Task
+
+_SQUASHING = (keras.activations.softmax, keras.activations.sigmoid)
+
+
+def task_of(model: keras.Layer) -> Task:
+    last = model
+    while isinstance(last, keras.Sequential | keras.Function):
+        last = _first_output_layer(last)
+    if isinstance(last, keras.layers.Softmax) or getattr(last, "activation", None) in _SQUASHING:
+        return "probabilities"
+    if isinstance(last, keras.layers.UnitNormalization):
+        return "embedding"
+    loss = getattr(model, "loss", None)
+    if "crossentropy" in str(getattr(loss, "name", loss)):
+        from_logits = not isinstance(loss, str) and getattr(loss, "from_logits", False)
+        return "logits" if from_logits else "probabilities"
+    return "other"
+
+
+def _first_output_layer(model: keras.Model) -> keras.Operation:
+    if isinstance(model, keras.Sequential):
+        return model.layers[-1]
+    return next(op for op in model.operations if op.name == model.output_names[0])

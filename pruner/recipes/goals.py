@@ -1,0 +1,32 @@
+"""The keys of a recipe that say what the result must reach, and how to train toward it."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from pruner.recipes.options import Integer, Share, Threshold
+from pruner.recipes.validation import StrictModel
+
+
+class Goal(StrictModel):
+    """What `auto` searches for. With a fixed amount, a result that misses it is an error."""
+
+    speedup: Threshold | None = Field(default=None, gt=1)
+    """How many times as fast the shrunk model must be, on this machine and these samples."""
+    max_drop: Share | None = None
+    """The most that the comparison's metric may worsen: 0.01 or 1%."""
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if self.speedup is None and self.max_drop is None:
+            raise ValueError("give a speedup, a max_drop or both")
+        return self
+
+
+class Recover(StrictModel):
+    """Trains the kept weights to match the dense model on the calibration data."""
+
+    epochs: Integer = Field(default=1, ge=1)
+    """Passes over the samples."""
+    minutes: Threshold | None = Field(default=None, gt=0)
+    """The most time to spend."""
