@@ -13,25 +13,29 @@ class Spool:
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._length = 0
+        self._offsets = [0]
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Any:
+        self._file.seek(self._offsets[range(len(self))[index]])
+        return pickle.load(self._file)
 
     def __iter__(self) -> Iterator[Any]:
-        self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self._length))
+        return (self[index] for index in range(len(self)))
 
     def append(self, item: Any) -> None:
         try:
+            self._file.seek(self._offsets[-1])
             pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
             self._file.flush()
         except OSError as error:
             raise PrunerError(
-                f"calibration cannot keep its activations in {tempfile.gettempdir()}: "
+                f"samples and their activations cannot be kept in {tempfile.gettempdir()}: "
                 f"{error.strerror}; use fewer samples, or set TMPDIR to a larger disk"
             ) from error
-        self._length += 1
+        self._offsets.append(self._file.tell())
 
     def close(self) -> None:
         # Closing the buffer would try again to write what did not fit.

@@ -1,0 +1,52 @@
+"""Chooses the reader for the data that was given."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pruner.models.data.images import read_images
+from pruner.models.data.npz import read_npz
+from pruner.models.data.objects import read_object
+from pruner.models.data.request import Request
+from pruner.models.data.samples import Purpose, Samples
+from pruner.models.data.text_files import read_jsonl, read_txt
+from pruner.models.protocol import Model
+from pruner.recipes.data import DataFile
+from pruner.recipes.paths import user_path
+
+_READERS: dict[str, Callable[[Path, Request], Samples]] = {
+    ".npz": read_npz,
+    ".txt": read_txt,
+    ".jsonl": read_jsonl,
+}
+
+
+def load_samples(given: Any, model: Model, *, purpose: Purpose) -> Samples:
+    """Read a recipe's `DataFile`, a path or Python data once, into batches for `model`."""
+    if isinstance(given, DataFile):
+        request = Request(
+            model, purpose, f"{purpose} data {given.data}", given.samples, given.length
+        )
+        samples = _read_file(user_path(given.data), request)
+    elif isinstance(given, str | os.PathLike):
+        request = Request(model, purpose, f"{purpose} data {os.fspath(given)}")
+        samples = _read_file(user_path(given), request)
+    else:
+        request = Request(model, purpose, f"the {purpose} data")
+        samples = read_object(given, request)
+    if not samples.count:
+        samples.close()
+        raise request.error("is empty")
+    return samples
+
+
+def _read_file(path: Path, request: Request) -> Samples:
+    try:
+        path.stat()
+        reader = read_images if path.is_dir() else _READERS.get(path.suffix.lower())
+        if reader is None:
+            raise request.error(f"must be a folder of images, or end in {', '.join(_READERS)}")
+        return reader(path, request)
+    except OSError as error:
+        raise request.error(f"cannot be read: {error.strerror or error}") from error
