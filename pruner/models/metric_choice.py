@@ -38,7 +38,7 @@ def choose_metric(wanted: Wanted, task: Task, samples: Samples, output: Array) -
     if not is_numeric(output):
         raise PrunerError("the model's first output is text, so only a function can be its metric")
     labelling = _labelling(samples, task, output)
-    name = _guess(task, labelling, samples) if wanted is None else checked_name(wanted)
+    name = checked_metric(wanted) or _guess(task, labelling, samples)
     is_single = output.ndim < 2 or output.shape[-1] == 1
 
     def refusal(cause: str) -> PrunerError:
@@ -64,7 +64,9 @@ def choose_metric(wanted: Wanted, task: Task, samples: Samples, output: Array) -
     return metrics.Error()
 
 
-def checked_name(wanted: object) -> str:
+def checked_metric(wanted: Wanted) -> Wanted:
+    if wanted is None or callable(wanted):
+        return wanted
     try:
         return choose(wanted, METRICS)
     except ValueError as error:

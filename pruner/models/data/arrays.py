@@ -28,7 +28,7 @@ _MOST_BATCH_BYTES = 32 * 2**20
 def array_samples(whole: Batch, request: Request) -> Samples:
     """Samples from arrays that each hold all of them, and of which only slices are read."""
     count = count_samples(whole.inputs, request)
-    whole = Batch(whole.inputs, _matching(whole.labels, count, request))
+    whole = Batch(whole.inputs, matching_labels(whole.labels, count, request))
     size = batch_size(whole.inputs, request)
     chosen = evenly_spaced(count, request.most)
 
@@ -68,13 +68,13 @@ def checked(batch: Batch, request: Request) -> Batch:
     takes_mask = MASK in (*request.input_names, *request.model.intake.optional_names)
     if takes_mask and isinstance(inputs, dict) and TOKENS in inputs and MASK not in inputs:
         inputs[MASK] = np.ones_like(inputs[TOKENS])
-    labels = _matching(batch.labels, common_length(inputs), request)
+    labels = matching_labels(batch.labels, common_length(inputs), request)
     if isinstance(labels, np.ndarray) and labels.dtype.kind == "U" and labels.ndim == 1:
         labels = read_labels((("in its labels", name) for name in labels.tolist()), request)
     return Batch(inputs, map_arrays(np.asarray, labels))
 
 
-def _matching(labels: Any, count: int | None, request: Request) -> Any:
+def matching_labels(labels: Any, count: int | None, request: Request) -> Any:
     if labels is None or count is None:
         return None
     if common_length(labels) == count:

@@ -11,12 +11,12 @@ import tensorflow as tf
 from numpy.lib.npyio import NpzFile
 
 from pruner.errors import PrunerError, PruningWarning
-from pruner.models.data.arrays import array_samples, batch_size, checked, count_samples
-from pruner.models.data.batches import Batch, in_batches_of
+from pruner.models.data.arrays import array_samples, batch_size, checked, count_samples, matching_labels
+from pruner.models.data.batches import Batch, in_batches_of, map_arrays
 from pruner.models.data.npz import archive_samples
 from pruner.models.data.request import Request
 from pruner.models.data.samples import Samples
-from pruner.models.data.structure import arranged, as_arrays, is_array, unpacked
+from pruner.models.data.structure import arranged, as_labels, is_array, unpacked
 from pruner.models.data.text import Sentence, sentence_samples
 
 # How much is read of a stream that does not say how long it is.
@@ -41,24 +41,26 @@ def read_object(data: Any, request: Request) -> Samples:
 
 
 def _is_text(data: Any, request: Request) -> bool:
-    if request.model.intake.tokenizer is None:
+    """Whether `data` is strings that the model cannot take as they are."""
+    is_flat = isinstance(data, list | tuple) or getattr(data, "ndim", None) == 1
+    if not (is_flat and isinstance(next(iter(data), None), str)):
         return False
-    is_flat = isinstance(data, Sequence) or getattr(data, "ndim", None) == 1
-    return is_flat and isinstance(next(iter(data), None), str)
+    if request.model.intake.tokenizer is not None:
+        return True
+    # Several inputs cannot be tried one at a time.
+    if len(request.input_names) > 1 or _runs_on(data, request):
+        return False
+    raise request.lacks("text", "tokenizer")
 
 
 def _text_samples(texts: Any, labels: Any, request: Request) -> Samples:
-    given = [None] * len(texts)
-    if labels is not None and len(labels) == len(texts):
-        given = labels.tolist() if hasattr(labels, "tolist") else list(labels)
-    elif labels is not None and request.needs_sound_labels:
-        raise request.error(f"has {len(labels)} labels for {len(texts)} samples")
+    labels = matching_labels(as_labels(labels, request), len(texts), request)
+    given = [None] * len(texts) if labels is None else np.asarray(labels).tolist()
     sentences = []
     for index, (text, label) in enumerate(zip(texts, given, strict=True)):
         if not isinstance(text, str):
             raise PrunerError(f"{request.source}, item {index}, is not a string, as the first is")
-        number = label.numpy() if hasattr(label, "numpy") else label
-        sentences.append(Sentence(f"item {index}", text, label=np.asarray(number).tolist()))
+        sentences.append(Sentence(f"item {index}", text, label=label))
     return sentence_samples(sentences, request)
 
 
@@ -84,11 +86,16 @@ def _is_one_input_each(parts: Sequence[Any], request: Request) -> bool:
         is_nested = len(request.input_names) > len(names)
         is_flat = all(map(is_array, parts))
         return len(parts) == len(names) and (is_flat or (is_nested and isinstance(parts, list)))
-    # A model that declares no inputs shows what it takes only by running.
+    return _runs_on(parts, request)
+
+
+def _runs_on(inputs: Any, request: Request) -> bool:
+    """What a model does not declare about its inputs, it shows only by running."""
     try:
-        whole = Batch(as_arrays(parts, request))
+        whole = arranged(inputs, None, request)
         count_samples(whole.inputs, request)
-        request.model.run(checked(whole.rows(slice(2)), request).inputs)
+        first = whole.rows(slice(batch_size(whole.inputs, request)))
+        request.model.run(map_arrays(lambda x: np.asarray(tf.constant(x)), first.inputs))
     except Exception:  # A user's own `call` can fail in any way.
         return False
     return True
@@ -96,6 +103,8 @@ def _is_one_input_each(parts: Sequence[Any], request: Request) -> bool:
 
 def _checked_batches(elements: Iterable[Any], request: Request) -> Iterator[Batch]:
     for element in elements:
+        if isinstance(element, str):
+            raise request.error("yields single strings; give a list of all of them")
         # As in `predict`, a tuple is (inputs, labels, weights). A DataLoader makes it a list.
         is_list = isinstance(element, list) and not is_array(element)
         from_torch = is_list and hasattr(tf.nest.flatten(element)[0], "detach")

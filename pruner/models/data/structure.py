@@ -42,20 +42,26 @@ def as_arrays(values: Any, request: Request) -> Any:
         raise not_dense(request) from error
 
 
-def arranged(inputs: Any, labels: Any, request: Request) -> Batch:
+def as_labels(labels: Any, request: Request) -> Any:
     try:
-        labels = None if labels is None else as_arrays(labels, request)
+        return None if labels is None else as_arrays(labels, request)
     except PrunerError:
         if request.needs_sound_labels:
             raise
-        labels = None
+        return None
+
+
+def arranged(inputs: Any, labels: Any, request: Request) -> Batch:
+    labels = as_labels(labels, request)
     names = request.input_names
     if isinstance(inputs, list | tuple) and len(inputs) == len(names) > 1:
         arrays = [as_arrays(part, request) for part in inputs]
     else:
         arrays = as_arrays(inputs, request)
     if not names:
-        return Batch(arrays, labels)
+        # Such a model may read the labels too, so they also stay among its inputs.
+        is_inside = labels is None and isinstance(arrays, dict)
+        return Batch(arrays, arrays.get(LABELS) if is_inside else labels)
     if isinstance(arrays, dict):
         named = by_name(arrays, request)
         return named if labels is None else Batch(named.inputs, labels)

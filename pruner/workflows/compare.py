@@ -1,0 +1,67 @@
+"""Compares two models, in memory or in files, on the same samples."""
+
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+import keras
+
+from pruner.errors import PrunerError, PruningWarning, RecipeError
+from pruner.formats import locate, open_checkpoint
+from pruner.models import KINDS, kind_of
+from pruner.models.comparison import Judge
+from pruner.models.data import load_samples
+from pruner.models.keras.model import KerasModel
+from pruner.models.metric_choice import checked_metric
+from pruner.models.protocol import Model
+from pruner.reporting.comparison import Comparison
+
+
+def compare(
+    dense: keras.Layer | str | os.PathLike[str],
+    pruned: keras.Layer | str | os.PathLike[str],
+    data: Any,
+    *,
+    metric: str | Callable[[Any, Any], float] | None = None,
+) -> Comparison:
+    """Measure what pruning cost, and what it gained if the pruned model has fewer parameters.
+
+    Args:
+        dense: A Keras model, the path of a whole model, or `hf://org/name`.
+        pruned: The same, after pruning or shrinking.
+        data: Samples that neither model was fitted to: a path, inputs, or `(inputs, labels)`.
+        metric: accuracy, perplexity, agreement, cosine, error, or a function of outputs and
+            labels, higher being better. The default follows from the model and the labels.
+    """
+    wanted = checked_metric(metric)
+    with ExitStack() as stack:
+        before, after = _opened(dense, stack), _opened(pruned, stack)
+        samples = stack.enter_context(closing(load_samples(data, before, purpose="evaluation")))
+        judge = stack.enter_context(closing(Judge(before, samples, wanted)))
+        comparison = judge.compare(after, timed=before.parameters != after.parameters)
+    for message in judge.warnings(comparison):
+        warnings.warn(message, PruningWarning, stacklevel=2)
+    return comparison
+
+
+def _opened(given: object, stack: ExitStack) -> Model:
+    if isinstance(given, keras.Layer):
+        return KerasModel(given)
+    if not isinstance(given, str | os.PathLike):
+        raise PrunerError(
+            f"compare takes Keras models or paths, not a {type(given).__name__}; save it, and give "
+            "its path"
+        )
+    path = locate(given)
+    checkpoint = stack.enter_context(open_checkpoint(path))
+    try:
+        kind = kind_of(path)
+    except RecipeError:
+        raise PrunerError(
+            f"a comparison runs both models, so it needs "
+            f"{' or '.join(kind.description for kind in KINDS)}, not {path.name}. In Python, build "
+            "the model, load these weights into it, and pass it to pruner.compare"
+        ) from None
+    return kind.open(path, checkpoint)
