@@ -11,7 +11,13 @@ import tensorflow as tf
 from numpy.lib.npyio import NpzFile
 
 from pruner.errors import PrunerError, PruningWarning
-from pruner.models.data.arrays import array_samples, batch_size, checked, count_samples, matching_labels
+from pruner.models.data.arrays import (
+    array_samples,
+    batch_size,
+    checked,
+    count_samples,
+    matching_labels,
+)
 from pruner.models.data.batches import Batch, in_batches_of, map_arrays
 from pruner.models.data.npz import archive_samples
 from pruner.models.data.request import Request
@@ -47,8 +53,7 @@ def _is_text(data: Any, request: Request) -> bool:
         return False
     if request.model.intake.tokenizer is not None:
         return True
-    # Several inputs cannot be tried one at a time.
-    if len(request.input_names) > 1 or _runs_on(data, request):
+    if hasattr(data, "ndim") or len(request.input_names) != 1 or _runs_on(data, request):
         return False
     raise request.lacks("text", "tokenizer")
 
