@@ -6,30 +6,37 @@ import warnings
 from pathlib import Path
 
 import keras
+import numpy as np
 from rich.filesize import decimal
 
 import pruner
 from benchmarks.timing import print_table
 
-CASES = [  # int8, block, sparsity, balanced
-    (False, (4, 1), 0.9, False),
-    (False, (4, 1), 0.8, False),
-    (False, (1, 4), 0.9, False),
-    (True, (16, 1), 0.9, True),
-    (True, (16, 1), 0.9, False),
-    (True, (16, 1), 0.95, True),
+CASES = [  # option, block, sparsity, balanced
+    (None, (4, 1), 0.9, False),
+    (None, (4, 1), 0.8, False),
+    (None, (1, 4), 0.9, False),
+    ("sparse_int8", (16, 1), 0.9, True),
+    ("sparse_int8", (16, 1), 0.9, False),
+    ("sparse_int8", (16, 1), 0.95, True),
+    ("int8", (16, 1), 0.9, False),
+    ("full_integer", (16, 1), 0.9, False),
 ]
 
 
-def row(width, int8, block, sparsity, balanced):
+def row(width, option, block, sparsity, balanced):
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(4 * width, "relu"), keras.layers.Dense(width)]
     model = keras.Sequential([keras.Input((width,)), *layers])
     pruner.prune_model(model, pruner.Recipe(sparsity=sparsity, block=block, balanced=balanced))
+    samples = np.random.default_rng(0).random((64, width), np.float32)
+    options = {option: True} if option else {}
     with tempfile.TemporaryDirectory() as folder:
-        report = pruner.export_litert(model, Path(folder, "model.tflite"), int8=int8)
+        report = pruner.export_litert(
+            model, Path(folder, "model.tflite"), samples=samples, **options
+        )
     return [
-        "int8" if int8 else "float32",
+        f"`--{option.replace('_', '-')}`" if option else "float32",
         "×".join(map(str, block)) + (", balanced" if balanced else ""),
         f"{sparsity:.0%}",
         f"{decimal(report.dense.size)} → {decimal(report.sparse.size)}",
@@ -45,7 +52,7 @@ def main():
     width = parser.parse_args().width
     warnings.simplefilter("ignore", pruner.PruningWarning)
     print_table(
-        ["Weights", "Block", "Sparsity", "Size", "Times smaller", "ms at batch 1", "Times as fast"],
+        ["Export", "Block", "Sparsity", "Size", "Times smaller", "ms at batch 1", "Times as fast"],
         [row(width, *case) for case in CASES],
     )
 

@@ -3,10 +3,13 @@
 # Smallest on LiteRT, with 8-bit weights (docs/inference.md):
 #
 #   pruner prune configs/litert-int8.yaml --input model.keras --output pruned.keras
-#   pruner export pruned.keras model.tflite --int8
+#   pruner export pruned.keras model.tflite --sparse-int8
+#
+# That file needs LiteRT 2.4.1 or later. With --int8 it runs in older ones, but its zeros gain
+# nothing.
 #
 # A Dense layer gains if its inputs are a multiple of 16, up to 4096. The same model also
-# exports well without --int8, since each of these blocks is four of the float kernel's.
+# exports well in float32, since each of these blocks is four of the float kernel's.
 #
 # Few models keep their accuracy at this sparsity in one shot. Give the same recipe to
 # pruner.PruningCallback to reach it during training, and skip a small output layer in a rule.

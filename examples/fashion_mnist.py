@@ -59,7 +59,7 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
 
     print("Training the dense network")
-    train(*training).export(files["dense"], format="litert", verbose=False)
+    train(*training).export(str(files["dense"]), format="litert", verbose=False)
     print("Training the same network while pruning it")
     pruned = train(*training, callbacks=[pruner.PruningCallback(RECIPE)])
     pruner.export_litert(pruned, files["pruned"], samples=test_images, force=True)

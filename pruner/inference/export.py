@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import keras
 
     from pruner.inference.export_report import ExportReport
+    from pruner.inference.litert import Mode
 
 _NOTABLE_ERROR = 0.05
 
@@ -22,20 +23,26 @@ def export_litert(
     output: str | os.PathLike[str],
     *,
     int8: bool = False,
+    sparse_int8: bool = False,
+    full_integer: bool = False,
     samples: Any = None,
     force: bool = False,
 ) -> "ExportReport":
     """Write a `.tflite` file that stores only kept blocks, and compare it with a dense export.
 
-    The file appears only if its outputs match the Keras model's. A `PruningWarning` says what
-    to change if pruned weights cannot run faster.
+    The file appears only if its outputs match the model's, in LiteRT and in TensorFlow's own
+    interpreter. A `PruningWarning` says what to change if pruned weights cannot run faster.
 
     Args:
         model: A Keras model, or the path of a `.keras` file.
         output: Where to write.
         int8: Quantize the weights to 8 bits. Inputs and outputs keep their types.
+        sparse_int8: As `int8`, and leave out the zero blocks of those weights too. Runtimes
+            older than LiteRT 2.4.1 refuse such a file.
+        full_integer: Quantize weights, activations, inputs and outputs to 8 bits, with ranges
+            from `samples`. Zeros gain nothing in such a file.
         samples: A batch of inputs, as `model` takes them, for the check and the timing. The
-            default is random values. A subclassed model needs this.
+            default is random values. A subclassed model and `full_integer` need this.
         force: Replace an existing output.
     """
     if find_spec("ai_edge_litert") is None:
@@ -44,25 +51,40 @@ def export_litert(
         )
     if Path(output).suffix.lower() != ".tflite":
         raise PrunerError(f"the output must end in .tflite, not {output}")
+    mode = _mode(int8, sparse_int8, full_integer, samples)
     sources = [_keras_file(model)] if isinstance(model, str | os.PathLike) else []
     with staged_output(output, inputs=sources, force=force) as staged:
+        from pruner.inference.keras_source import KerasSource
         from pruner.inference.litert import convert_checked
         from pruner.models.keras.errors import load_safely
 
         if sources:
             model = load_safely(sources[0], instead="pruner.export_litert(model, output)")
-        content, report = convert_checked(model, int8, samples)
+        content, report = convert_checked(KerasSource(model, samples), mode, samples)
         staged.write_bytes(content)
 
     messages = report.obstacles()
-    if not messages and all(weight.encoding == "dense" for weight in report.weights):
-        recipe = "configs/litert-int8.yaml" if int8 else "configs/litert-float.yaml"
-        messages.append(f"no kernel is sparse enough to gain from; prune it first, as in {recipe}")
     if report.error > _NOTABLE_ERROR:
         messages.append(f"int8 changes the outputs by {report.error:.0%}; check the accuracy")
     for message in messages:
         warnings.warn(message, PruningWarning, stacklevel=2)
     return report
+
+
+def _mode(int8: bool, sparse_int8: bool, full_integer: bool, samples: Any) -> "Mode":
+    if not full_integer:
+        return "sparse int8" if sparse_int8 else "int8" if int8 else "float32"
+    if sparse_int8:
+        raise PrunerError(
+            "a full-integer file stores every weight; choose either --full-integer "
+            "(full_integer=True) or --sparse-int8 (sparse_int8=True)"
+        )
+    if samples is None:
+        raise PrunerError(
+            "a full-integer export takes the ranges of its activations from real input; "
+            "give some with --samples (samples=)"
+        )
+    return "full integer"
 
 
 def _keras_file(location: str | os.PathLike[str]) -> Path:

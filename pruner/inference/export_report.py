@@ -10,7 +10,9 @@ from rich.table import Column, Table
 
 from pruner.inference.interpreter import Measurement
 from pruner.inference.sparse_encoding import ExportedWeight
-from pruner.reporting.terminal import plain_text
+from pruner.reporting.terminal import plain_text, printable
+
+_NAMES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class ExportReport:
     sparse: Measurement
     dense: Measurement
     error: float
-    """The written model's relative output error against the Keras model."""
+    """The written model's relative output error against the original, in its worst runtime."""
     weights: tuple[ExportedWeight, ...]
 
     @property
@@ -32,36 +34,41 @@ class ExportReport:
         return self.dense.seconds / self.sparse.seconds
 
     def __rich__(self) -> Group:
-        weights = _table("Weights", "Type", "Zeros", "Encoding")
+        weights = _table("Weights", "Shape", "Type", "Zeros", "Encoding")
         for weight in self.weights:
-            weights.add_row(_shape(weight), weight.dtype, f"{weight.sparsity:.1%}", weight.encoding)
+            zeros = f"{weight.sparsity:.1%}"
+            name = printable(weight.name or "")
+            weights.add_row(name, _shape(weight), weight.dtype, zeros, weight.encoding)
+        exports = {"dense": self.dense}
+        gain = "The file stores every weight, so it is the dense export"
+        if any(weight.encoding != "dense" for weight in self.weights):
+            exports["sparse"] = self.sparse
+            gain = (
+                f"{self.times_smaller:.1f} times smaller than the dense export, "
+                f"and {self.times_faster:.1f} times as fast at batch 1 on one thread"
+            )
         models = _table("Export", "Size", "Latency", "Back end")
-        for name, model in (("dense", self.dense), ("sparse", self.sparse)):
+        for label, model in exports.items():
             latency = f"{model.seconds * 1000:.3f} ms"
-            models.add_row(name, decimal(model.size), latency, model.back_end)
-        return Group(
-            weights,
-            "",
-            models,
-            "",
-            f"Outputs are within {self.error:.1e} of the Keras model's, relative to their size",
-            f"[bold]{self.times_smaller:.1f} times smaller than the dense export, "
-            f"and {self.times_faster:.1f} times as fast at batch 1 on one thread",
-        )
+            models.add_row(label, decimal(model.size), latency, model.back_end)
+        error = f"Outputs are within {self.error:.1e} of the model's, relative to their size"
+        return Group(weights, "", models, "", error, f"[bold]{gain}")
 
     def __str__(self) -> str:
         return plain_text(self)
 
     def obstacles(self) -> list[str]:
         """A sentence for each reason that keeps pruned weights off the sparse kernels."""
-        shapes = defaultdict(list)
+        names = defaultdict(list)
         for weight in self.weights:
             if weight.obstacle:
-                shapes[weight.obstacle].append(_shape(weight))
-        return [
-            f"no speed-up for {', '.join(dict.fromkeys(own))}: {obstacle}"
-            for obstacle, own in shapes.items()
-        ]
+                names[weight.obstacle].append(weight.name or _shape(weight))
+        return [f"no speed-up for {_some(own)}: {obstacle}" for obstacle, own in names.items()]
+
+
+def _some(names: list[str]) -> str:
+    shown, others = ", ".join(names[:_NAMES_SHOWN]), len(names) - _NAMES_SHOWN
+    return f"{shown} and {others} more" if others > 0 else shown
 
 
 def _shape(weight: ExportedWeight) -> str:

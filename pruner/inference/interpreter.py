@@ -5,9 +5,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
 
@@ -17,6 +19,13 @@ BACK_ENDS = {
     "default": OpResolverType.AUTO,
     "XNNPACK off": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
 }
+LITERT_RUNTIMES = {
+    "LiteRT": Interpreter,
+    "LiteRT with XNNPACK off": partial(
+        Interpreter, experimental_op_resolver_type=BACK_ENDS["XNNPACK off"]
+    ),
+}
+RUNTIMES = {**LITERT_RUNTIMES, "tf.lite.Interpreter": tf.lite.Interpreter}
 _ROUNDS = 7
 _BURST_SECONDS = 0.02
 
@@ -30,16 +39,17 @@ class Measurement:
     back_end: str
 
 
-def run(model: bytes, back_end: str, examples: Sequence[Arrays]) -> list[Arrays]:
-    signature = _load(model, back_end).get_signature_runner()
-    return [signature(**example) for example in examples]
+def run(model: bytes, runtime: str, examples: Sequence[Arrays]) -> list[Arrays]:
+    """Inputs and outputs are real values, also where the model's own are quantized."""
+    signature = RUNTIMES[runtime](model_content=model).get_signature_runner()
+    return [_invoke(signature, example) for example in examples]
 
 
 def measure(models: Sequence[bytes], example: Arrays) -> list[Measurement]:
     """Time the models in turns, so that a change in the machine's load hits all alike."""
     interpreters = {(model, end): _load(model, end) for model in models for end in BACK_ENDS}
     for interpreter in interpreters.values():
-        interpreter.get_signature_runner()(**example)  # This leaves the input in place.
+        _invoke(interpreter.get_signature_runner(), example)  # This leaves the input in place.
     samples: dict[tuple[bytes, str], list[float]] = defaultdict(list)
     for _ in range(_ROUNDS):
         for key, interpreter in interpreters.items():
@@ -48,6 +58,27 @@ def measure(models: Sequence[bytes], example: Arrays) -> list[Measurement]:
         min((statistics.median(samples[model, end]), end) for end in BACK_ENDS) for model in models
     ]
     return [Measurement(len(model), *best) for model, best in zip(models, fastest, strict=True)]
+
+
+def _invoke(signature: Any, example: Arrays) -> Arrays:
+    inputs, outputs = signature.get_input_details(), signature.get_output_details()
+    results = signature(**{name: _quantized(x, inputs[name]) for name, x in example.items()})
+    return {name: _dequantized(y, outputs[name]) for name, y in results.items()}
+
+
+def _quantized(values: NDArray[Any], details: Mapping[str, Any]) -> Any:
+    scale, zero_point = details["quantization"]
+    if not scale:
+        return values
+    limits = np.iinfo(details["dtype"])
+    return np.clip(np.round(values / scale) + zero_point, limits.min, limits.max).astype(
+        limits.dtype
+    )
+
+
+def _dequantized(values: NDArray[Any], details: Mapping[str, Any]) -> Any:
+    scale, zero_point = details["quantization"]
+    return (values.astype(np.float32) - zero_point) * scale if scale else values
 
 
 def _load(model: bytes, back_end: str) -> Interpreter:

@@ -5,21 +5,32 @@ kernels then multiply wrongly, or that the default delegate refuses to load.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.tools import flatbuffer_utils
 from numpy.typing import NDArray
 
+from pruner.inference.weight_names import WeightNames
 from pruner.packing.blocks import Tiling
 
 _Op = schema.BuiltinOperator
-_OPS_WITH_WEIGHTS = (_Op.FULLY_CONNECTED, _Op.CONV_2D, _Op.DEPTHWISE_CONV_2D, _Op.TRANSPOSE_CONV)
+# The axes of each op's weights, listed in Keras's order.
+_KERAS_AXES = {
+    _Op.FULLY_CONNECTED: (1, 0),
+    _Op.CONV_2D: (1, 2, 3, 0),
+    _Op.DEPTHWISE_CONV_2D: (1, 2, 3, 0),
+    _Op.TRANSPOSE_CONV: (1, 2, 0, 3),
+    _Op.CONV_3D: None,
+    _Op.CONV_3D_TRANSPOSE: None,
+    _Op.BATCH_MATMUL: None,
+}
 _WEIGHTS_OPERAND = 1
-_SPARSE_FULLY_CONNECTED_VERSION = 8
 _DTYPES = {schema.TensorType.FLOAT32: "float32", schema.TensorType.INT8: "int8"}
+# Before LiteRT 2.4.1, XNNPACK reads sparse int8 weights as if they were dense. Those runtimes
+# know FULLY_CONNECTED only up to version 14, so they refuse a file that asks for 15.
+_SPARSE_FULLY_CONNECTED_VERSION = {"float32": 8, "int8": 15}
 
 KERNEL_BLOCK = {"float32": 4, "int8": 16}
 """The consecutive inputs of one output that each sparse kernel takes at a time."""
@@ -28,6 +39,15 @@ LOWEST_FAST_SPARSITY, LOWEST_FAST_SPARSITY_IN_CACHE, CACHE_BYTES = 0.8, 0.9, 1 <
 LOWEST_PRUNED_SPARSITY = 0.3
 MOST_INT8_BLOCKS = 255
 """The int8 kernel keeps each block's position, and each row's count of blocks, in one byte."""
+
+_ONLY_ON_REQUEST = (
+    "int8 zeros are stored and multiplied like other weights, so that older runtimes can run the "
+    "file; for LiteRT 2.4.1 or later, leave them out with --sparse-int8 (sparse_int8=True)"
+)
+_FULL_INTEGER = (
+    "a full-integer file stores and multiplies zeros like other weights, so they gain neither "
+    "size nor speed; narrower layers gain both"
+)
 
 
 @dataclass(frozen=True)
@@ -40,13 +60,14 @@ class ExportedWeight:
     """Only the first runs on a sparse kernel. The second makes the file smaller."""
     obstacle: str | None
     """Why a pruned weight does not run on a sparse kernel."""
+    name: str | None = None
+    """The weight's name in the model, unless the converter changed it beyond recognition."""
 
 
-def encode_sparse(dense_model: bytes) -> tuple[bytes, list[ExportedWeight]]:
-    """Return the model with its pruned weights encoded, and what became of each weight."""
-    model = flatbuffer_utils.read_model_from_bytearray(dense_model)
+def encode_sparse(model: Any, names: WeightNames, sparse_int8: bool) -> list[ExportedWeight]:
+    """Encode the pruned weights of an unpacked flatbuffer, and say what became of each weight."""
     outcomes = [
-        _encode_weight(model, graph, index, readers)
+        _encode_weight(model, graph, index, readers, names, sparse_int8)
         for graph in model.subgraphs
         for index, readers in _weights_and_readers(model, graph).items()
     ]
@@ -54,7 +75,7 @@ def encode_sparse(dense_model: bytes) -> tuple[bytes, list[ExportedWeight]]:
     in_use |= {entry.buffer for entry in model.metadata or ()}
     for index in set(range(len(model.buffers))) - in_use:
         model.buffers[index].data = None
-    return bytes(flatbuffer_utils.convert_object_to_bytearray(model)), outcomes
+    return outcomes
 
 
 def _weights_and_readers(model: Any, graph: Any) -> dict[int, list[Any]]:
@@ -63,7 +84,7 @@ def _weights_and_readers(model: Any, graph: Any) -> dict[int, list[Any]]:
     other_uses = set(graph.outputs)
     for operator in graph.operators:
         for position, index in enumerate(() if operator.inputs is None else operator.inputs):
-            if position == _WEIGHTS_OPERAND and _kind(model, operator) in _OPS_WITH_WEIGHTS:
+            if position == _WEIGHTS_OPERAND and _kind(model, operator) in _KERAS_AXES:
                 readers[index].append(operator)
             else:
                 other_uses.add(index)
@@ -80,21 +101,35 @@ def _kind(model: Any, operator: Any) -> int:
     return int(model.operatorCodes[operator.opcodeIndex].builtinCode)
 
 
-def _encode_weight(model: Any, graph: Any, index: int, readers: list[Any]) -> ExportedWeight:
-    tensor = graph.tensors[index]
+def _encode_weight(
+    model: Any, graph: Any, index: int, readers: list[Any], names: WeightNames, sparse_int8: bool
+) -> ExportedWeight:
+    tensor, kinds = graph.tensors[index], [_kind(model, reader) for reader in readers]
     dtype = _DTYPES[tensor.type]
     values = np.frombuffer(model.buffers[tensor.buffer].data, dtype).reshape(tensor.shape)
-    shape = (*values.shape[1:], values.shape[0])
+    kernel = values.transpose(axes) if (axes := _KERAS_AXES[kinds[0]]) else values
     sparsity = 1 - np.count_nonzero(values) / values.size
+    weight = ExportedWeight(kernel.shape, dtype, sparsity, "dense", None, names.find(kernel))
     if sparsity < LOWEST_PRUNED_SPARSITY:
-        return ExportedWeight(shape, dtype, sparsity, "dense", None)
+        return weight
 
-    obstacle = _obstacle(values)
-    if obstacle is None:
+    if graph.tensors[readers[0].inputs[0]].type == schema.TensorType.INT8:
+        return replace(weight, obstacle=_FULL_INTEGER)
+    if set(kinds) != {_Op.FULLY_CONNECTED}:
+        obstacle = (
+            "LiteRT's sparse kernels serve Dense layers, not convolutions or batched products"
+        )
+        weight = replace(weight, obstacle=obstacle)
+    elif own_obstacle := _obstacle(values):
+        weight = replace(weight, obstacle=own_obstacle)
+    elif dtype == "int8" and not sparse_int8:
+        return replace(weight, obstacle=_ONLY_ON_REQUEST)
+    else:
         _store(model, tensor, _Compressed.of(values, KERNEL_BLOCK[dtype]))
-        code = model.operatorCodes[readers[0].opcodeIndex]
-        code.version = max(code.version, _SPARSE_FULLY_CONNECTED_VERSION)
-        return ExportedWeight(shape, dtype, sparsity, "sparse", None)
+        for reader in readers:
+            code = model.operatorCodes[reader.opcodeIndex]
+            code.version = max(code.version, _SPARSE_FULLY_CONNECTED_VERSION[dtype])
+        return replace(weight, encoding="sparse")
 
     if dtype == "float32":  # The default delegate cannot expand int8 weights.
         blocks = [block for block in (1, 2, 4, 8, 16, 32) if values.shape[-1] % block == 0]
@@ -102,14 +137,12 @@ def _encode_weight(model: Any, graph: Any, index: int, readers: list[Any]) -> Ex
         if smallest.nbytes < values.nbytes:
             _expand_on_loading(model, graph, index, readers)
             _store(model, tensor, smallest)
-            return ExportedWeight(shape, dtype, sparsity, "expanded on loading", obstacle)
-    return ExportedWeight(shape, dtype, sparsity, "dense", obstacle)
+            return replace(weight, encoding="expanded on loading")
+    return weight
 
 
 def _obstacle(values: NDArray[Any]) -> str | None:
-    """Say why no sparse kernel can multiply `[outputs, ..., inputs]` correctly and faster."""
-    if values.ndim != 2:
-        return "LiteRT's sparse kernels serve Dense layers, not convolutions"
+    """Say why no sparse kernel can multiply `[outputs, inputs]` correctly and faster."""
     dtype, inputs = values.dtype.name, values.shape[1]
     block = KERNEL_BLOCK[dtype]
     if inputs % block:

@@ -1,38 +1,21 @@
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
 
 import pruner
 from pruner import PrunerError, PruningWarning
 from pruner.cli import main
-from pruner.inference import interpreter, litert
+from tests.pruner.inference.litert_files import assert_file_matches, run_file
 from tests.pruner.inference.sparse_models import dense_model, random_input, sparsify
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 
-pytestmark = pytest.mark.filterwarnings("error::pruner.errors.PruningWarning")
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(interpreter, "_BURST_SECONDS", 0)
-
-
-def run_file(*arrays, **named):
-    signature = Interpreter("m.tflite").get_signature_runner()
-    return signature(**(named or dict(zip(signature.get_input_details(), arrays, strict=True))))
-
-
-def assert_file_matches(model, tolerance=1e-5, batch=3):
-    x = random_input(batch, *model.input_shape[1:])
-    y, expected = run_file(x)["output_0"], np.asarray(model(x))
-    assert np.linalg.norm(y - expected) <= tolerance * np.linalg.norm(expected)
+pytestmark = pytest.mark.usefixtures("exporting")
 
 
 @pytest.mark.parametrize(
@@ -42,7 +25,7 @@ def assert_file_matches(model, tolerance=1e-5, batch=3):
 def test_the_shipped_recipes_reach_the_sparse_kernels(recipe, int8, times_smaller, tolerance):
     model = dense_model(1024, 256, (1, 1), 0, activation="relu")
     pruner.prune_model(model, pruner.Recipe.from_yaml(CONFIGS / f"{recipe}.yaml"))
-    report = pruner.export_litert(model, "m.tflite", int8=int8)
+    report = pruner.export_litert(model, "m.tflite", sparse_int8=int8)
     assert [(w.shape, w.encoding) for w in report.weights] == [((1024, 256), "sparse")]
     assert report.sparse.size == Path("m.tflite").stat().st_size
     assert report.times_smaller > times_smaller
@@ -53,7 +36,7 @@ def test_the_shipped_recipes_reach_the_sparse_kernels(recipe, int8, times_smalle
 @pytest.mark.parametrize(
     ("inputs", "block", "sparsity", "int8", "encoding", "advice"),
     [
-        (256, (1, 4), 0.9, False, "expanded on loading", r"256×64: .*block: \[4, 1\]"),
+        (256, (1, 4), 0.9, False, "expanded on loading", r"/kernel: .*block: \[4, 1\]"),
         (256, (8, 1), 0.5, False, "expanded on loading", "90% or more"),
         (4096, (8, 1), 0.7, False, "expanded on loading", "80% or more"),
         (256, (4, 1), 0.9, True, "dense", r"block: \[16, 1\]"),
@@ -68,7 +51,7 @@ def test_what_cannot_run_faster_is_explained_and_still_right(
 ):
     model = dense_model(inputs, 64, block, sparsity)
     with pytest.warns(PruningWarning, match=advice):
-        report = pruner.export_litert(model, "m.tflite", int8=int8)
+        report = pruner.export_litert(model, "m.tflite", sparse_int8=int8)
     assert [weight.encoding for weight in report.weights] == [encoding]
     assert (report.times_smaller > 1.5) == (encoding == "expanded on loading")
     assert_file_matches(model, 0.03 if int8 else 1e-5)
@@ -77,12 +60,12 @@ def test_what_cannot_run_faster_is_explained_and_still_right(
 def test_the_int8_kernels_limits_are_exact():
     model = dense_model(4096, 32, (16, 1), 0.95)
     kernel = model.layers[0].kernel.numpy()
-    kernel[16:, 0] = 0.1
+    kernel[16:, 0] = np.resize([0.1, -0.1], 4080)
     for first_block, encoding in ((0, "sparse"), (0.1, "dense")):
         kernel[:16, 0] = first_block
         model.layers[0].kernel.assign(kernel)
-        content, report = litert.convert_checked(model, int8=True, samples=None)
-        Path("m.tflite").write_bytes(content)
+        with warnings.catch_warnings(action="ignore"):
+            report = pruner.export_litert(model, "m.tflite", sparse_int8=True, force=True)
         assert report.weights[0].encoding == encoding
         assert_file_matches(model, 0.03)
 
@@ -90,22 +73,23 @@ def test_the_int8_kernels_limits_are_exact():
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_kernel_of_zeros_alone(int8):
     model = dense_model(64, 32, (1, 1), 1)
-    pruner.export_litert(model, "m.tflite", int8=int8)
+    pruner.export_litert(model, "m.tflite", sparse_int8=int8)
     assert_file_matches(model)
 
 
 def test_convolutions_shrink_without_a_speed_up():
     layers = [
         keras.Input((8, 8, 16)),
-        keras.layers.Conv2D(32, 3, strides=2),
+        keras.layers.Conv2D(32, 3, strides=2, name="conv"),
         keras.layers.BatchNormalization(),
-        keras.layers.DepthwiseConv2D(3, padding="same", depth_multiplier=2),
-        keras.layers.Conv2DTranspose(16, 3),
+        keras.layers.DepthwiseConv2D(3, padding="same", depth_multiplier=2, name="depthwise"),
+        keras.layers.Conv2DTranspose(16, 3, name="up"),
         keras.layers.Dropout(0.5),
     ]
     model = sparsify(keras.Sequential(layers), (4, 1))
-    with pytest.warns(PruningWarning, match="3×3×16×32.*not convolutions"):
+    with pytest.warns(PruningWarning, match="conv/kernel, .*not convolutions"):
         report = pruner.export_litert(model, "m.tflite")
+    assert [w.name for w in report.weights] == ["conv/kernel", "depthwise/kernel", "up/kernel"]
     assert report.times_smaller > 3
     assert_file_matches(model)
 
@@ -121,8 +105,8 @@ def test_named_inputs_and_outputs_attention_and_shared_or_equal_weights():
     outputs = {"b": shared(shared(pooled)), "a": twin(inputs["extra"])}
     model = sparsify(keras.Model(inputs, outputs), (8, 1), 0.93)
     twin.kernel.assign(shared.kernel)
-    content, report = litert.convert_checked(model, int8=False, samples=None)
-    Path("m.tflite").write_bytes(content)
+    with warnings.catch_warnings(action="ignore"):
+        report = pruner.export_litert(model, "m.tflite")
     x = {"Token-Ids": np.int32([[4, 2, 3], [1, 0, 2]]), "extra": random_input(2, 64)}
     assert report.times_smaller > 4
     found = run_file(**x)
@@ -178,8 +162,8 @@ def test_an_op_that_litert_lacks_is_named():
 
 def test_a_wrong_export_is_not_written(monkeypatch):
     monkeypatch.setattr("pruner.inference.sparse_encoding._obstacle", lambda _: None)
-    with pytest.raises(PrunerError, match="differ from the Keras model's"):
-        pruner.export_litert(dense_model(8192, 16, (16, 1)), "m.tflite", int8=True)
+    with pytest.raises(PrunerError, match="differ from the original's"):
+        pruner.export_litert(dense_model(8192, 16, (16, 1)), "m.tflite", sparse_int8=True)
     assert not list(Path().iterdir())
 
 
@@ -191,16 +175,37 @@ def command(capsys, *arguments, status=0):
     return output
 
 
-def test_the_command_prints_both_exports_and_warns_of_a_dense_model(capsys):
-    model = dense_model(64, 64, (1, 1), 0)
+def test_the_command_prints_each_kernel_by_name_and_both_exports(capsys):
+    model = dense_model(64, 64, (16, 1), 0.95, name="head")
     model.save("m.keras")
     Path("m.tflite").write_text("mine")
     assert "--force" in command(capsys, "m.keras", "m.tflite", status=1).err
-    output = command(capsys, "m.keras", "m.tflite", "--int8", "--force")
+    output = command(capsys, "m.keras", "m.tflite", "--sparse-int8", "--force")
     starts = [line.split()[0] for line in output.out.splitlines() if line.strip(" ─")]
-    assert starts[:5] == ["Weights", "64×64", "Export", "dense", "sparse"]
-    assert "configs/litert-int8.yaml" in output.err
+    assert starts[:5] == ["Weights", "head/kernel", "Export", "dense", "sparse"]
     assert_file_matches(model, 0.03)
+
+
+def test_a_shrunk_model_has_no_zeros_and_gets_no_advice():
+    model = dense_model(40, 24, (1, 1), 0)
+    report = pruner.export_litert(model, "m.tflite")  # Any warning is an error here.
+    assert "prune" not in str(report)
+    assert report.times_smaller == report.times_faster == 1
+    assert_file_matches(model)
+
+
+def test_too_many_weights_for_one_file_are_refused_before_the_conversion(monkeypatch):
+    monkeypatch.setattr("flatbuffers.Builder.MAX_BUFFER_SIZE", 1 << 17)
+    monkeypatch.setattr("keras.export.ExportArchive", None)
+    with pytest.raises(PrunerError, match="exceed 2 GiB"):
+        pruner.export_litert(dense_model(256, 256, (4, 1), 0.4), "m.tflite")
+
+
+def test_a_file_whose_stored_zeros_make_it_too_large_is_refused(monkeypatch):
+    monkeypatch.setattr("flatbuffers.Builder.MAX_BUFFER_SIZE", 1 << 17)
+    with pytest.raises(PrunerError, match="exceed 2 GiB"):
+        pruner.export_litert(dense_model(256, 256, (1, 1), 0.55), "m.tflite")
+    assert not list(Path().iterdir())
 
 
 @pytest.mark.parametrize(

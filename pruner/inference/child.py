@@ -1,0 +1,77 @@
+"""Calls functions in a child process, so that a crash in native code is only an exception."""
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self, TypeVar, cast
+
+Result = TypeVar("Result")
+
+
+class ChildError(Exception):
+    """The function raised an exception, or its process died."""
+
+
+class Child:
+    """One process for many calls. It imports `module` while the parent goes on with its work.
+
+    `multiprocessing` would run the user's script again, unless that has a `__main__` guard.
+    """
+
+    def __init__(self, module: str) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+                "CUDA_VISIBLE_DEVICES": "-1",  # The parent may hold all of a GPU's memory.
+            },
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.kill()
+        with suppress(OSError):  # A request to a dead child may still wait to be flushed.
+            self._process.__exit__(None, None, None)
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests is not None
+        assert replies is not None
+        try:
+            pickle.dump((function, arguments), requests)
+            requests.flush()
+            result, failure = pickle.load(replies)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise ChildError(f"its process crashed, with status {self._process.wait()}") from None
+        if failure is not None:
+            raise ChildError(failure)
+        return cast(Result, result)
+
+
+def _serve(module: str) -> None:
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What libraries print is no reply.
+    importlib.import_module(module)
+    while True:
+        function, arguments = pickle.load(sys.stdin.buffer)
+        reply: tuple[Any, str | None]
+        try:
+            reply = function(*arguments), None
+        except Exception as error:
+            reply = None, str(error)
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

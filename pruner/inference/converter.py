@@ -1,0 +1,36 @@
+"""Calls TensorFlow's converter, which crashes on some models and so runs in a child process."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import tensorflow as tf
+
+from pruner.errors import PrunerError
+from pruner.inference.interpreter import Arrays
+from pruner.models.keras.errors import cause_of
+
+
+def convert(folder: Path, signature: str, int8: bool, calibration: Sequence[Arrays]) -> bytes:
+    """Make a dense file of a SavedModel. With `calibration`, it holds integers alone."""
+    try:
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(folder), [signature])
+        if int8:
+            converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        if calibration:
+            converter.representative_dataset = lambda: calibration
+            converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+            converter.inference_input_type = converter.inference_output_type = tf.int8
+        return bytes(converter.convert())
+    except Exception as error:  # The converter's own class is private.
+        raise PrunerError(_cause(error)) from error
+
+
+def _cause(error: Exception) -> str:
+    missing = ", ".join(re.findall(r"(?:TF Select|Custom) ops: (.*)", str(error)))
+    if not missing:
+        return cause_of(error)
+    if other := re.search(r"tf\.\w+\(.*x(b?)f(16|64)>", str(error)):
+        dtype = f"{other[1]}float{other[2]}"
+        return f"it has no {missing} for {dtype}; export a model that computes in float32"
+    return f"it has no {missing}"
