@@ -4,6 +4,7 @@ from pruner.ops.expansion import expand_tensor, kronecker_product
 from pruner.ops.layers import ExpandSize, ExtractVolumePatches, Tile
 from pruner.ops.patches import extract_volume_patches, fold_volume_patches
 from pruner.ops.pooling import block_pool
+from pruner.ops.sliding import sliding_window
 from pruner.ops.tiling import expand_size, tile, tile_axis
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "extract_volume_patches",
     "fold_volume_patches",
     "kronecker_product",
+    "sliding_window",
     "tile",
     "tile_axis",
 ]

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 # A size is a Python int when it is known while tracing, and a scalar int64 tensor otherwise.
@@ -13,6 +14,8 @@ StaticShape: TypeAlias = Sequence[int | None]
 
 # The address space of a 64-bit process, and far enough below int64 that sizes do not overflow.
 MOST_ELEMENTS = 1 << 48
+# TensorFlow's kernels need their memory to start at a multiple of this many bytes.
+_ALIGNMENT = 64
 
 
 def as_tensor(op: str, name: str, value: Any, dtype_hint: tf.DType | None = None) -> tf.Tensor:
@@ -20,6 +23,18 @@ def as_tensor(op: str, name: str, value: Any, dtype_hint: tf.DType | None = None
     if tensor.shape.rank is None:
         raise ValueError(f"{op}: the rank of {name} must be known; set it with tf.ensure_shape")
     return tensor
+
+
+def from_numpy(array: np.ndarray[Any, Any]) -> tf.Tensor:
+    """Copy an array once, where `tf.convert_to_tensor` makes two copies and keeps both."""
+    dtype = array.dtype.newbyteorder("=")  # Scans are often stored big-endian.
+    if not (tf.executing_eagerly() and array.size and np.issubdtype(dtype, np.number)):
+        return tf.convert_to_tensor(np.asarray(array, dtype))
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    copy = memory[start : start + array.nbytes].view(dtype).reshape(array.shape)
+    copy[...] = array
+    return tf.experimental.dlpack.from_dlpack(copy.__dlpack__())
 
 
 def check_numbers(op: str, name: str, x: tf.Tensor) -> None:
@@ -32,6 +47,11 @@ def sizes_of(x: tf.Tensor) -> list[Size]:
         return list(x.shape)
     at_run_time = tf.unstack(tf.shape(x, out_type=tf.int64))
     return [at_run_time[axis] if size is None else size for axis, size in enumerate(x.shape)]
+
+
+def as_sizes(sizes: Sequence[Any]) -> tf.Tensor:
+    """Pack sizes, known or not, into one tensor."""
+    return tf.convert_to_tensor(sizes, tf.int64)
 
 
 def known(sizes: Iterable[Size]) -> list[int | None]:

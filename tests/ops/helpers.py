@@ -1,7 +1,11 @@
-"""Ways to call an op, and to check its gradients."""
+"""Ways to call an op, and to check its gradients and its kernels."""
+
+import functools
 
 import numpy as np
+import pytest
 import tensorflow as tf
+from tensorflow.python.framework import kernels
 
 
 def random(shape, dtype=np.float64, seed=0):
@@ -73,3 +77,31 @@ def assert_gradient_matches_differences(function, *arrays, step=1e-6):
 
 def assert_same(actual, expected):
     np.testing.assert_array_equal(actual.numpy(), expected, strict=True)
+
+
+def nodes_without_gpu_kernel(function):
+    graph = function.graph.as_graph_def()
+    nodes = [*graph.node, *(node for body in graph.library.function for node in body.node_def)]
+    return sorted({node.op for node in nodes if not has_gpu_kernel(node)})
+
+
+def has_gpu_kernel(node):
+    def allows(constraint):
+        value = node.attr[constraint.name]
+        types = [value.type] if value.HasField("type") else value.list.type
+        return set(types) <= set(constraint.allowed_values.list.type)
+
+    return any(
+        kernel.device_type in ("GPU", "DEFAULT") and all(map(allows, kernel.constraint))
+        for kernel in registered_kernels(node.op)
+    )
+
+
+@functools.cache
+def registered_kernels(op):
+    return kernels.get_registered_kernels_for_op(op).kernel
+
+
+needs_cuda_build = pytest.mark.skipif(
+    not tf.test.is_built_with_cuda(), reason="this TensorFlow has no GPU kernels to look up"
+)

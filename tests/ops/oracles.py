@@ -60,3 +60,28 @@ def _slide(lengths, ksizes, strides, padding, rates):
         if all(0 <= position < length for position, length in zip(voxel, lengths, strict=True)):
             reads.append(((*window, *offset), voxel))
     return counts, reads
+
+
+def sliding_window(model, volume, ksizes, strides, blend="gaussian"):
+    """Pad the volume, add up weighted windows, and divide by the added weights."""
+    missing = np.maximum(np.subtract(ksizes, volume.shape[1:4]), 0)
+    padded = np.pad(volume, [(0, 0), *((m // 2, m - m // 2) for m in missing), (0, 0)])
+    starts = [
+        [*range(0, length - size, stride), length - size]
+        for length, size, stride in zip(padded.shape[1:4], ksizes, strides, strict=True)
+    ]
+    distances = np.meshgrid(
+        *[(np.arange(k) - (k - 1) / 2) / (k / 8) for k in ksizes], indexing="ij"
+    )
+    bell = np.exp(-0.5 * np.sum(np.square(distances), axis=0))[..., None]
+    weight = bell if blend == "gaussian" else np.ones_like(bell)
+    total, weights = None, np.zeros([*padded.shape[:4], 1])
+    for corner in itertools.product(*starts):
+        place = (slice(None), *(slice(c, c + k) for c, k in zip(corner, ksizes, strict=True)))
+        result = np.asarray(model(padded[place]))
+        if total is None:
+            total = np.zeros([*padded.shape[:4], result.shape[4]])
+        total[place] += weight * result
+        weights[place] += weight
+    inside = (slice(m // 2, m // 2 + n) for m, n in zip(missing, volume.shape[1:4], strict=True))
+    return (total / weights)[(slice(None), *inside)]

@@ -11,7 +11,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 
 from pruner import ops
 from tests.ops import oracles
@@ -19,6 +18,8 @@ from tests.ops.helpers import (
     assert_gradient_matches_differences,
     assert_same,
     gradient_of,
+    needs_cuda_build,
+    nodes_without_gpu_kernel,
     random,
     traced,
     with_gradients,
@@ -184,34 +185,6 @@ def test_a_saved_model_keeps_the_gradients(tmp_path, caplog):
         np.testing.assert_allclose(actual[0], expected[0], rtol=1e-5, atol=1e-7)
 
 
-def nodes_without_gpu_kernel(function):
-    graph = function.graph.as_graph_def()
-    nodes = [*graph.node, *(node for body in graph.library.function for node in body.node_def)]
-    return sorted({node.op for node in nodes if not has_gpu_kernel(node)})
-
-
-def has_gpu_kernel(node):
-    def allows(constraint):
-        value = node.attr[constraint.name]
-        types = [value.type] if value.HasField("type") else value.list.type
-        return set(types) <= set(constraint.allowed_values.list.type)
-
-    return any(
-        kernel.device_type in ("GPU", "DEFAULT") and all(map(allows, kernel.constraint))
-        for kernel in registered_kernels(node.op)
-    )
-
-
-@functools.cache
-def registered_kernels(op):
-    return kernels.get_registered_kernels_for_op(op).kernel
-
-
-needs_cuda_build = pytest.mark.skipif(
-    not tf.test.is_built_with_cuda(), reason="this TensorFlow has no GPU kernels to look up"
-)
-
-
 @needs_cuda_build
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("known_sizes", [True, False], ids=["known", "unknown"])
@@ -239,7 +212,9 @@ def test_the_kernel_check_sees_types_and_function_bodies():
     assert nodes_without_gpu_kernel(graph) == ["NthElement", "Tile"]
 
 
-@pytest.mark.parametrize("module", [ops.expansion, ops.patches, ops.pooling, ops.tiling])
+@pytest.mark.parametrize(
+    "module", [ops.expansion, ops.patches, ops.pooling, ops.sliding, ops.tiling]
+)
 def test_docstring_examples(module):
     results = doctest.testmod(module)
     assert results.attempted
