@@ -11,7 +11,7 @@ from pruner.reporting.terminal import printable
 
 
 def export(
-    source: Annotated[str, typer.Argument(metavar="IN.keras", help="A pruned Keras model.")],
+    source: Annotated[str, typer.Argument(metavar="MODEL", help="A .keras file or folder.")],
     output: Annotated[str, typer.Argument(metavar="OUT.tflite", help="The file to write.")],
     int8: Annotated[bool, typer.Option("--int8", help="Quantize the weights to 8 bits.")] = False,
     sparse_int8: Annotated[
@@ -20,8 +20,28 @@ def export(
             "--sparse-int8", help="As --int8, without the zero blocks. Needs LiteRT 2.4.1 to run."
         ),
     ] = False,
+    full_integer: Annotated[
+        bool,
+        typer.Option(
+            "--full-integer",
+            help="Quantize activations, inputs and outputs too, for microcontrollers and NPUs.",
+        ),
+    ] = False,
+    samples: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.npz", help="Real input, for the check and for --full-integer."),
+    ] = None,
     force: Force = False,
 ) -> None:
     """Export for LiteRT without the zero blocks, and compare with a dense export."""
-    show(pruner.export_litert(source, output, int8=int8, sparse_int8=sparse_int8, force=force))
+    report = pruner.export_litert(
+        source,
+        output,
+        int8=int8,
+        sparse_int8=sparse_int8,
+        full_integer=full_integer,
+        samples=samples,
+        force=force,
+    )
+    show(report)
     show(printable(f"Wrote {output}"))

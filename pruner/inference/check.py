@@ -10,7 +10,7 @@ from pruner.inference import interpreter
 from pruner.inference.child import Child, ChildError
 from pruner.inference.interpreter import Arrays
 from pruner.inference.source import Source
-from pruner.models.keras.errors import cause_of
+from pruner.models.errors import cause_of
 from pruner.models.precision import full_precision
 
 _FLOAT_TOLERANCE = 1e-3

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from pruner.errors import PrunerError
 from pruner.inference.interpreter import Arrays
-from pruner.models.keras.errors import cause_of
+from pruner.models.errors import cause_of
 
 
 def convert(folder: Path, signature: str, int8: bool, calibration: Sequence[Arrays]) -> bytes:

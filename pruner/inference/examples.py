@@ -1,6 +1,6 @@
 """The inputs on which an export is checked, timed and calibrated."""
 
-from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -9,54 +9,54 @@ from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
 from pruner.inference.interpreter import Arrays
+from pruner.models.data import load_samples, thinned
+from pruner.models.protocol import Inputs, Model
 
 CHECKED = 8
-MOST_CALIBRATED = 512
+_MOST_SAMPLES = 512
 _UNKNOWN_AXIS = 32
 
 
-def make_examples(inputs: Any, samples: Any) -> list[Arrays]:
-    """Cut `samples`, or else random values, into the smallest batches that `inputs` admit."""
+def read_batches(samples: Any, model: Model) -> list[Inputs]:
+    """Evenly spaced samples from a file or from Python data, if there are any."""
+    if samples is None:
+        return []
+    with (
+        closing(load_samples(samples, model, purpose="calibration")) as given,
+        closing(thinned(given, _MOST_SAMPLES)) as chosen,
+    ):
+        return list(chosen.inputs)
+
+
+def make_examples(inputs: Any, batches: list[Inputs]) -> list[Arrays]:
+    """Cut `batches`, or else random values, into the smallest batches that `inputs` admit."""
     specs = tf.nest.flatten(inputs)
     size = max(spec.shape[0] or 1 for spec in specs)
-    if samples is None:
-        arrays = [_random_values(spec, CHECKED * size) for spec in specs]
-    else:
-        arrays = [np.atleast_1d(values) for values in _in_order(samples, inputs)]
-        _check_shapes([array.shape for array in arrays], specs, size)
-    batches = len(arrays[0]) // size
-    chosen = np.linspace(0, batches, min(batches, MOST_CALIBRATED), endpoint=False, dtype=int)
+    rows: list[tuple[NDArray[Any], ...]] = []
+    for batch in batches or [[_random_values(spec, CHECKED * size) for spec in specs]]:
+        rows += zip(*_fitted(tf.nest.flatten(batch), specs), strict=True)
+    if len(rows) < size:
+        raise PrunerError(f"the model takes batches of {size}, but there are {len(rows)} samples")
+    names = [spec.name for spec in specs]
     return [
-        {
-            spec.name: array[start : start + size].astype(spec.dtype.as_numpy_dtype)
-            for spec, array in zip(specs, arrays, strict=True)
-        }
-        for start in chosen * size
+        dict(zip(names, map(np.stack, zip(*rows[start : start + size], strict=True)), strict=True))
+        for start in range(0, len(rows) - size + 1, size)
     ]
 
 
-def _in_order(samples: Any, inputs: Any) -> list[Any]:
-    """Match a mapping to the inputs by their keys or names, and anything else by position."""
-    if not isinstance(samples, Mapping):
-        return list(tf.nest.flatten(samples))
-    names = [spec.name for spec in tf.nest.flatten(inputs)]
-    if isinstance(inputs, Mapping) and set(inputs) <= set(samples):
-        return list(tf.nest.flatten({key: samples[key] for key in inputs}))
-    if len(names) == len(samples) == 1:
-        return list(samples.values())
-    if not set(names) <= set(samples):
-        raise PrunerError(f"the samples are named {list(samples)}, but the inputs are {names}")
-    return [samples[name] for name in names]
-
-
-def _check_shapes(shapes: list[tuple[int, ...]], specs: list[tf.TensorSpec], size: int) -> None:
-    fit = len(shapes) == len(specs) and all(
-        spec.shape[1:].is_compatible_with(shape[1:]) and shape[0] == shapes[0][0] >= size
-        for spec, shape in zip(specs, shapes, strict=True)
+def _fitted(arrays: list[NDArray[Any]], specs: list[tf.TensorSpec]) -> list[NDArray[Any]]:
+    fit = len(arrays) == len(specs) and all(
+        array.ndim
+        and len(array) == len(arrays[0])
+        and spec.shape[1:].is_compatible_with(array.shape[1:])
+        and (spec.dtype == tf.string or array.dtype.kind not in "OSU")
+        for spec, array in zip(specs, arrays, strict=True)
     )
     if not fit:
-        wanted = [tuple(spec.shape) for spec in specs]
-        raise PrunerError(f"samples must be a batch of arrays of shapes {wanted}")
+        wanted = ", ".join(f"{spec.dtype.name} {tuple(spec.shape)}" for spec in specs)
+        found = ", ".join(f"{array.dtype.name} {array.shape}" for array in arrays)
+        raise PrunerError(f"the model takes {wanted}, but a batch of the samples is {found}")
+    return [x.astype(spec.dtype.as_numpy_dtype) for spec, x in zip(specs, arrays, strict=True)]
 
 
 def _random_values(spec: tf.TensorSpec, rows: int) -> NDArray[Any]:

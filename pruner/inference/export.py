@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pruner.errors import PrunerError, PruningWarning
 from pruner.formats.output import staged_output
+from pruner.recipes.paths import user_path
 
 if TYPE_CHECKING:
     import keras
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from pruner.inference.litert import Mode
 
 _NOTABLE_ERROR = 0.05
+_KERAS_FOLDER = ("config.json", "metadata.json")
 
 
 def export_litert(
@@ -34,15 +36,16 @@ def export_litert(
     interpreter. A `PruningWarning` says what to change if pruned weights cannot run faster.
 
     Args:
-        model: A Keras model, or the path of a `.keras` file.
+        model: A Keras model, or the path of a `.keras` file or an unzipped one.
         output: Where to write.
         int8: Quantize the weights to 8 bits. Inputs and outputs keep their types.
         sparse_int8: As `int8`, and leave out the zero blocks of those weights too. Runtimes
             older than LiteRT 2.4.1 refuse such a file.
         full_integer: Quantize weights, activations, inputs and outputs to 8 bits, with ranges
             from `samples`. Zeros gain nothing in such a file.
-        samples: A batch of inputs, as `model` takes them, for the check and the timing. The
-            default is random values. A subclassed model and `full_integer` need this.
+        samples: Inputs for the check and the timing, in any form that `calibration=` takes, or
+            the path of an .npz file. The default is random values. A subclassed model and
+            `full_integer` need real ones.
         force: Replace an existing output.
     """
     if find_spec("ai_edge_litert") is None:
@@ -52,7 +55,7 @@ def export_litert(
     if Path(output).suffix.lower() != ".tflite":
         raise PrunerError(f"the output must end in .tflite, not {output}")
     mode = _mode(int8, sparse_int8, full_integer, samples)
-    sources = [_keras_file(model)] if isinstance(model, str | os.PathLike) else []
+    sources = [_model_path(model)] if isinstance(model, str | os.PathLike) else []
     with staged_output(output, inputs=sources, force=force) as staged:
         from pruner.inference.keras_source import KerasSource
         from pruner.inference.litert import convert_checked
@@ -60,7 +63,7 @@ def export_litert(
 
         if sources:
             model = load_safely(sources[0], instead="pruner.export_litert(model, output)")
-        content, report = convert_checked(KerasSource(model, samples), mode, samples)
+        content, report = convert_checked(KerasSource(model, samples), mode)
         staged.write_bytes(content)
 
     messages = report.obstacles()
@@ -87,10 +90,10 @@ def _mode(int8: bool, sparse_int8: bool, full_integer: bool, samples: Any) -> "M
     return "full integer"
 
 
-def _keras_file(location: str | os.PathLike[str]) -> Path:
-    path = Path(location).expanduser()
+def _model_path(location: str | os.PathLike[str]) -> Path:
+    path = user_path(location)
     if not path.exists():
         raise PrunerError(f"{path} does not exist")
-    if path.suffix != ".keras":
-        raise PrunerError(f"export needs a whole model in a .keras file, not {path}")
+    if not (path.suffix == ".keras" or all((path / name).exists() for name in _KERAS_FOLDER)):
+        raise PrunerError(f"export needs a whole model, in a .keras file or folder, not {path}")
     return path

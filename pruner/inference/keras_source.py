@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
+from pruner.inference.examples import read_batches
 from pruner.inference.interpreter import Arrays
 from pruner.inference.layer import BlockSparseDense
 from pruner.inference.source import SIGNATURE, traced_inputs
+from pruner.models.keras.model import KerasModel
 from pruner.models.keras.weights import model_weights
+from pruner.models.protocol import Inputs
 
 
 class KerasSource:
@@ -24,7 +26,8 @@ class KerasSource:
         self._model, self._layers = model, _layers_of(model)
         for layer in self._layers:
             _check_exportable(layer)
-        self.inputs = _input_specs(model, samples)
+        self.batches = read_batches(samples, KerasModel(model))
+        self.inputs = _input_specs(model, self.batches)
 
     def run(self, examples: Sequence[Arrays]) -> list[Mapping[str, tf.Tensor]]:
         with self._as_exported():
@@ -88,21 +91,21 @@ def _check_exportable(layer: keras.Layer) -> None:
         )
 
 
-def _input_specs(model: keras.Model, samples: Any) -> Any:
+def _input_specs(model: keras.Model, batches: list[Inputs]) -> Any:
     if isinstance(model, keras.Sequential):
         inputs = model.inputs[0]
     elif isinstance(model, keras.Function):
         inputs = model.input
-    elif samples is None:
+    elif not batches:
         raise PrunerError(
             "a subclassed model does not declare its inputs; pass samples= (--samples)"
         )
     else:
-        inputs = tf.nest.map_structure(np.asarray, samples)
+        inputs = batches[0]
     specs = [
         tf.TensorSpec(
             (None, *x.shape[1:]),
-            "float32" if keras.backend.is_float_dtype(x.dtype) else x.dtype,
+            "float32" if tf.as_dtype(x.dtype).is_floating else x.dtype,
             getattr(x, "name", f"input_{position}"),
         )
         for position, x in enumerate(tf.nest.flatten(inputs))

@@ -20,7 +20,7 @@ from pruner.inference.interpreter import Arrays
 from pruner.inference.source import Source, graph_name
 from pruner.inference.sparse_encoding import encode_sparse
 from pruner.inference.weight_names import WeightNames
-from pruner.models.keras.errors import cause_of
+from pruner.models.errors import cause_of
 
 Mode = Literal["float32", "int8", "sparse int8", "full integer"]
 
@@ -34,8 +34,8 @@ _INTEGER_NEEDS = (
 )
 
 
-def convert_checked(source: Source, mode: Mode, samples: Any) -> tuple[bytes, ExportReport]:
-    examples = make_examples(source.inputs, samples)
+def convert_checked(source: Source, mode: Mode) -> tuple[bytes, ExportReport]:
+    examples = make_examples(source.inputs, source.batches)
     _check_size(source, mode)
     with Child(converter.__name__) as child:
         check = Check(source, examples[:CHECKED], child)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.inference.interpreter import Arrays
+from pruner.models.protocol import Inputs
 
 SIGNATURE = "serving_default"
 
@@ -16,6 +17,8 @@ SIGNATURE = "serving_default"
 class Source(Protocol):
     inputs: Any
     """A named `tf.TensorSpec` for each input, batch first, nested as the model takes them."""
+    batches: list[Inputs]
+    """The user's samples, if any."""
 
     def run(self, examples: Sequence[Arrays]) -> list[Mapping[str, tf.Tensor]]:
         """The outputs of one call after another, under their names in the file."""

@@ -10,7 +10,12 @@ import pytest
 import pruner
 from pruner import PrunerError, PruningWarning
 from pruner.cli import main
-from tests.pruner.inference.litert_files import assert_file_matches, run_file
+from tests.pruner.inference.litert_files import (
+    assert_close,
+    assert_file_matches,
+    run_file,
+    run_integers,
+)
 from tests.pruner.inference.sparse_models import dense_model, random_input, sparsify
 
 CONFIGS = Path(__file__).parents[3] / "configs"
@@ -143,9 +148,10 @@ def test_a_subclassed_model_needs_samples():
 @pytest.mark.parametrize(
     ("samples", "message"),
     [
-        (np.ones(64), r"shapes \[\(None, 64\)\]"),
-        (np.ones((0, 64)), "shapes"),
-        ((np.ones((2, 64)), np.ones(2)), "shapes"),
+        (np.ones(64), r"takes float32 \(None, 64\), but .* float64 \(32,\)"),
+        (np.ones((0, 64)), "is empty"),
+        (np.full((2, 64), "a"), "takes float32"),
+        ("absent.npz", "absent.npz cannot be read"),
         (np.full((2, 64), np.nan), "NaN"),
     ],
 )
@@ -184,6 +190,16 @@ def test_the_command_prints_each_kernel_by_name_and_both_exports(capsys):
     starts = [line.split()[0] for line in output.out.splitlines() if line.strip(" ─")]
     assert starts[:5] == ["Weights", "head/kernel", "Export", "dense", "sparse"]
     assert_file_matches(model, 0.03)
+
+
+def test_the_command_takes_a_folder_and_samples_from_a_file(capsys):
+    model, x = dense_model(16, 8, (1, 1), 0), random_input(40, 16) * 100
+    model.save("model", zipped=False)
+    np.savez("samples.npz", x, labels=np.zeros(40))
+    output = command(capsys, "model/", "m.tflite", "--full-integer", "--samples", "samples.npz")
+    assert "/kernel" in output.out
+    assert not output.err
+    assert_close(run_integers(x[:1]), model(x[:1]), 0.05)
 
 
 def test_a_shrunk_model_has_no_zeros_and_gets_no_advice():

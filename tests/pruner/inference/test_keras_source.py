@@ -97,8 +97,10 @@ def test_inputs_keep_any_name_and_samples_go_by_it(names):
     samples = {names[0]: random_input(5, 4), names[1]: random_input(5, 6)}
     pruner.export_litert(model, "m.tflite", samples=samples)
     assert_close(run_file(**samples)["y z"], model(list(samples.values()))["y z"])
-    with pytest.raises(PrunerError, match=r"named \['p', 'q'\], but the inputs are"):
-        pruner.export_litert(model, "n.tflite", samples={"p": 1, "q": 2})
+    with pytest.raises(PrunerError, match=r"holds .*'p', 'q'.*, but the model's inputs are"):
+        pruner.export_litert(
+            model, "n.tflite", samples=dict(zip("pq", samples.values(), strict=True))
+        )
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,12 @@ from ai_edge_litert.interpreter import Interpreter
 import pruner
 from pruner import PrunerError, PruningWarning
 from pruner.inference.child import Child
-from tests.pruner.inference.litert_files import assert_close, assert_file_matches, run_file
+from tests.pruner.inference.litert_files import (
+    assert_close,
+    assert_file_matches,
+    run_file,
+    run_integers,
+)
 from tests.pruner.inference.sparse_models import dense_model, random_input, sparsify
 
 pytestmark = [
@@ -64,15 +69,6 @@ def test_wrong_outputs_or_a_crash_in_tensorflows_interpreter_alone_stop_the_expo
             with pytest.raises(PrunerError, match=message):
                 pruner.export_litert(model, "m.tflite")
     assert not Path("m.tflite").exists()
-
-
-def run_integers(x):
-    signature = Interpreter("m.tflite").get_signature_runner()
-    ((name, source),) = signature.get_input_details().items()
-    scale, zero_point = source["quantization"]
-    y = signature(**{name: np.clip(np.round(x / scale + zero_point), -128, 127).astype(np.int8)})
-    scale, zero_point = signature.get_output_details()["output_0"]["quantization"]
-    return (y["output_0"].astype(float) - zero_point) * scale
 
 
 def test_a_full_integer_file_has_no_floats_and_the_ranges_of_its_samples():
