@@ -4,6 +4,7 @@ import keras
 from keras import layers
 
 from pruner.models.keras.channels import _internals
+from pruner.models.keras.channels.rules import RULES
 
 
 def test_the_graph():
@@ -29,3 +30,11 @@ def test_layers_within():
 def test_lambda_arguments():
     arguments = {"function": abs, "output_shape": (2,), "mask": None, "arguments": {"a": 1}}
     assert _internals.lambda_arguments(layers.Lambda(**arguments)) == arguments
+
+
+def test_each_rule_is_for_a_class_that_keras_has():
+    names, classes = set(), [keras.Operation]
+    while classes:
+        classes += (kind := classes.pop()).__subclasses__()
+        names.add(_internals.stock_name(object.__new__(kind)))
+    assert RULES.keys() <= names

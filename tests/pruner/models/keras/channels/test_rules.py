@@ -10,6 +10,7 @@ from pruner.models.keras.channels.rules import RULES
 from tests.pruner.models.keras.channels.oracle import around, check_cut, free_widths, halved, keep
 
 SHAPES = {1: (4, 3), 2: (4, 4, 3), 3: (2, 2, 2, 3)}
+REDUCTIONS = ops.amax, ops.amin, ops.logsumexp, ops.min, ops.prod, ops.std, ops.sum, ops.var
 
 
 def chain(*steps):
@@ -125,6 +126,7 @@ FREE = {
             layers.AveragePooling2D(2),
             layers.Resizing(6, 6),
             layers.CenterCrop(4, 4),
+            layers.AdaptiveAveragePooling2D(2),
             layers.GlobalMaxPooling2D(keepdims=True),
         ),
         [8],
@@ -166,8 +168,13 @@ FREE = {
     "spatial gate": (2, lambda: lambda x: x * ops.sigmoid(dense(x, 1)), [8, 1]),
     "arithmetic": (1, lambda: lambda x: 1 - ops.clip(x, -1, 1) / (ops.square(dense(x)) + 2), [8]),
     "where": (1, lambda: lambda x: ops.where(x > 0, dense(x), 0.5), [8]),
-    "constant per position": (1, lambda: lambda x: x + np.arange(4.0)[:, None], [8]),
+    "constant per position": (1, lambda: lambda x: x * np.arange(4.0)[:, None], [8]),
     "reductions": (2, lambda: lambda x: ops.max(x - ops.mean(x, (1, 2), True), 1), [8]),
+    "other reductions": (
+        1,
+        lambda: lambda x: sum(f(x, 1) for f in REDUCTIONS),
+        [8],
+    ),
     "ops on axes": (
         2,
         lambda: chain(
@@ -185,7 +192,7 @@ FREE = {
             lambda x: ops.pad(x, ((0, 0), (1, 0), (0, 1), (0, 0))),
             lambda x: ops.repeat(x, 2, axis=1),
             lambda x: ops.image.resize(x, (6, 6)),
-            lambda x: ops.max_pool(x, 2),
+            lambda x: ops.max_pool(x, 2) + ops.average_pool(x, 2),
             lambda x: ops.split(x, [1], axis=1)[1],
             lambda x: x[:, 0, None, 1:],
             lambda x: x[..., ::2, :],
@@ -209,9 +216,9 @@ def test_channels_pass_through(case):
 @pytest.mark.parametrize(
     ("make", "widths"),
     [
-        (lambda **kw: layers.Conv2D(6, 2, **kw), [8, 6]),
-        (lambda **kw: layers.Conv2DTranspose(6, 2, **kw), [8, 6]),
-        (lambda **kw: layers.SeparableConv2D(6, 2, **kw), [8, 6]),
+        (lambda **kw: layers.Conv2D(10, 3, **kw), [8, 10]),
+        (lambda **kw: layers.Conv2DTranspose(10, 3, **kw), [8, 10]),
+        (lambda **kw: layers.SeparableConv2D(10, 3, **kw), [8, 10]),
         (lambda **kw: layers.DepthwiseConv2D(2, **kw), [8]),
         (lambda **kw: layers.MaxPooling2D(**kw), [8]),
         (lambda **kw: layers.UpSampling2D(**kw), [8]),
@@ -262,6 +269,7 @@ WHOLE = {
     "Softmax": (layers.Softmax, "normalises over it"),
     "softmax activation": (lambda: layers.Activation("softmax"), "normalises over it"),
     "ops.softmax": (lambda: ops.softmax, "normalises over it"),
+    "ops.normalize": (lambda: ops.normalize, "normalises over it"),
     "glu": (lambda: ops.glu, "(ops.Glu)"),
     "own activation": (lambda: layers.Activation(flipped), "may mix channels"),
     "mean": (lambda: lambda x: x - ops.mean(x, -1, keepdims=True), "reduces over it"),
