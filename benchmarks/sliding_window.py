@@ -7,6 +7,7 @@ python -m benchmarks.sliding_window [--rounds 3] [--memory] [--shape 512 512 300
 
 import argparse
 import functools
+import gc
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -156,6 +157,7 @@ def speed_row(case: Case, window: int, rounds: int) -> list[object]:
 def memory_row(case: Case, window: int) -> list[object]:
     ours, theirs = our_call(case, window), monai_calls(case, window)[0]
     ours()  # The compiler's own memory is not the subject.
+    gc.collect()  # Whatever is freed during a call would lower its peak.
     one_channel = math.ceil(case.scan.nbytes / 2**20)
     peaks = f"{peak_mebibytes(theirs)} → {peak_mebibytes(ours)}"
     return [case.name, case.channels, one_channel * case.channels, one_channel, peaks]
