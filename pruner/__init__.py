@@ -15,27 +15,33 @@ if TYPE_CHECKING:
     from pruner.packing.reader import unpack as unpack
     from pruner.packing.writer import pack as pack
     from pruner.recipes.recipe import Recipe as Recipe
+    from pruner.reporting.comparison import Comparison as Comparison
     from pruner.reporting.report import Report as Report
     from pruner.training.callback import PruningCallback as PruningCallback
     from pruner.training.hook import PruningHook as PruningHook
     from pruner.workflows.checkpoint import prune_checkpoint as prune_checkpoint
+    from pruner.workflows.compare import compare as compare
     from pruner.workflows.model import prune_model as prune_model
+    from pruner.workflows.model import shrink_model as shrink_model
 
 # Imported on first use: TensorFlow takes seconds, and recipes and `--help` do not need it.
 _MODULE_OF = {
     "BlockSparseDense": "inference.layer",
+    "Comparison": "reporting.comparison",
     "PrunerError": "errors",
     "PruningCallback": "training.callback",
     "PruningHook": "training.hook",
     "PruningWarning": "errors",
     "Recipe": "recipes.recipe",
     "Report": "reporting.report",
+    "compare": "workflows.compare",
     "compute_mask": "masks",
     "export_litert": "inference.export",
     "load_packed": "packing.reader",
     "pack": "packing.writer",
     "prune_checkpoint": "workflows.checkpoint",
     "prune_model": "workflows.model",
+    "shrink_model": "workflows.model",
     "to_block_sparse": "inference.conversion",
     "unpack": "packing.reader",
 }

@@ -12,7 +12,7 @@ from pruner.formats.output import FORMAT_SUFFIXES
 from pruner.recipes.recipe import Recipe
 from pruner.reporting.progress import progress_bar
 from pruner.reporting.report import Report
-from pruner.reporting.terminal import printable, render
+from pruner.reporting.terminal import render
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
 
@@ -25,7 +25,7 @@ def prune(
     ] = None,
     output: Annotated[str | None, typer.Option(metavar="PATH", help="Where to write.")] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the plan; read no weights, write nothing.")
+        bool, typer.Option("--dry-run", help="Show the plan, and write nothing.")
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
     as_json: AsJson = False,
@@ -35,7 +35,7 @@ def prune(
         typer.Option(metavar="ADDRESS", help="Prune safetensors shards on this Ray cluster."),
     ] = None,
 ) -> None:
-    """Write a copy of a checkpoint with whole blocks of weights set to zero."""
+    """Write a copy of a checkpoint with whole blocks set to zero, or whole units cut out."""
     from pruner.workflows.checkpoint import prune_checkpoint
 
     if recipe_file.is_dir() or recipe_file.suffix.lower() in FORMAT_SUFFIXES - {".json"}:
@@ -60,9 +60,8 @@ def prune(
             write_page(report)
     except RecipeError as error:
         raise PrunerError(f"{recipe_file}: {error}") from None
-    _print(report, as_json)
-    if not (as_json or dry_run):
-        show(printable(f"Wrote {output} and {page}" if page else f"Wrote {output}"))
+    wrote = f"Wrote {output} and {page}" if page else f"Wrote {output}"
+    _print(report, as_json, wrote=None if dry_run else wrote)
 
 
 def inspect(
@@ -89,8 +88,10 @@ def inspect(
     _print(report, as_json, every_tensor=True)
 
 
-def _print(report: Report, as_json: bool, every_tensor: bool = False) -> None:
+def _print(
+    report: Report, as_json: bool, every_tensor: bool = False, wrote: str | None = None
+) -> None:
     if as_json:
         typer.echo(report.model_dump_json(indent=2, ensure_ascii=True))
     else:
-        show(render(report, every_tensor))
+        show(render(report, every_tensor, wrote))

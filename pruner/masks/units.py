@@ -13,20 +13,30 @@ from pruner.recipes.options import MaskOptions
 from pruner.weights.groups import Cut, Group
 from pruner.weights.layout import Grid
 
+_LEAST_SCORE = 1e-30
 _BY_SPARSITY = MaskOptions(sparsity=0)
 
 
 def unit_magnitudes(group: Group, read: Callable[[str], Any]) -> tf.Tensor:
     """The size of what produces each unit, times the size of what reads it.
 
-    A product is unchanged if scale moves from one side to the other, and is zero for a dead unit.
+    A product is unchanged if scale moves from one side to the other. Only a dead unit scores zero:
+    one whose kernel is zero still passes on its bias.
     """
     scores = tf.ones([group.width], tf.float64)
-    for cuts in filter(None, map(group.cuts_that, ("produces", "reads"))):
+    for cuts in filter(None, [group.cuts_that("produces"), group.cuts_that("reads")]):
         squares = [unit_squares(cut, group.width, as_tensor(read(cut.tensor))) for cut in cuts]
         # Layers differ in scale, so a unit counts by its share of each.
         scores *= tf.sqrt(sum(tf.math.divide_no_nan(own, tf.reduce_sum(own)) for own in squares))
-    return scores
+    return tf.where(units_in_use(group, read), scores + _LEAST_SCORE, 0)
+
+
+def units_in_use(group: Group, read: Callable[[str], Any]) -> tf.Tensor:
+    """True for each unit that some layer reads."""
+    total = tf.zeros([group.width], tf.float64)
+    for cut in group.cuts_that("reads"):
+        total += unit_squares(cut, group.width, as_tensor(read(cut.tensor)))
+    return total > 0
 
 
 def unit_squares(cut: Cut, width: int, weights: tf.Tensor) -> tf.Tensor:

@@ -1,9 +1,12 @@
 """What a method is given."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from pruner.masks.arrays import as_tensor
@@ -32,3 +35,13 @@ class CalibratedJob(Job):
     model: Model
     batches: Spool
     progress: Progress
+
+    @cached_property
+    def distinct_share(self) -> float:
+        """The share of the samples that repeat no earlier one."""
+        digests = [
+            zlib.crc32(b"".join(np.asarray(x[row]).tobytes() for x in arrays))
+            for arrays in map(tf.nest.flatten, self.batches)
+            for row in range(min(map(len, arrays)))
+        ]
+        return len(set(digests)) / len(digests)

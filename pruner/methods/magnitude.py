@@ -59,7 +59,7 @@ class MagnitudePruning(Outcome):
         outcome = Outcome(self.plan, self.read)
         for name, target in self.plan.targets.items():
             outcome.kept[name] = self.select(target, as_tensor(self.read(name)))
-        outcome.rows = self.rows
+        outcome.rows, outcome.remarks = self.rows, self.remarks
         return outcome
 
     def select(self, target: Target, weights: tf.Tensor) -> tf.Tensor:

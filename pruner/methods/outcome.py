@@ -5,28 +5,40 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.masks import zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
 from pruner.methods.job import Read
+from pruner.models.protocol import Model, Shrinkable, Values
 from pruner.recipes.plan import Plan, Target
-from pruner.reporting.build import describe, final_report
+from pruner.recipes.shrinking import ShrinkPlan
+from pruner.reporting.build import build_report, check_removes_something, describe, shrinking_report
 from pruner.reporting.report import Report, TensorReport
+from pruner.weights.groups import Group
 
 
 class Outcome:
-    """Masks, new values and report rows for the weights that `read` gives."""
+    """Masks, cuts, new values and report rows for the weights that `read` gives."""
 
     def __init__(self, plan: Plan, read: Read) -> None:
         self.plan, self.read = plan, read
         self.kept: dict[str, tf.Tensor] = {}
         """The blocks to keep of each target."""
+        self.kept_units: dict[Group, NDArray[np.bool_]] = {}
         self.refitted: dict[str, tf.Tensor] = {}
-        """New values, which already have their zeros."""
+        """New values at full size, with zeros in their removed blocks."""
         self.rows: dict[str, TensorReport] = {}
+        self.errors: dict[str, float | None] = {}
+        self.notes: dict[str, str] = {}
         self.warnings: list[str] = []
+        self.remarks: list[str] = []
+        self.times_faster: float | None = None
+        """If the method has measured that already."""
+        self.findings: dict[str, object] = {}
+        """Further fields of the report."""
 
     def keep(self, target: Target, kept: tf.Tensor, **details: object) -> None:
         """Note a target's mask. `details` are further fields of its row."""
@@ -57,12 +69,38 @@ class Outcome:
         """The same outcome with every mask chosen, if the method leaves that until it is used."""
         return self
 
+    def values(self) -> Values:
+        """The new values of every stored tensor that changes, before any cut."""
+        return {name: self.pruned(name) for name in self.changed_with_copies}
+
+    def applied_to(self, model: Model) -> Model:
+        """The resulting model. `model` stays as it is."""
+        if self.kept_units and isinstance(model, Shrinkable):
+            return model.cut(self.kept_units, self.values())
+        return model.with_values(self.values())
+
+    def share_removed(self) -> float:
+        """Of all the model's weights."""
+        return self._bare_report().model_sparsity or 0
+
     def report(self) -> Report:
-        plan = self.plan
-        untargeted = self.refitted.keys() - plan.targets.keys()
-        skipped = plan.skipped | dict.fromkeys(untargeted, "refitted, not pruned")
-        warnings = (*plan.warnings, *self.warnings)
-        return final_report(replace(plan, skipped=skipped, warnings=warnings), self.rows)
+        report = self._bare_report()
+        check_removes_something(report)
+        tensors = tuple(map(self._annotated, report.tensors))
+        fields = {"tensors": tensors, "remarks": tuple(self.remarks), **self.findings}
+        return report.model_copy(update=fields)
+
+    def _bare_report(self) -> Report:
+        untargeted = self.refitted.keys() - self.plan.targets.keys()
+        skipped = self.plan.skipped | dict.fromkeys(untargeted, "refitted, not pruned")
+        plan = replace(self.plan, skipped=skipped, warnings=(*self.plan.warnings, *self.warnings))
+        if isinstance(plan, ShrinkPlan):
+            return shrinking_report(plan, self.kept_units)
+        return build_report(plan, self.rows)
+
+    def _annotated(self, row: TensorReport) -> TensorReport:
+        note = self.notes.get(row.name, row.note)
+        return row.model_copy(update={"error": self.errors.get(row.name, row.error), "note": note})
 
     @cached_property
     def _leaders(self) -> dict[str, str]:

@@ -16,35 +16,41 @@ from pruner.methods.job import CalibratedJob
 from pruner.methods.outcome import Outcome
 from pruner.recipes.options import MaskOptions
 
+_NO_BETTER = "only masked: a refit was no better"
+
 
 def prune(job: CalibratedJob) -> Outcome:
-    return prune_layerwise(job, calibrated_shares(job), _choose)
+    return prune_layerwise(job, calibrated_shares(job), choose)
 
 
-def _choose(layer: Layer) -> Choice:
+def choose(layer: Layer) -> Choice:
     form, kernel, grid = layer.form, layer.kernel, layer.target.grid
-    moments = layer.observed.moments
-    moments = moments if layer.has_free_bias else moments.about_zero()
-    dense = form.matrices(widened(kernel))
+    moments, dense = layer.observed.for_fit(layer.has_free_bias), form.matrices(widened(kernel))
     if layer.target.options.threshold is None:
         threshold, (kept, start) = None, _search(layer, moments, dense)
         problem = LeastSquares.damped(moments, dense, moments.unexplained(start))
+        plain = Choice("magnitude", *layer.select(kernel), note=_NO_BETTER)
     else:
         (kept, threshold), start = layer.select(layer.weighted()), dense
         problem = LeastSquares.damped(moments, dense)
+        plain = Choice("wanda", kept, threshold, note=_NO_BETTER)
     mask = form.matrices(expand_blocks(kept, kernel, grid))
     fitted = narrowed(form.kernel(problem.refit(start, mask), kernel), kernel.dtype)
-    return Choice("reconstruct", kept, threshold, zero_blocks(kept, fitted, grid))
+    refit = Choice("reconstruct", kept, threshold, zero_blocks(kept, fitted, grid))
+    gain = layer.observed.gain
+    errors = [moments.unexplained_sum(layer.matrices(own), gain) for own in (refit, plain)]
+    return refit if errors[0] <= errors[1] else plain
 
 
 def _search(layer: Layer, moments: Moments, dense: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Return the kept blocks, and matrices with only those that fit `moments` well."""
-    target, form, kept = layer.target, layer.form, None
+    target, form, gain, kept = layer.target, layer.form, layer.observed.gain, None
 
     def project(matrices: tf.Tensor, ramp: float) -> tf.Tensor:
         nonlocal kept
         proposal = form.kernel(matrices, layer.kernel)
-        kept = _on_the_way(score_target(target, proposal), target.options, layer.share, ramp)
+        weighed = proposal if isinstance(gain, float) else form.kernel(matrices * gain, proposal)
+        kept = _on_the_way(score_target(target, weighed), target.options, layer.share, ramp)
         return form.matrices(zero_blocks(kept, proposal, target.grid))
 
     matrices = LeastSquares.damped(moments, dense).search(dense, project)

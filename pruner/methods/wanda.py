@@ -7,8 +7,8 @@ from pruner.methods.outcome import Outcome
 
 
 def prune(job: CalibratedJob) -> Outcome:
-    return prune_layerwise(job, calibrated_shares(job), _choose)
+    return prune_layerwise(job, calibrated_shares(job), choose)
 
 
-def _choose(layer: Layer) -> Choice:
+def choose(layer: Layer) -> Choice:
     return Choice("wanda", *layer.select(layer.weighted()))

@@ -12,6 +12,8 @@ from pruner.formats.protocol import Checkpoint
 if TYPE_CHECKING:
     from pruner.models.protocol import Model
 
+_WITH_SAMPLES = "prune_model(model, recipe, calibration=samples)"
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -27,21 +29,38 @@ class Kind:
         return model
 
 
+def _holding(*patterns: str) -> Callable[[Path], bool]:
+    return lambda path: all(any(path.glob(pattern)) for pattern in patterns)
+
+
+def _is_keras(path: Path) -> bool:
+    unzipped = _holding("config.json", "metadata.json", "model.weights.*")
+    return path.suffix.lower() == ".keras" or unzipped(path)
+
+
 KINDS = [
+    Kind("a .keras input", _is_keras, "pruner.models.keras.model:open_keras"),
     Kind(
-        "a .keras input",
-        lambda path: path.suffix.lower() == ".keras",
-        "pruner.models.keras.model:open_keras",
+        "a Hugging Face folder",
+        _holding("config.json", "*.safetensors"),
+        "pruner.models.transformers.model:open_transformers",
+    ),
+    Kind(
+        "a SavedModel",
+        lambda path: path.name == "saved_model.pb" or _holding("saved_model.pb*")(path),
+        "pruner.models.saved_model:open_saved_model",
     ),
 ]
 
 
-def kind_of(path: Path) -> Kind:
+def kind_of(path: Path, purpose: str = "the comparison") -> Kind:
     for kind in KINDS:
         if kind.matches(path):
             return kind
+    *others, last = (kind.description for kind in KINDS)
+    call = "shrink_model(model, recipe)" if purpose == "shrink" else _WITH_SAMPLES
     raise RecipeError(
-        f"calibration runs the model, so it needs {' or '.join(k.description for k in KINDS)}, "
-        f"not {path.name}. In Python, build the model, load these weights into it, and call "
-        "pruner.prune_model(model, recipe, calibration=samples)"
+        f"{purpose} runs the model, so it needs {', '.join(others)} or {last}, and {path.name} "
+        "holds only weights. In Python, build the model, load these weights into it, and call "
+        f"pruner.{call}"
     )

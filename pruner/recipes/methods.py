@@ -15,7 +15,15 @@ class Method:
 
 
 METHODS = {
-    "magnitude": Method("pruner.methods.magnitude:prune", needs="weights"),
+    "magnitude": Method(
+        "pruner.methods.magnitude:prune",
+        needs="weights",
+        shrinking="pruner.methods.shrinking:by_magnitude",
+    ),
     "wanda": Method("pruner.methods.wanda:prune", needs="samples"),
-    "reconstruct": Method("pruner.methods.reconstruct:prune", needs="samples"),
+    "reconstruct": Method(
+        "pruner.methods.reconstruct:prune",
+        needs="samples",
+        shrinking="pruner.methods.shrinking:by_reconstruction",
+    ),
 }

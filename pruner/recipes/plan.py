@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pruner.errors import PrunerError, RecipeError
@@ -15,6 +15,7 @@ from pruner.weights.layout import CANONICAL, Grid
 from pruner.weights.tensors import FLOAT_TYPES, TensorInfo
 
 _NO_RULE = Rule(match=("*",))
+_UNTIL_SEARCHED = {"sparsity": 0.5}
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Target:
     options: MaskOptions
     grid: Grid
     in_budget: bool
-    """It shares the recipe's sparsity with other tensors, under `global` or `erk`."""
+    """It shares the recipe's sparsity with other tensors, under `global`, `erk` or `auto`."""
 
     @property
     def name(self) -> str:
@@ -60,7 +61,8 @@ class Plan:
         if options.pattern:
             kept, group = options.kept_and_group
             return 1 - (inputs // group * kept + min(kept, inputs % group)) / inputs
-        if options.sparsity is None or (target.in_budget and self.recipe.allocation == "global"):
+        values_decide = self.recipe.allocation == "global" or self.recipe.searches
+        if options.sparsity is None or (target.in_budget and values_decide):
             return None
         competing = positions * inputs * (1 if options.balanced else outputs)
         return round(options.sparsity * competing) / competing
@@ -71,9 +73,7 @@ def make_plan(recipe: Recipe, tensors: Sequence[TensorInfo]) -> Plan:
     targets, skipped = {}, {}
     rule_of = {}
     for info in tensors:
-        rule = rule_of[info.name] = next(
-            (r for r in recipe.rules if r.matches(info.name)), _NO_RULE
-        )
+        rule = rule_of[info.name] = recipe.rule_for(info.name) or _NO_RULE
         if reason := _reason_to_skip(info, rule, recipe):
             skipped[info.name] = reason
         else:
@@ -122,7 +122,7 @@ def _reason_to_skip(info: TensorInfo, rule: Rule, recipe: Recipe) -> str | None:
 
 
 def _target(info: TensorInfo, rule: Rule, recipe: Recipe) -> Target:
-    amount = rule.amount or recipe.amount
+    amount = rule.amount or (_UNTIL_SEARCHED if recipe.searches else recipe.amount)
     # One top-level layout cannot fit both dense and convolution kernels.
     layout = rule.layout or (recipe.layout if len(recipe.layout or "") == len(info.shape) else None)
     balanced = recipe.balanced if rule.balanced is None else rule.balanced
@@ -139,21 +139,27 @@ def _target(info: TensorInfo, rule: Rule, recipe: Recipe) -> Target:
         raise RecipeError(f"{info.name}: {error}") from None
     assumed = options.layout is None or (info.assumed and not (layout and rule.role))
     info = replace(info, role="kernel", layout=grid.layout, assumed=assumed)
-    return Target(info, options, grid, in_budget=recipe.allocation != "uniform" and not rule.amount)
+    is_shared = recipe.allocation != "uniform" or recipe.searches
+    return Target(info, options, grid, in_budget=is_shared and not rule.amount)
+
+
+def check_globs_match(
+    index: int, rule: Rule, names: Collection[str], likely: Collection[str]
+) -> None:
+    """A layer's name is as near to its bias as to its kernel, so hints prefer `likely` names."""
+    for glob in rule.match:
+        if not any(map(Rule(match=(glob,)).matches, names)):
+            nearest = difflib.get_close_matches(glob[:200], likely, n=1, cutoff=0.4)
+            nearest = nearest or difflib.get_close_matches(glob[:200], names, n=1, cutoff=0)
+            hint = f"; the nearest name is {nearest[0]!r}" if nearest else ""
+            raise RecipeError(f"rules[{index}].match: {shorten(glob)} matches no tensor{hint}")
 
 
 def _check_rule_applies(
     index: int, recipe: Recipe, rule_of: dict[str, Rule], skipped: dict[str, str]
 ) -> None:
     rule, key = recipe.rules[index], f"rules[{index}].match"
-    for glob in rule.match:
-        if not any(map(Rule(match=(glob,)).matches, rule_of)):
-            # A layer's name is as near to its bias as to its kernel, which is what was meant.
-            pruned = rule_of.keys() - skipped.keys()
-            nearest = difflib.get_close_matches(glob[:200], pruned, n=1, cutoff=0.4)
-            nearest = nearest or difflib.get_close_matches(glob[:200], rule_of, n=1, cutoff=0)
-            hint = f"; the nearest name is {nearest[0]!r}" if nearest else ""
-            raise RecipeError(f"{key}: {shorten(glob)} matches no tensor{hint}")
+    check_globs_match(index, rule, rule_of.keys(), rule_of.keys() - skipped.keys())
     won = [name for name, winner in rule_of.items() if winner is rule]
     if not won:
         raise RecipeError(f"{key}: earlier rules take every tensor that it matches; move it up")
@@ -165,7 +171,8 @@ def _check_rule_applies(
 
 def _with_erk_sparsities(plan: Plan) -> Plan:
     budget, targets = plan.budget, dict(plan.targets)
-    shares = erk_sparsities([(t.info.shape, t.grid) for t in budget], plan.recipe.sparsity or 0)
+    sparsity = float(plan.recipe.sparsity or 0)
+    shares = erk_sparsities([(t.info.shape, t.grid) for t in budget], sparsity)
     for target, share in zip(budget, shares, strict=True):
         options = target.options.model_copy(update={"sparsity": share})
         targets[target.name] = replace(target, options=options)

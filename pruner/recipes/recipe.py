@@ -106,11 +106,14 @@ class Recipe(MaskDefaults):
 
     @property
     def shrinks(self) -> bool:
-        return any(part.shrink is not None for part in (self, *self.rules))
+        return "shrink" in self._kinds_of_amount()
 
     @property
     def searches(self) -> bool:
         return "auto" in self.amount.values()
+
+    def _kinds_of_amount(self) -> set[str]:
+        return {*self.amount, *(key for rule in self.rules for key in rule.amount)}
 
     def rule_for(self, name: str) -> Rule | None:
         return next((rule for rule in self.rules if rule.matches(name)), None)
@@ -123,8 +126,7 @@ class Recipe(MaskDefaults):
 
     @model_validator(mode="after")
     def _shrinks_or_masks(self) -> Self:
-        kinds = {key for part in (self, *self.rules) for key in part.amount}
-        if self.shrinks and (others := kinds - {"shrink"}):
+        if self.shrinks and (others := self._kinds_of_amount() - {"shrink"}):
             raise ValueError(
                 f"shrink and {min(others)} exclude each other; shrink first, then prune the result"
             )
@@ -135,13 +137,9 @@ class Recipe(MaskDefaults):
         if self.searches and self.goal is None:
             raise ValueError("auto needs something to search for, such as `goal: {max_drop: 1%}`")
         if self.goal and self.goal.speedup and not self.shrinks:
-            raise ValueError(
-                "goal.speedup needs `shrink`: zeros do not make a model faster as it is"
-            )
+            raise ValueError("goal.speedup needs `shrink`: zeros alone make no model faster")
         if self.searches and self.allocation != "uniform":
-            raise ValueError(
-                "auto shares the sparsity by each layer's sensitivity; drop allocation"
-            )
+            raise ValueError("auto shares the sparsity by sensitivity; leave out allocation")
         return self
 
     @classmethod

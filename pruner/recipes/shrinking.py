@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pruner.errors import RecipeError
-from pruner.recipes.plan import Plan
+from pruner.recipes.plan import Plan, check_globs_match
 from pruner.recipes.recipe import Recipe, Rule
 from pruner.weights.groups import Group
 from pruner.weights.tensors import TensorInfo
@@ -28,7 +28,10 @@ def plan_shrinking(
 ) -> ShrinkPlan:
     """Decide each group's width, or raise a `RecipeError` if none can get narrower."""
     _check_rules(recipe, tensors, groups)
-    widths, whole, choices, warnings = {}, {}, {}, []
+    widths: dict[Group, int] = {}
+    whole: dict[Group, str] = {}
+    choices: dict[Group, tuple[int, ...]] = {}
+    warnings = []
     for tied in tied_groups(groups):
         rules = [_rule_for(group, recipe) for group in tied]
         if reason := _reason_to_keep(tied, rules, recipe):
@@ -116,6 +119,7 @@ def _nearest(widths: Sequence[int], wanted: float) -> int:
 def _check_rules(recipe: Recipe, tensors: Sequence[TensorInfo], groups: Sequence[Group]) -> None:
     producers = {cut.tensor for group in groups for cut in group.cuts_that("produces")}
     for index, rule in enumerate(recipe.rules):
+        check_globs_match(index, rule, [info.name for info in tensors], producers)
         if not (rule.skip or any(recipe.rule_for(name) is rule for name in producers)):
             raise RecipeError(
                 f"rules[{index}].match: no kernel that it takes produces a group; "

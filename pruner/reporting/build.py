@@ -1,5 +1,6 @@
 """Makes a `Report` from a plan and what came of it."""
 
+import math
 import warnings
 from collections.abc import Mapping
 
@@ -8,8 +9,10 @@ from numpy.typing import NDArray
 
 from pruner.errors import PruningWarning, RecipeError
 from pruner.recipes.plan import Plan, Target
+from pruner.recipes.shrinking import ShrinkPlan
 from pruner.reporting.picture import mask_picture
-from pruner.reporting.report import Report, TensorReport
+from pruner.reporting.report import GroupReport, Report, TensorReport
+from pruner.weights.groups import KeptUnits, removed_indices
 
 
 def describe(target: Target, kept: NDArray[np.bool_], **details: object) -> TensorReport:
@@ -24,6 +27,8 @@ def describe(target: Target, kept: NDArray[np.bool_], **details: object) -> Tens
 
 
 def dry_run_report(plan: Plan) -> Report:
+    if isinstance(plan, ShrinkPlan):
+        return shrinking_report(plan)
     rows = {}
     for name, target in plan.targets.items():
         share = plan.expected_sparsity(target)
@@ -33,12 +38,15 @@ def dry_run_report(plan: Plan) -> Report:
 
 
 def final_report(plan: Plan, rows: Mapping[str, TensorReport]) -> Report:
-    """The report of a one-shot run, which must have removed something."""
     report = build_report(plan, rows)
-    if not report.removed:
-        lowest = min(row.threshold or 0 for row in rows.values())
-        raise RecipeError(f"the recipe would prune nothing: the lowest block score is {lowest:.3g}")
+    check_removes_something(report)
     return report
+
+
+def check_removes_something(report: Report) -> None:
+    if not report.removed:
+        lowest = min((row.threshold or 0 for row in report.tensors if row.block), default=0)
+        raise RecipeError(f"the recipe would prune nothing: the lowest block score is {lowest:.3g}")
 
 
 def build_report(plan: Plan, rows: Mapping[str, TensorReport], dry_run: bool = False) -> Report:
@@ -58,6 +66,33 @@ def build_report(plan: Plan, rows: Mapping[str, TensorReport], dry_run: bool = F
         if rows[name].removed == rows[name].weights
     ]
     return Report(tensors=tuple(tensors), warnings=(*plan.warnings, *emptied), dry_run=dry_run)
+
+
+def shrinking_report(plan: ShrinkPlan, kept: KeptUnits | None = None) -> Report:
+    """Without `kept`, it is a dry run, in which the first units stand for those that will stay."""
+    dry_run = kept is None
+    if kept is None:
+        kept = {group: np.arange(group.width) < width for group, width in plan.widths.items()}
+    removed, tensors = removed_indices(kept), []
+    for info in plan.tensors:
+        if axes := removed.get(info.follows or info.name):
+            shape = tuple(size - len(axes.get(axis, ())) for axis, size in enumerate(info.shape))
+            tensors.append(
+                TensorReport.of(info, new_shape=shape, removed=info.size - math.prod(shape))
+            )
+        else:
+            tensors.append(TensorReport.of(info, skipped=plan.skipped[info.name]))
+    groups = tuple(
+        GroupReport(
+            name=group.name,
+            width=group.width,
+            kept=None if group in plan.choices else plan.widths.get(group, group.width),
+            whole=plan.whole.get(group),
+            cuts=tuple(map(str, group.cuts)),
+        )
+        for group in plan.groups
+    )
+    return Report(tensors=tuple(tensors), groups=groups, warnings=plan.warnings, dry_run=dry_run)
 
 
 def warn_of(report: Report) -> Report:

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from pruner.reporting.terminal import cells, is_notable, printable, totals
+from pruner.reporting.plot import plot_of
+from pruner.reporting.terminal import (
+    cells,
+    group_cells,
+    has_blocks,
+    is_notable,
+    printable,
+    rules_as_yaml,
+    totals,
+)
 
 if TYPE_CHECKING:
     from pruner.reporting.report import Report, TensorReport
@@ -20,11 +29,16 @@ def as_html(report: Report) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(cells=cells, png_url=_png_url, visible=_visible)
+    environment.filters.update(
+        cells=cells, group_cells=group_cells, png_url=_png_url, visible=_visible
+    )
     source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     return environment.from_string(source).render(
         report=report,
         totals=totals(report),
+        counted="Removed" if has_blocks(report) or report.groups else "Zeros",
+        plot=plot_of(report.candidates) if report.candidates else None,
+        rules=rules_as_yaml(report).splitlines(),
         notable=[tensor for tensor in report.tensors if is_notable(tensor)],
         others=[tensor for tensor in report.tensors if not is_notable(tensor)],
     )

@@ -27,11 +27,27 @@ class WeightCounter:
                 self._progress(self._done, self._total)
 
 
+class _Bar:
+    def __init__(self, display: rich.progress.Progress, stage: str) -> None:
+        self._display, self._task = display, display.add_task(stage, total=None)
+
+    def __call__(self, done: int, total: int) -> None:
+        self._display.update(self._task, completed=done, total=total)
+
+    def begin(self, stage: str) -> None:
+        self._display.reset(self._task, description=stage)
+
+
 @contextmanager
-def progress_bar(description: str) -> Iterator[Progress]:
-    """The bar shows only on a terminal, and leaves nothing."""
+def progress_bar(stage: str) -> Iterator[Progress]:
+    """A bar with the time left. It shows only on a terminal, and leaves nothing."""
     console = Console(stderr=True)
     hidden = not console.is_terminal
-    with rich.progress.Progress(console=console, transient=True, disable=hidden) as bar:
-        task = bar.add_task(description, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    with rich.progress.Progress(console=console, transient=True, disable=hidden) as display:
+        yield _Bar(display, stage)
+
+
+def begin_stage(progress: Progress | None, stage: str) -> None:
+    """Start a bar again under a new name. A caller's own function just sees the count restart."""
+    if isinstance(progress, _Bar):
+        progress.begin(stage)

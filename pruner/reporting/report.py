@@ -1,9 +1,10 @@
 """What was pruned, or would be: the result of every entry point."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from pruner.reporting.comparison import Comparison
 from pruner.weights.tensors import Role, TensorInfo
 
 
@@ -24,7 +25,9 @@ class TensorReport(BaseModel):
     """Why it was left alone."""
     block: tuple[int, int] | None = None
     removed: int | None = None
-    """Weights set to zero. A dry run estimates it, or gives None if the values decide."""
+    """Weights in removed blocks or units. A dry run estimates it, or gives None."""
+    new_shape: tuple[int, ...] | None = None
+    """What shrinking leaves of it."""
     threshold: float | None = None
     """The lowest score that was kept."""
     method: str | None = None
@@ -44,6 +47,32 @@ class TensorReport(BaseModel):
         return cls.model_validate({**vars(info), "weights": info.size, **outcome})
 
 
+class GroupReport(BaseModel):
+    """Channels, neurons or heads that are cut together."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    width: int
+    kept: int | None
+    """Its new width, or None in a dry run that leaves it to a search."""
+    whole: str | None
+    """Why it was left alone."""
+    cuts: tuple[str, ...]
+
+
+class Candidate(BaseModel):
+    """One model that a search made and measured."""
+
+    model_config = ConfigDict(frozen=True)
+
+    removed: float
+    """As a share of all weights."""
+    times_faster: float | None
+    drop: float
+    chosen: bool = False
+
+
 class Report(BaseModel):
     """Totals and a row per tensor. Print it for a table, or call `model_dump_json()`."""
 
@@ -52,6 +81,12 @@ class Report(BaseModel):
     tensors: tuple[TensorReport, ...]
     warnings: tuple[str, ...] = ()
     dry_run: bool = False
+    groups: tuple[GroupReport, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
+    rules: tuple[dict[str, Any], ...] = ()
+    """The amounts that a search chose, as the `rules` of a recipe."""
+    remarks: tuple[str, ...] = ()
+    comparison: Comparison | None = None
 
     def __getitem__(self, name: str) -> TensorReport:
         return {tensor.name: tensor for tensor in self.tensors}[name]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from pruner.reporting.report import Report, TensorReport
+    from pruner.reporting.report import GroupReport, Report, TensorReport
 
 UNWRAPPED = 10_000
 """A console width for files and pipes, where a wrapped name could not be searched for."""
@@ -33,33 +34,84 @@ def plain_text(renderable: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
-def render(report: Report, every_tensor: bool = False) -> Group:
-    """A table and its totals. Vectors and optimizer state are only counted, unless asked for."""
-    shown = [tensor for tensor in report.tensors if every_tensor or is_notable(tensor)]
-    rows = [cells(tensor) for tensor in shown]
-    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)] if rows else []
-    table = Table(*map(_column, headings), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for tensor, row in zip(shown, rows, strict=True):
-        texts = (printable(row[heading]) for heading in headings)
-        table.add_row(*texts, style="dim" if tensor.skipped else None)
+def render(report: Report, every_tensor: bool = False, wrote: str | None = None) -> Group:
+    """A table and its totals, and last of all what pruning cost."""
+    body = _groups(report) if report.groups else _tensors(report, every_tensor)
+    lines = [Text(totals(report), "bold"), *map(printable, [wrote] if wrote else [])]
+    if report.rules:
+        body += [
+            Text("To repeat this without the search, put these rules in place of auto:", "dim")
+        ]
+        body += map(printable, rules_as_yaml(report).splitlines())
+    lines += map(printable, report.remarks)
+    if report.comparison:
+        lines.append(Text(printable(str(report.comparison)).plain, "bold"))
+    return Group(*body, *lines)
 
+
+def totals(report: Report) -> str:
+    verb = "would be" if report.dry_run else "are"
+    if any(group.kept is None for group in report.groups):
+        return f"A search would choose the open widths among {report.weights:,} weights"
+    if report.removed is None:
+        return f"{report.selected:,} of {report.weights:,} weights are selected"
+    if report.groups:
+        return (
+            f"{report.removed:,} of {report.weights:,} weights {verb} cut out: "
+            f"{report.model_sparsity:.1%}, leaving {report.weights - report.removed:,}"
+        )
+    return (
+        f"{report.removed:,} of {report.selected:,} selected weights {verb} "
+        f"{'removed' if has_blocks(report) else 'zero'}: {report.sparsity:.1%}, "
+        f"or {report.model_sparsity:.1%} of all {report.weights:,}"
+    )
+
+
+def has_blocks(report: Report) -> bool:
+    """Whether it counts the weights in removed blocks, which need not be all the zeros."""
+    return any(tensor.block for tensor in report.tensors)
+
+
+def rules_as_yaml(report: Report) -> str:
+    return "\n".join(["rules:", *(f"  - {json.dumps(rule)}" for rule in report.rules)])
+
+
+def group_cells(group: GroupReport) -> dict[str, str]:
+    return {
+        "Group": group.name,
+        "Width": f"{group.width:,}",
+        "Kept": "auto" if group.kept is None else f"{group.kept:,}",
+        "Tensors": str(len(group.cuts)),
+        "Note": f"whole: {group.whole}" if group.whole else "",
+    }
+
+
+def _groups(report: Report) -> list[RenderableType]:
+    rows = [(group_cells(group), bool(group.whole)) for group in report.groups]
+    noted = [tensor for tensor in report.tensors if tensor.note]
+    return [_table(rows), "", *(printable(f"{t.name}: {t.note}") for t in noted)]
+
+
+def _tensors(report: Report, every_tensor: bool) -> list[RenderableType]:
+    """Vectors and optimizer state are only counted, unless asked for."""
+    shown = [tensor for tensor in report.tensors if every_tensor or is_notable(tensor)]
     notes = []
     if any(tensor.assumed for tensor in shown):
         notes.append("? assumed; a rule's `role` or `layout` corrects it")
     if not every_tensor and (rest := Counter(t.role for t in report.tensors if not is_notable(t))):
         counts = ", ".join(f"{count} {role}" for role, count in rest.most_common())
         notes.append(f"Also left alone: {counts}")
-    return Group(table, "", *(Text(note, "dim") for note in notes), Text(totals(report), "bold"))
+    table = _table([(cells(tensor), bool(tensor.skipped)) for tensor in shown])
+    return [table, "", *(Text(note, "dim") for note in notes)]
 
 
-def totals(report: Report) -> str:
-    if report.removed is None:
-        return f"{report.selected:,} of {report.weights:,} weights are selected"
-    return (
-        f"{report.removed:,} of {report.selected:,} selected weights "
-        f"{'would be' if report.dry_run else 'are'} zero: {report.sparsity:.1%}, "
-        f"or {report.model_sparsity:.1%} of all {report.weights:,}"
-    )
+def _table(rows: list[tuple[dict[str, str], bool]]) -> Table:
+    """Each row is its cells, and whether it is dimmed. Empty columns are left out."""
+    headings = [key for key in (rows[0][0] if rows else ()) if any(row[key] for row, _ in rows)]
+    table = Table(*map(_column, headings), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row, is_dim in rows:
+        table.add_row(*(printable(row[key]) for key in headings), style="dim" if is_dim else None)
+    return table
 
 
 def is_notable(tensor: TensorReport) -> bool:
@@ -67,19 +119,27 @@ def is_notable(tensor: TensorReport) -> bool:
 
 
 def _column(heading: str) -> Column:
-    justify_right = heading in ("Zeros", "Error")
+    justify_right = heading in ("Zeros", "Removed", "Error", "Width", "Kept", "Tensors")
     return Column(heading, overflow="fold", justify="right" if justify_right else "left")
+
+
+def _shape(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))
 
 
 def cells(tensor: TensorReport) -> dict[str, str]:
     follows = f"follows {tensor.follows}" if tensor.follows else None
+    share = "" if tensor.sparsity is None else f"{tensor.sparsity:.1%}"
+    is_pruned = tensor.block or tensor.new_shape
     return {
         "Tensor": tensor.name,
-        "Shape": "×".join(map(str, tensor.shape)) or "scalar",
+        "Shape": " → ".join(map(_shape, filter(None, [tensor.shape, tensor.new_shape])))
+        or "scalar",
         "Type": tensor.dtype,
         "Role": " ".join(filter(None, [tensor.role, tensor.layout])) + "?" * tensor.assumed,
         "Block": "×".join(map(str, tensor.block or ())),
-        "Zeros": "" if tensor.sparsity is None else f"{tensor.sparsity:.1%}",
+        "Zeros": "" if is_pruned else share,
+        "Removed": share if is_pruned else "",
         "Error": "" if tensor.error is None else f"{tensor.error:.1%}",
         "Note": tensor.skipped or follows or tensor.note or "",
     }

@@ -2,25 +2,22 @@
 
 import os
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from pruner.errors import PrunerError
 from pruner.formats import locate, open_checkpoint
-from pruner.formats.output import check_suffix, staged_output
+from pruner.formats.output import check_output, check_suffix, staged_output
+from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.sharded import Sharded
 from pruner.models import kind_of
-from pruner.recipes.methods import METHODS
 from pruner.recipes.plan import make_plan
 from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.build import dry_run_report, warn_of
 from pruner.reporting.progress import Progress
 from pruner.reporting.report import Report
-from pruner.workflows.one_shot import method_for, run_method
+from pruner.workflows.one_shot import IN_A_RECIPE, Request, plan_cuts
 from pruner.workflows.shards.cluster import ray_workers
 from pruner.workflows.shards.journal import resume_key
-
-if TYPE_CHECKING:
-    from pruner.models.protocol import Model
 
 
 def prune_checkpoint(
@@ -33,7 +30,7 @@ def prune_checkpoint(
     progress: Progress | None = None,
     ray: str | None = None,
 ) -> Report:
-    """Write a copy of a checkpoint with whole blocks set to zero and all else intact.
+    """Write a copy of a checkpoint with whole blocks set to zero, or whole units cut out.
 
     The input is never changed, and the output appears whole or not at all. A run on several
     safetensors shards resumes from those that an interrupted one finished.
@@ -43,38 +40,52 @@ def prune_checkpoint(
         output: Where to write. Only a dry run can do without it.
         recipe: What to prune. Its own `input` and `output` are not used here.
         force: Replace an existing output.
-        dry_run: Only report the plan, reading no weights and writing nothing.
-        progress: Called, from any thread, with the number of weights done and their total.
+        dry_run: Only report the plan, and write nothing. Weights are read only for `shrink`.
+        progress: Called, from any thread, with the work that is done and its total. A run
+            of several stages, such as a search, counts each from zero.
         ray: The address of a Ray cluster, "HOST:PORT" or "auto", that prunes safetensors shards.
     """
     check_is_recipe(recipe)
-    source = locate(input)
+    if output is not None and not dry_run:
+        check_output(output, force=force)  # Before any download.
+    source, request = locate(input), Request.of(recipe, IN_A_RECIPE)
     with open_checkpoint(source) as checkpoint:
-        if recipe.calibration or (recipe.method and METHODS[recipe.method].needs == "samples"):
-            kind_of(source)
-        remedy = "add `calibration: {data: samples.npz}`"
-        method = method_for(recipe, recipe.calibration is not None, remedy)
-        if ray is not None and not isinstance(checkpoint, Sharded):
-            raise PrunerError(f"Ray prunes only safetensors checkpoints, and {source} is none")
-        plan = make_plan(recipe, checkpoint.tensors)
+        kind = kind_of(source, request.model_is_for) if request.model_is_for else None
+        request.function()
+        if ray is not None:
+            _check_ray_fits(request, checkpoint, source)
+
+        model = kind.open(source, checkpoint) if kind and recipe.shrinks else None
+        tensors = checkpoint.tensors
+        plan = plan_cuts(recipe, tensors, model) if model else make_plan(recipe, tensors)
         if dry_run:
             return warn_of(dry_run_report(plan))
         if output is None:
             raise PrunerError("no output was given")
         if source.is_file():
             check_suffix(output, source.suffix)
-        resumable = isinstance(checkpoint, Sharded) and len(checkpoint.shards) > 1
+        elif kind and (recipe.shrinks or not isinstance(checkpoint, Sharded)):
+            check_suffix(output, "")  # Now, and not only after the slow part.
+        resumable = isinstance(checkpoint, Sharded) and len(checkpoint.shards) > 1 and not kind
         key = resume_key(recipe, checkpoint.files) if resumable else None
         with (
             staged_output(output, inputs=checkpoint.files, force=force, resume_key=key) as staged,
             nullcontext() if ray is None else ray_workers(ray) as cluster,
         ):
             # Only now, because a refusal need not wait for TensorFlow.
-            from pruner.workflows.writing import write_outcome
+            from pruner.workflows.running import run
+            from pruner.workflows.writing import write_result
 
-            def open_model() -> "Model":
-                return kind_of(source).open(source, checkpoint)
-
-            outcome = run_method(method, plan, checkpoint.read, open_model, progress=progress)
-            report = write_outcome(outcome, checkpoint, staged, progress, cluster)
+            if kind and model is None:
+                model = kind.open(source, checkpoint)
+            result = run(request, plan, checkpoint.read, model, progress)
+            report = write_result(result, checkpoint, staged, progress, cluster)
     return warn_of(report)
+
+
+def _check_ray_fits(request: Request, checkpoint: Checkpoint, source: Path) -> None:
+    if not isinstance(checkpoint, Sharded):
+        raise PrunerError(f"Ray prunes only safetensors checkpoints, and {source} is none")
+    if request.model_is_for or request.method != "magnitude":
+        cause = request.model_is_for or f"method: {request.method}"
+        raise PrunerError(f"Ray prunes shard by shard, by magnitude, so it cannot serve {cause}")

@@ -1,4 +1,4 @@
-"""Prunes a live Keras model in place."""
+"""Prunes a live Keras model in place, or makes a narrower one of it."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -7,35 +7,80 @@ import keras
 import tensorflow as tf
 
 from pruner._internals import weight_average
+from pruner.errors import RecipeError
 from pruner.methods.outcome import Outcome
+from pruner.methods.shrinking import plan_dead_units
 from pruner.models.keras.model import KerasModel
 from pruner.models.keras.planning import plan_model
 from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.build import warn_of
 from pruner.reporting.report import Report
-from pruner.workflows.one_shot import method_for, run_method
+from pruner.workflows.one_shot import IN_PYTHON, Request, plan_cuts
+from pruner.workflows.running import run
 
 
-def prune_model(model: keras.Layer, recipe: Recipe, calibration: Any = None) -> Report:
+def prune_model(
+    model: keras.Layer, recipe: Recipe, calibration: Any = None, evaluation: Any = None
+) -> Report:
     """Zero the blocks that `recipe` removes. After an error or an interrupt the model is as it was.
 
     Args:
         model: A built Keras model.
         recipe: What to prune, and by which method.
-        calibration: Unlabelled input as `predict` takes it: an array, a list or dict of arrays,
-            or a `tf.data.Dataset` of batches. It takes the place of the recipe's own. The default
-            method is then `reconstruct`, which also refits the kept weights and the biases.
+        calibration: Unlabelled input as `predict` takes it, in place of the recipe's own. The
+            default method is then `reconstruct`, which also refits the kept weights and the biases.
+        evaluation: The same kind of input, or `(inputs, labels)`, on which to compare the result
+            with the dense model. The default is a part that is held out of `calibration`.
     """
     check_is_recipe(recipe)
-    live = KerasModel(model)
-    plan = plan_model(recipe, live.weights)
-    has_samples = calibration is not None or recipe.calibration is not None
-    method = method_for(recipe, has_samples, "pass calibration=samples")
-    outcome = run_method(method, plan, live.read, lambda: live, calibration).settled()
+    if recipe.shrinks:
+        raise RecipeError(
+            "shrink makes a new model with narrower layers; "
+            "call small, report = pruner.shrink_model(model, recipe)"
+        )
+    live, request = KerasModel(model), Request.of(recipe, IN_PYTHON, calibration, evaluation)
+    outcome = run(request, plan_model(recipe, live.weights), live.read, live).outcome.settled()
     # First, because a warning can be set to raise.
     report = warn_of(outcome.report())
     _apply(outcome, live)
     return report
+
+
+def shrink_model(
+    model: keras.Model,
+    recipe: Recipe | None = None,
+    calibration: Any = None,
+    evaluation: Any = None,
+) -> tuple[keras.Model, Report]:
+    """Return a new, ordinary model with whole channels, neurons and heads cut out, and a report.
+
+    >>> layers = [keras.Input([8]), keras.layers.Dense(64, "relu"), keras.layers.Dense(2)]
+    >>> small, report = shrink_model(keras.Sequential(layers), Recipe(shrink=0.75))
+    >>> small.layers[0].units
+    16
+
+    Args:
+        model: A built functional or Sequential model. It is not changed.
+        recipe: One with `shrink`. With none, exactly the units that nothing reads are cut, such as
+            those that `PruningCallback` has zeroed, and the outputs stay the same.
+        calibration: As for `prune_model`. With it, the layers that read a cut are refitted.
+        evaluation: As for `prune_model`.
+    """
+    live = KerasModel(model)
+    tensors = [weight.info for weight in live.weights.values()]
+    if recipe is None:
+        # Dead units are those of least magnitude, and cutting them leaves nothing to refit.
+        recipe = Recipe(shrink=0, method="magnitude")
+        plan = plan_dead_units(recipe, tensors, live.groups(), live.read)
+    else:
+        check_is_recipe(recipe)
+        if not recipe.shrinks:
+            raise RecipeError("give the recipe a `shrink`, or call prune_model to remove blocks")
+        plan = plan_cuts(recipe, tensors, live)
+    request = Request.of(recipe, IN_PYTHON, calibration, evaluation)
+    outcome, small = run(request, plan, live.read, live)
+    assert isinstance(small, KerasModel)
+    return small.model, warn_of(outcome.report())
 
 
 def _apply(outcome: Outcome, live: KerasModel) -> None:

@@ -1,51 +1,88 @@
-"""The part of a one-shot run that a checkpoint and a live model share: from plan to outcome."""
+"""What a checkpoint and a live model share: the checks on a run, and the way to its outcome."""
 
-import pkgutil
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pruner.errors import RecipeError
-from pruner.recipes.methods import METHODS, Method
-from pruner.recipes.plan import Plan
+from pruner.recipes.methods import METHODS
 from pruner.recipes.recipe import Recipe
-from pruner.reporting.progress import Progress, progress_bar
+from pruner.recipes.shrinking import ShrinkPlan, plan_shrinking
+from pruner.weights.tensors import TensorInfo
 
 if TYPE_CHECKING:
-    from pruner.methods.job import Read
-    from pruner.methods.outcome import Outcome
     from pruner.models.protocol import Model
 
-
-def method_for(recipe: Recipe, has_samples: bool, remedy: str) -> Method:
-    """The recipe's method, if it has what it needs. `remedy` says how to give it samples."""
-    name = recipe.method or ("reconstruct" if has_samples else "magnitude")
-    if METHODS[name].needs == "samples" and not has_samples:
-        raise RecipeError(f"method: {name} needs sample input; {remedy}")
-    return METHODS[name]
+IN_A_RECIPE = "add `{key}: {{data: samples.npz}}`"
+IN_PYTHON = "pass {key}=samples"
 
 
-def run_method(
-    method: Method,
-    plan: Plan,
-    read: "Read",
-    open_model: Callable[[], "Model"],
-    calibration: Any = None,
-    progress: Progress | None = None,
-) -> "Outcome":
-    """Decide what becomes of each weight. The model is opened only if there are samples."""
-    # Here, because a dry run need not wait for TensorFlow.
-    from pruner.methods.job import CalibratedJob, Job
-    from pruner.models.samples import read_samples, spool_batches
-    from pruner.models.spool import Spool
+@dataclass(frozen=True)
+class Request:
+    """A recipe with its data, checked against what its method and its other keys need."""
 
-    prune: Callable[[Job], Outcome] = pkgutil.resolve_name(method.function)
-    if calibration is None and plan.recipe.calibration is None:
-        return prune(Job(plan, read))
-    model = open_model()
-    if calibration is None and plan.recipe.calibration:
-        calibration = read_samples(plan.recipe.calibration.data, model.intake.names)
-    bar = nullcontext(progress) if progress else progress_bar("Calibrating")
-    with bar as advance, closing(Spool()) as batches:
-        spool_batches(calibration, batches)
-        return prune(CalibratedJob(plan, read, model, batches, advance))
+    recipe: Recipe
+    calibration: Any
+    evaluation: Any
+    remedy: str
+    """How this caller gives the data of a `key`."""
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, remedy: str, calibration: Any = None, evaluation: Any = None
+    ) -> "Request":
+        """Data that is passed takes the place of the recipe's own."""
+        return cls(
+            recipe,
+            recipe.calibration if calibration is None else calibration,
+            recipe.evaluation if evaluation is None else evaluation,
+            remedy,
+        )
+
+    @property
+    def method(self) -> str:
+        return self.recipe.method or ("magnitude" if self.calibration is None else "reconstruct")
+
+    @property
+    def has_samples(self) -> bool:
+        return self.calibration is not None or self.evaluation is not None
+
+    @property
+    def model_is_for(self) -> str | None:
+        """The first thing that needs the model itself, and not just its weights."""
+        needs = {"shrink": self.recipe.shrinks, **self._needing_calibration()}
+        needs |= {"calibration": self.calibration is not None, "evaluation": self.has_samples}
+        return next((key for key, needed in needs.items() if needed), None)
+
+    def function(self) -> str:
+        """The name of the method's function, if it has all that it needs."""
+        for key, needed in self._needing_calibration().items():
+            if needed and self.calibration is None:
+                remedy = self.remedy.format(key="calibration")
+                raise RecipeError(f"{key} needs sample input; {remedy}")
+        if self.recipe.goal and not self.has_samples:
+            remedy = self.remedy.format(key="evaluation")
+            raise RecipeError(f"goal needs samples to measure on; {remedy}")
+        method = METHODS[self.method]
+        function = method.shrinking if self.recipe.shrinks else method.function
+        if function is None:
+            able = " or ".join(name for name, own in METHODS.items() if own.shrinking)
+            raise RecipeError(f"method: {self.method} cannot shrink; use {able}")
+        return function
+
+    def _needing_calibration(self) -> dict[str, bool]:
+        return {
+            f"method: {self.method}": METHODS[self.method].needs == "samples",
+            "recover": self.recipe.recover is not None,
+            "auto": self.recipe.searches,
+        }
+
+
+def plan_cuts(recipe: Recipe, tensors: Sequence[TensorInfo], model: "Model") -> ShrinkPlan:
+    groups: Callable[[], Any] | None = getattr(model, "groups", None)
+    if groups is None:
+        raise RecipeError(
+            "shrink rebuilds a model with narrower layers, and a SavedModel's graph has its widths "
+            "built in. Shrink the Keras model and export that, or prune blocks with `sparsity`"
+        )
+    return plan_shrinking(recipe, tensors, groups())

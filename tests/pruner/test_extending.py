@@ -1,5 +1,7 @@
 """Adds a method and a kind of model as docs/architecture.md says: a file, and a row in a table."""
 
+import copy
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -31,8 +33,19 @@ class Product:
     intake = Intake("x")
     stages = ((Site("kernel", None, Projection(1, 16, "...i->...i", "io", True)),),)
 
+    task = "other"
+    parameters = KERNEL.size
+
     def __init__(self, path, checkpoint):
-        self.obstacles = {}
+        self.kernel, self.obstacles = checkpoint.read("kernel"), {}
+
+    def run(self, inputs):
+        return [inputs @ self.kernel]
+
+    def with_values(self, values):
+        other = copy.copy(self)
+        other.kernel = values["kernel"]
+        return other
 
     def walk(self, kernels, batches):
         self.batches = batches
@@ -80,4 +93,5 @@ def test_a_new_kind_of_model(monkeypatch):
 
     pruned = np.load("out.npz")["kernel"]
     assert (report["kernel"].method, np.mean(pruned == 0)) == ("reconstruct", 0.5)
+    assert 0 < report.comparison.drop < 0.05
     assert np.linalg.norm(X @ (pruned - KERNEL)) < 0.05 * np.linalg.norm(X @ KERNEL)

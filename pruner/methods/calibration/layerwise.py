@@ -10,12 +10,22 @@ import tensorflow as tf
 from pruner.masks import zero_blocks
 from pruner.masks.targets import score_target, select_by_size
 from pruner.methods.calibration.numbers import narrowed, widened
-from pruner.methods.calibration.observation import Observed, affordable_stages, observe, weighted
-from pruner.methods.job import CalibratedJob
+from pruner.methods.calibration.observation import Observed, Observer, weighted
+from pruner.methods.job import CalibratedJob, Job
 from pruner.methods.outcome import Outcome
 from pruner.models.linear import LinearForm
-from pruner.models.protocol import Site, Stage, Walk
+from pruner.models.protocol import Site
 from pruner.recipes.plan import Plan, Target
+from pruner.reporting.progress import begin_stage
+
+
+class Choice(NamedTuple):
+    method: str
+    kept: tf.Tensor
+    threshold: float | None
+    fitted: tf.Tensor | None = None
+    """The kernel, if its kept weights change. A free bias then follows."""
+    note: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,13 +46,13 @@ class Layer:
     def weighted(self) -> tf.Tensor:
         return weighted(self.kernel, self.form, self.observed.moments.mean_squares())
 
+    def pruned(self, choice: Choice) -> tf.Tensor:
+        if choice.fitted is not None:
+            return choice.fitted
+        return zero_blocks(choice.kept, self.kernel, self.target.grid)
 
-class Choice(NamedTuple):
-    method: str
-    kept: tf.Tensor
-    threshold: float | None
-    fitted: tf.Tensor | None = None
-    """The kernel, if its kept weights change. A free bias then follows."""
+    def matrices(self, choice: Choice) -> tf.Tensor:
+        return self.form.matrices(widened(self.pruned(choice)))
 
 
 def prune_layerwise(
@@ -50,8 +60,27 @@ def prune_layerwise(
 ) -> Outcome:
     for name, target in job.plan.targets.items():
         score_target(target, job.tensor(name))  # Refuses NaN before the slow part.
+    outcome = Outcome(job.plan, job.read)
+    begin_stage(job.progress, "Calibrating")
     with closing(job.model.walk(job.plan.targets, job.batches)) as walk:
-        return _Layerwise(job, shares, choose, walk).complete()
+        observer = Observer(job, walk)
+        for name, seen in observer:
+            target, share, biases = job.plan.targets[name], shares.get(name), {}
+            if isinstance(seen, str):
+                kept, threshold = select_by_size(target, job.tensor(name), share)
+                outcome.keep(target, kept, threshold=threshold, method="magnitude")
+                outcome.notes[name] = f"by magnitude: {seen}"
+            else:
+                biases = _prune_site(job, outcome, choose, share, *seen)
+            for changed in (name, *biases):
+                walk.substitute(changed, outcome.updated(changed, job.tensor(changed)))
+    outcome.warnings += observer.warnings()
+    return outcome
+
+
+def layer_at(job: Job, site: Site, observed: Observed, share: Any) -> Layer:
+    target, has_free_bias = job.plan.targets[site.kernel], free_bias(job.plan, site) is not None
+    return Layer(target, share, job.tensor(site.kernel), site.form, observed, has_free_bias)
 
 
 def free_bias(plan: Plan, site: Site) -> str | None:
@@ -62,76 +91,34 @@ def free_bias(plan: Plan, site: Site) -> str | None:
     return None if rule and rule.skip else site.bias
 
 
-class _Layerwise:
-    def __init__(
-        self,
-        job: CalibratedJob,
-        shares: Mapping[str, Any],
-        choose: Callable[[Layer], Choice],
-        walk: Walk,
-    ) -> None:
-        self._job, self._shares, self._choose, self._walk = job, shares, choose, walk
-        self._targets = job.plan.targets
-        self._outcome = Outcome(job.plan, job.read)
-        self._done, self._total = 0, sum(target.info.size for target in self._targets.values())
+def refitted_bias(
+    job: Job, site: Site, observed: Observed, matrices: tf.Tensor
+) -> tuple[dict[str, tf.Tensor], Any]:
+    """The new bias that goes with `matrices`, under its name if it is free, and its change."""
+    if (name := free_bias(job.plan, site)) is None:
+        return {}, 0.0
+    shift, old = observed.moments.mean_residual(matrices), job.tensor(name)
+    return {name: narrowed(widened(old) + tf.reshape(shift, old.shape), old.dtype)}, shift
 
-    def complete(self) -> Outcome:
-        stages, obstacles = affordable_stages(self._walk)
-        if not stages:
-            self._outcome.warnings.append("no layer can be calibrated; all are pruned by magnitude")
-        # These go first, so that the layers after them can make up for them.
-        for name, obstacle in obstacles.items():
-            self._prune_blindly(self._targets[name], obstacle)
-        for stage in stages:
-            self._prune_stage(stage)
-        self._job.progress(self._total, self._total)
-        return self._outcome
 
-    def _prune_blindly(self, target: Target, obstacle: str) -> None:
-        kernel = self._job.tensor(target.name)
-        kept, threshold = select_by_size(target, kernel, self._shares.get(target.name))
-        self._walk.substitute(target.name, zero_blocks(kept, kernel, target.grid))
-        note = f"by magnitude: {obstacle}"
-        self._outcome.keep(target, kept, threshold=threshold, method="magnitude", note=note)
-        self._done += target.info.size
-
-    def _prune_stage(self, stage: Stage) -> None:
-        job, size = self._job, sum(self._targets[site.kernel].info.size for site in stage)
-
-        def on_batch(done: int) -> None:
-            """Gathering is about half of the work."""
-            job.progress(self._done + size * done // len(job.batches) // 2, self._total)
-
-        for site, observed in observe(job, self._walk, stage, on_batch).items():
-            self._prune_site(site, observed)
-        self._done += size
-        job.progress(self._done, self._total)
-
-    def _prune_site(self, site: Site, observed: Observed) -> None:
-        job, target = self._job, self._targets[site.kernel]
-        kernel, bias = job.tensor(site.kernel), free_bias(job.plan, site)
-        share = self._shares.get(site.kernel)
-        choice = self._choose(Layer(target, share, kernel, site.form, observed, bias is not None))
-        if choice.fitted is None:
-            pruned, bias = zero_blocks(choice.kept, kernel, target.grid), None
-            self._walk.substitute(site.kernel, pruned)
-        else:
-            pruned = self._refit(site.kernel, choice.fitted)
-
-        matrices, shift = site.form.matrices(widened(pruned)), 0.0
-        if bias:
-            shift, old = observed.moments.mean_residual(matrices), job.tensor(bias)
-            self._refit(bias, narrowed(widened(old) + tf.reshape(shift, old.shape), old.dtype))
-        self._outcome.keep(
-            target,
-            choice.kept,
-            threshold=choice.threshold,
-            method=choice.method,
-            error=observed.relative_error(matrices, shift),
-            note="bias refitted" if bias else None,
-        )
-
-    def _refit(self, name: str, values: tf.Tensor) -> tf.Tensor:
-        self._outcome.refitted[name] = values
-        self._walk.substitute(name, values)
-        return values
+def _prune_site(
+    job: Job,
+    outcome: Outcome,
+    choose: Callable[[Layer], Choice],
+    share: Any,
+    site: Site,
+    observed: Observed,
+) -> dict[str, tf.Tensor]:
+    """Note the method's choice in `outcome`, and return the bias that was refitted with it."""
+    layer, name = layer_at(job, site, observed, share), site.kernel
+    choice = choose(layer)
+    outcome.keep(layer.target, choice.kept, threshold=choice.threshold, method=choice.method)
+    matrices, shift = layer.matrices(choice), 0.0
+    bias: dict[str, tf.Tensor] = {}
+    if choice.fitted is not None:
+        bias, shift = refitted_bias(job, site, observed, matrices)
+        outcome.refitted |= {name: choice.fitted, **bias}
+    outcome.errors[name] = observed.relative_error(matrices, shift)
+    if note := choice.note or ("bias refitted" if bias else None):
+        outcome.notes[name] = note
+    return bias

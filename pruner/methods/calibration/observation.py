@@ -1,7 +1,7 @@
 """Gathers the statistics of what a stage's layers see."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import tensorflow as tf
 from pruner.errors import PrunerError
 from pruner.methods.calibration.numbers import widened
 from pruner.methods.calibration.statistics import Moments
-from pruner.methods.job import Job
+from pruner.methods.job import CalibratedJob, Job
 from pruner.models.linear import LinearForm
 from pruner.models.protocol import Seen, Site, Stage, Walk
 
@@ -18,17 +18,83 @@ MOST_FEATURES = 16_384
 """A layer's statistics grow with the square of its inputs: 1 GiB a matrix at this size."""
 
 
+_FEWEST_ROWS, _MOST_FEATURES_A_ROW = 8, 64
+_LEAST_GAIN = 0.1  # of the usual one; an output below it is not asked to make up for a skip
+
+
 @dataclass(frozen=True)
 class Observed:
     """A layer's input in the pruned model, and the output that would match the dense model."""
 
     moments: Moments
-    energy: float
-    """The sum of squares of the dense output, with its bias and any skip connection."""
+    energies: tf.Tensor
+    """Each dense output's sum of squares: with its bias, and with a skip that has no gain."""
+    gain: Any
+    """What the model multiplies each output by, and so how much an error in it counts."""
+
+    def for_fit(self, has_free_bias: bool) -> Moments:
+        return self.moments if has_free_bias else self.moments.about_zero()
 
     def relative_error(self, matrices: tf.Tensor, shift: Any = 0.0) -> float | None:
-        error = self.moments.squared_error(matrices, shift)
-        return math.sqrt(error / self.energy) if self.energy else None
+        error, energy = self.moments.squared_error(matrices, shift), tf.reduce_sum(self.energies)
+        return math.sqrt(error / float(energy)) if energy else None
+
+    def mean_energy(self) -> float:
+        """The mean square of the dense outputs as the model goes on to use them, or else 1."""
+        energy = tf.reduce_sum(self.energies * tf.square(tf.cast(self.gain, tf.float64)))
+        return float(energy) / self.moments.count or 1.0
+
+
+class Observer:
+    """Goes through a walk's kernels. Between two of them, the caller may change the first."""
+
+    def __init__(self, job: CalibratedJob, walk: Walk) -> None:
+        self._job, self._walk = job, walk
+        self._stages, self._obstacles = affordable_stages(walk)
+        self._sizes = {info.name: info.size for info in job.plan.tensors}
+        self._starved: dict[str, str] = {}
+        self._distinct_share = job.distinct_share  # Now, while nothing else reads the batches.
+
+    def __iter__(self) -> Iterator[tuple[str, tuple[Site, Observed] | str]]:
+        """Yield each kernel's name with what it sees, or with the reason why that is not known."""
+        # These go first, so that the layers after them can make up for them.
+        yield from self._obstacles.items()
+        job, done = self._job, self._size_of(self._obstacles)
+        total = done + sum(self._size_of(site.kernel for site in stage) for stage in self._stages)
+        for stage in self._stages:
+            size = self._size_of(site.kernel for site in stage)
+            batches = self._counting(self._walk.observe(stage), done, size, total)
+            for site, observed in _gather(job, stage, batches).items():
+                if reason := _too_poor(observed.moments, site.form, self._distinct_share):
+                    self._starved[site.kernel] = reason
+                yield site.kernel, reason or (site, observed)
+            done += size
+            job.progress(done, total)
+        job.progress(total, total)
+
+    def warnings(self) -> list[str]:
+        reached = [site.kernel for stage in self._stages for site in stage]
+        if not reached:
+            return ["no layer can be calibrated; all are pruned by magnitude"]
+        if 2 * self._size_of(self._starved) < self._size_of(reached):
+            return []
+        name, reason = next(iter(self._starved.items()))
+        return [
+            f"the calibration data is too scarce or too uniform to fit on ({name}: {reason}), so "
+            f"{len(self._starved)} of {len(reached)} layers are pruned by magnitude; "
+            "give a few hundred different samples"
+        ]
+
+    def _counting(
+        self, batches: Iterable[tuple[Seen, Seen]], done: int, size: int, total: int
+    ) -> Iterator[tuple[Seen, Seen]]:
+        for number, batch in enumerate(batches, start=1):
+            yield batch
+            # Gathering is about half of the work.
+            self._job.progress(done + size * number // len(self._job.batches) // 2, total)
+
+    def _size_of(self, names: Iterable[str]) -> int:
+        return sum(self._sizes[name] for name in names)
 
 
 def affordable_stages(walk: Walk) -> tuple[list[Stage], dict[str, str]]:
@@ -44,30 +110,7 @@ def affordable_stages(walk: Walk) -> tuple[list[Stage], dict[str, str]]:
     return stages, obstacles
 
 
-def observe(
-    job: Job, walk: Walk, stage: Stage, on_batch: Callable[[int], None]
-) -> dict[Site, Observed]:
-    """Gather what the sites of `stage` need, telling how many batches are done."""
-    kernels = [site.form.matrices(widened(job.tensor(site.kernel))) for site in stage]
-    joined = tf.concat(kernels, axis=2)
-    biases = tf.concat([_bias_row(job, *pair) for pair in zip(stage, kernels, strict=True)], axis=2)
-    moments, energies = Moments(), tf.zeros(joined.shape[2], tf.float64)
-    for done, (dense, pruned) in enumerate(walk.observe(stage), start=1):
-        for x, y, full in _examples(stage[0].form, joined, dense, pruned):
-            moments.add(x, y)
-            energies += tf.cast(tf.reduce_sum(tf.square(full + biases), [0, 1]), tf.float64)
-        on_batch(done)
-    _check_usable(stage, moments.count and moments.is_finite())
-
-    observed, start = {}, 0
-    for site, kernel in zip(stage, kernels, strict=True):
-        stop = start + kernel.shape[2]
-        energy = float(tf.reduce_sum(energies[start:stop]))
-        observed[site], start = Observed(moments.columns(start, stop), energy), stop
-    return observed
-
-
-def mean_squares(walk: Walk, stage: Stage) -> tf.Tensor:
+def mean_squares(walk: Walk, stage: Stage) -> tf.Tensor | None:
     """Of each dense input of `stage`, as `[groups, features, 1]`: far cheaper than moments."""
     form, total, count = stage[0].form, 0.0, 0
     for dense, _ in walk.observe(stage):
@@ -76,14 +119,46 @@ def mean_squares(walk: Walk, stage: Stage) -> tf.Tensor:
                 rows = form.rows(widened(inputs[piece]))
                 total += tf.cast(tf.reduce_sum(tf.square(rows), axis=1), tf.float64)
                 count += rows.shape[1]
-    _check_usable(stage, count and tf.math.is_finite(tf.reduce_sum(total)))
-    return tf.expand_dims(total / count, -1)
+    _check_finite(stage, tf.math.is_finite(tf.reduce_sum(total)))
+    return tf.expand_dims(total / count, -1) if count else None
 
 
 def weighted(kernel: tf.Tensor, form: LinearForm, mean_squares: tf.Tensor) -> tf.Tensor:
     """Each weight times the size of its input: Wanda's score."""
     matrices = form.matrices(widened(kernel))
     return form.kernel(matrices * tf.cast(tf.sqrt(mean_squares), matrices.dtype), kernel)
+
+
+def _gather(job: Job, stage: Stage, batches: Iterable[tuple[Seen, Seen]]) -> dict[Site, Observed]:
+    kernels = [site.form.matrices(widened(job.tensor(site.kernel))) for site in stage]
+    joined = tf.concat(kernels, axis=2)
+    biases = tf.concat([_bias_row(job, *pair) for pair in zip(stage, kernels, strict=True)], axis=2)
+    moments, energies, gain = Moments(), tf.zeros(joined.shape[2], tf.float64), 1.0
+    for dense, pruned in batches:
+        if dense.gain is not None:
+            gain = tf.reshape(tf.cast(dense.gain, joined.dtype), [-1])
+        for x, y, full in _examples(stage[0].form, joined, dense, pruned, gain):
+            moments.add(x, y)
+            energies += tf.cast(tf.reduce_sum(tf.square(full + biases), [0, 1]), tf.float64)
+    if not moments.count:
+        return dict.fromkeys(stage, Observed(moments, energies, gain))
+    _check_finite(stage, moments.is_finite())
+
+    observed, start = {}, 0
+    for site, kernel in zip(stage, kernels, strict=True):
+        stop = start + kernel.shape[2]
+        observed[site] = Observed(moments.columns(start, stop), energies[start:stop], gain)
+        start = stop
+    return observed
+
+
+def _too_poor(moments: Moments, form: LinearForm, distinct_share: float) -> str | None:
+    rows = round(moments.count * distinct_share)
+    if not moments.count:
+        return "no sample reaches it"
+    if rows < max(_FEWEST_ROWS, form.features / _MOST_FEATURES_A_ROW):
+        return f"it sees too few different rows, {rows} for {form.features:,} inputs"
+    return "its input is the same for every sample" if moments.is_constant() else None
 
 
 def _bias_row(job: Job, site: Site, matrices: tf.Tensor) -> tf.Tensor:
@@ -94,7 +169,7 @@ def _bias_row(job: Job, site: Site, matrices: tf.Tensor) -> tf.Tensor:
 
 
 def _examples(
-    form: LinearForm, kernels: tf.Tensor, dense: Seen, pruned: Seen
+    form: LinearForm, kernels: tf.Tensor, dense: Seen, pruned: Seen, gain: Any
 ) -> Iterator[tuple[tf.Tensor, tf.Tensor, tf.Tensor]]:
     """Yield the pruned model's rows, their targets, and the dense output without its bias."""
     for dense_input, pruned_input in zip(dense.inputs, pruned.inputs, strict=True):
@@ -110,14 +185,22 @@ def _examples(
                     for skip in (dense.skip, pruned.skip)
                     if skip is not None
                 )
-                full = y + dense_skip
-                y = full - pruned_skip
+                if dense.gain is None:
+                    full = y + dense_skip
+                    y = full - pruned_skip
+                else:
+                    y += (dense_skip - pruned_skip) * _reciprocal(gain)
             yield x, y, full
 
 
-def _check_usable(stage: Stage, usable: object) -> None:
-    if not usable:
+def _reciprocal(gain: tf.Tensor) -> tf.Tensor:
+    squares = tf.square(gain)
+    return tf.math.divide_no_nan(gain, squares + _LEAST_GAIN**2 * tf.reduce_mean(squares))
+
+
+def _check_finite(stage: Stage, is_finite: object) -> None:
+    if not is_finite:
         raise PrunerError(
-            f"on the calibration data, the input of {stage[0].kernel} is empty, overflows or "
-            "holds NaN; check that the data is scaled as it was in training"
+            f"on the calibration data, the input of {stage[0].kernel} overflows or holds NaN; "
+            "check that the data is scaled as it was in training"
         )

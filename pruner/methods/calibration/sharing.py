@@ -10,6 +10,7 @@ from pruner.masks.targets import score_target, scores_from
 from pruner.methods.calibration.numbers import widened
 from pruner.methods.calibration.observation import affordable_stages, mean_squares, weighted
 from pruner.methods.job import CalibratedJob
+from pruner.models.linear import LinearForm
 from pruner.recipes.plan import Target
 
 
@@ -18,11 +19,11 @@ def calibrated_shares(job: CalibratedJob) -> dict[str, Any]:
     if job.plan.recipe.allocation != "global":
         return allocate(job.plan, survey_of(scores_from(job.read)))
 
-    inputs = {}
+    inputs: dict[str, tuple[LinearForm, tf.Tensor]] = {}
     with closing(job.model.walk(job.plan.targets, job.batches)) as walk:
         for stage in affordable_stages(walk)[0]:
-            squares = mean_squares(walk, stage)
-            inputs |= {site.kernel: (site.form, squares) for site in stage}
+            if (squares := mean_squares(walk, stage)) is not None:
+                inputs |= {site.kernel: (site.form, squares) for site in stage}
 
     def relative_scores(target: Target) -> tf.Tensor:
         """Layers' outputs differ in scale, so a block counts by its share of its own layer."""

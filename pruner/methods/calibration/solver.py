@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.methods.calibration.statistics import Moments
+from pruner.weights.groups import Indices
 
 Project = Callable[[tf.Tensor, float], tf.Tensor]
 """Zeroes the worst blocks of matrices: the given share of those that must go in the end."""
@@ -53,9 +54,7 @@ class LeastSquares:
 
     def search(self, dense: tf.Tensor, project: Project) -> tf.Tensor:
         """Return sparse weights that fit well. The last call of `project` has chosen their mask."""
-        identity = tf.linalg.diag(tf.ones_like(self.scale[..., 0]))
-        factor = tf.linalg.cholesky(self.gram / _PENALTY + identity)
-        inverse = tf.linalg.cholesky_solve(factor, identity)
+        inverse = _inverse(self.gram / _PENALTY + _identity_like(self.gram))
         target = self.target / _PENALTY
         sparse, removed = dense * self.scale, tf.zeros_like(dense)
         for step in range(1, _STEPS + 1):
@@ -64,6 +63,19 @@ class LeastSquares:
             sparse = project(proposal, 1 - max(1 - step / _RAMP_STEPS, 0) ** 3)
             removed = proposal - sparse
         return sparse / self.scale
+
+    def inverse(self) -> tf.Tensor:
+        return _inverse(self.gram)
+
+    def solve(self, rows: Indices) -> tf.Tensor:
+        """The best weights that are zero outside `rows`."""
+        gram = tf.gather(tf.gather(self.gram, rows, axis=1), rows, axis=2)
+        own = tf.linalg.cholesky_solve(
+            tf.linalg.cholesky(gram), tf.gather(self.target, rows, axis=1)
+        )
+        places = np.full(self.gram.shape[1], len(rows))
+        places[rows] = np.arange(len(rows))
+        return tf.gather(tf.pad(own, [(0, 0), (0, 1), (0, 0)]), places, axis=1) / self.scale
 
     def refit(self, start: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Solve for the weights in `mask`, by conjugate gradients on all outputs at once."""
@@ -96,6 +108,14 @@ def _damping(moments: Moments, noise: float) -> tf.Tensor:
     typical = float(np.median(alive)) if alive.size else 1.0
     variances = tf.linalg.diag_part(moments.xx)[..., None] / moments.count
     return max(noise * squares.shape[1] / moments.count, _LEAST_DAMPING) * (variances + typical)
+
+
+def _inverse(matrices: tf.Tensor) -> tf.Tensor:
+    return tf.linalg.cholesky_solve(tf.linalg.cholesky(matrices), _identity_like(matrices))
+
+
+def _identity_like(matrices: tf.Tensor) -> tf.Tensor:
+    return tf.linalg.diag(tf.ones_like(matrices[..., 0]))
 
 
 def _dot(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import tensorflow as tf
 
+_ROUNDING = 1e-11  # a generous square of float32's precision
+
 
 @dataclass
 class Moments:
@@ -66,14 +68,23 @@ class Moments:
 
     def squared_error(self, weights: tf.Tensor, shift: Any) -> float:
         """‖x @ weights + shift − y‖²"""
-        spread = _total(weights * (self.xx @ weights - 2 * self.xy)) + _total(self.yy)
         offset = self.count * _total(tf.square(self.mean_residual(weights) - shift))
-        return max(spread + offset, 0)
+        return self.unexplained_sum(weights) + offset
+
+    def unexplained_sum(self, weights: tf.Tensor, gain: Any = 1.0) -> float:
+        """The squared error that is left with the best shift, each output times its `gain`."""
+        terms = weights * (self.xx @ weights - 2 * self.xy) * gain**2
+        return max(_total(terms) + _total(self.yy * gain**2), 0)
 
     def unexplained(self, weights: tf.Tensor) -> float:
         """The share of the variance of `y` that `x @ weights` misses, and at most 1."""
-        error = self.squared_error(weights, self.mean_residual(weights))
+        error = self.unexplained_sum(weights)
         return error / max(_total(self.yy), error) if error else 0
+
+    def is_constant(self) -> bool:
+        """Whether the inputs differ from their means by no more than rounding."""
+        variance = _total(tf.linalg.diag_part(self.xx)) / self.count
+        return variance <= _ROUNDING * _total(tf.square(self.x))
 
     def is_finite(self) -> bool:
         return math.isfinite(_total(self.mean_squares()) + _total(self.yy))

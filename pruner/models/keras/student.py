@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from pruner.models.graph.graph import StandIns
+from pruner.models.graph.graph import StandIns, common_specs
 from pruner.models.keras.forms import linear_form
 from pruner.models.keras.tracing import calling, infer
 from pruner.models.keras.weights import ModelWeight
@@ -31,10 +31,14 @@ class KerasStudent:
             if name in trained and weight.variable.trainable
         }
         self._stand_ins = {**stand_ins, **self.weights}
-        self._traced = tf.function(self._forward, reduce_retracing=True)
+        self._specs: Any = None
 
     def activations(self, inputs: Inputs) -> Activations:
-        activations: Activations = self._traced(inputs)
+        specs = common_specs([inputs], self._specs)
+        if specs != self._specs:
+            self._specs = specs
+            self._traced = tf.function(self._forward).get_concrete_function(specs)
+        activations: Activations = self._traced(tf.nest.map_structure(tf.constant, inputs))
         return activations
 
     def gradients(
@@ -42,7 +46,7 @@ class KerasStudent:
     ) -> dict[str, tf.Tensor]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(self.weights)
-            value = loss(self._traced(inputs))
+            value = loss(self.activations(inputs))
         gradients = tape.gradient(value, self.weights)
         return {name: tf.convert_to_tensor(g) for name, g in gradients.items() if g is not None}
 

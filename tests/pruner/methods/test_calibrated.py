@@ -41,7 +41,7 @@ def test_each_layer_gets_the_least_squares_fit_of_pruned_inputs_to_dense_outputs
     first, second = model.layers
     targets = [with_ones(X) @ np.vstack(first.get_weights()), model(X).numpy()]
 
-    prune_model(model, Recipe(**amount, block=(2, 2)), X)
+    prune_model(model, Recipe(**amount, block=(2, 2)), X, X)
 
     for layer, x, y in zip((first, second), (X, first(X)), targets, strict=True):
         fitted = np.vstack(layer.get_weights())
@@ -56,7 +56,7 @@ def test_without_a_free_bias_the_refit_is_the_exact_ridge_solution(use_bias, mon
     x, (before, *bias) = X.astype("float64"), model.get_weights()
     rules = [{"match": "a/bias", "skip": True}] if use_bias else []
 
-    report = prune_model(model, Recipe(sparsity=0.6, block=(4, 1), rules=rules), X)
+    report = prune_model(model, Recipe(sparsity=0.6, block=(4, 1), rules=rules), X, X)
 
     squares = np.mean(x * x, axis=0)
     ridge = np.diag(np.sqrt(16 * (squares + np.median(squares))))
@@ -74,7 +74,7 @@ def test_a_layer_that_joins_a_skip_connection_fits_the_sum():
     model = keras.Model(inputs, skip + dense(8, "out")(hidden))
     before = model(X).numpy()
 
-    report = prune_model(model, Recipe(sparsity=0.5), X)
+    report = prune_model(model, Recipe(sparsity=0.5), X, X)
 
     fitted = np.vstack(model.get_layer("out").get_weights())
     hidden, skip = (model.get_layer(name)(X).numpy() for name in ("hidden", "skip"))
@@ -99,7 +99,7 @@ def test_wanda_weighs_magnitudes_by_input_size_and_changes_no_kept_weight(amount
     kernel, bias = model.get_weights()
     sizes = kernel * np.sqrt(np.mean(X * X, axis=0))[:, None]
 
-    prune_model(model, Recipe(**amount, block=(2, 2), method="wanda"), X)
+    prune_model(model, Recipe(**amount, block=(2, 2), method="wanda"), X, X)
 
     mask = compute_mask(sizes, **amount, block=(2, 2))
     assert weight_bytes(model) == [np.where(mask, kernel, 0).tobytes(), bias.tobytes()]

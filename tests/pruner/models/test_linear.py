@@ -40,7 +40,7 @@ def test_the_reported_error_is_that_of_the_real_output(shape, make, monkeypatch)
     model, x = sequential(shape, make()), correlated(40, *shape)
     before = model(x)
 
-    report = prune_model(model, Recipe(sparsity=0.5), x)
+    report = prune_model(model, Recipe(sparsity=0.5), x, x)
 
     kernel = report.tensors[0]
     assert kernel.method == "reconstruct"

@@ -45,7 +45,7 @@ def test_a_transformer_is_calibrated_throughout_with_shared_statistics(monkeypat
         replay.Replay, "advance", lambda *args: stretches.append(args) or advance(*args)
     )
 
-    report = prune_model(model, HALF, X)
+    report = prune_model(model, HALF, X, X)
 
     assert [tensor.method for tensor in report.tensors if tensor.block] == ["reconstruct"] * 12
     assert len(stretches) == 8, "query, key and value are one stage"
@@ -73,7 +73,7 @@ def test_each_op_runs_once_per_model_and_none_after_the_last_pruned_layer():
 
     prune_model(model, recipe, X[:32])
 
-    assert runs == [1, 2, 2, 2, 0]
+    assert [count - 2 for count in runs] == [1, 2, 2, 2, 0], "the comparison runs each twice"
 
 
 def test_layers_after_a_shared_one_see_it_pruned_at_every_call():
@@ -84,7 +84,7 @@ def test_layers_after_a_shared_one_see_it_pruned_at_every_call():
         head=dense(4, "head", use_bias=False),
     )
     before = model(X)
-    report = prune_model(model, WANDA, X)
+    report = prune_model(model, WANDA, X, X)
     assert report["shared/kernel"].method == "wanda"
     assert report["head/kernel"].error == pytest.approx(relative_error(model(X), before), rel=1e-3)
 
@@ -93,7 +93,7 @@ def test_a_recurrent_layer_falls_back_and_the_next_layer_sees_it_pruned():
     model = sequential([5, 8], keras.layers.LSTM(8, name="lstm"), dense(4, "head", use_bias=False))
     before = model(X)
 
-    report = prune_model(model, HALF, X)
+    report = prune_model(model, HALF, X, X)
 
     cell = report["lstm/lstm_cell/kernel"]
     assert (cell.method, cell.sparsity, cell.error) == ("magnitude", 0.5, None)
@@ -122,7 +122,7 @@ def test_a_kernel_whose_use_is_not_plain_falls_back(make, forward, reason):
     model.odd.build(X.shape)
     model(X)
 
-    report = prune_model(model, WANDA, X)
+    report = prune_model(model, WANDA, X, X)
 
     assert (report["odd/kernel"].method, report["head/kernel"].method) == ("magnitude", "wanda")
     assert reason in report["odd/kernel"].note

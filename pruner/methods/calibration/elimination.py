@@ -1,0 +1,83 @@
+"""Removes a layer's input units greedily, by what each costs once the others are refitted.
+
+With `H` the inputs' Gram matrix and `W` the best weights, removing the rows `r` costs
+`tr(W[r]ᵀ (H⁻¹[r, r])⁻¹ W[r])`, as in Optimal Brain Surgeon (Hassibi and Stork, 1992) and ZipLM
+(Kurtić et al., arXiv 2302.04089). Both `H⁻¹` and `W` then follow by a Schur complement.
+"""
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from pruner.masks.units import select_units
+from pruner.methods.calibration.solver import LeastSquares
+from pruner.weights.groups import Indices
+
+_ROUNDS_TO_HALVE = 12
+"""Units that go in one round are priced alone, so two that stand in for each other may both go."""
+
+
+def removal_costs(
+    problem: LeastSquares, owners: Indices, units: int, gain: tf.Tensor, keep: int = 0
+) -> NDArray[np.float64]:
+    """For each unit, the error that its removal adds in its turn; infinity for the `keep` last.
+
+    `owners` has the unit of each row, or -1, and `gain` weighs the outputs. The costs rise in
+    the order of removal.
+    """
+    inverse = problem.inverse()
+    weights = inverse @ (problem.target * gain)
+    left, order, costs = np.arange(units), [], []
+    while len(left) > keep:
+        rows = _rows_of(owners, left)
+        prices = _prices(inverse, weights, rows)
+        staying = max(keep, int(len(left) * 0.5 ** (1 / _ROUNDS_TO_HALVE)))
+        going = np.flatnonzero(~select_units(prices, staying).numpy())
+        going = going[np.argsort(prices.numpy()[going], kind="stable")]
+        gone = rows[going][rows[going] >= 0]
+        inverse, weights, row_costs = _without(inverse, weights, gone)
+        costs += list(np.bincount(owners[gone], row_costs, units)[left[going]])
+        order += list(left[going])
+        left, owners = np.delete(left, going), np.delete(owners, gone)
+    result = np.full(units, np.inf)
+    # Strictly rising, so that units which cost the same, such as dead ones, keep their order.
+    result[order] = np.sort(costs) * (1 + 1e-9 * np.arange(len(costs)))
+    return result
+
+
+def _rows_of(owners: Indices, units: Indices) -> Indices:
+    """`[units, most rows]`, filled up with -1."""
+    by_owner = np.argsort(owners, kind="stable")
+    starts, stops = (np.searchsorted(owners[by_owner], units, side) for side in ("left", "right"))
+    places = starts[:, None] + np.arange(max(1, np.max(stops - starts)))
+    return np.where(places < stops[:, None], np.append(by_owner, -1).take(places, mode="clip"), -1)
+
+
+def _prices(inverse: tf.Tensor, weights: tf.Tensor, rows: Indices) -> tf.Tensor:
+    """What removing each unit alone would cost."""
+    if not weights.shape[1]:
+        return tf.zeros(len(rows))
+    real, rows = (rows >= 0).astype(weights.dtype.as_numpy_dtype), np.maximum(rows, 0)
+    pairs = rows[:, :, None] * inverse.shape[1] + rows[:, None, :]
+    blocks = tf.gather(tf.reshape(inverse, [len(inverse), -1]), pairs, axis=1)
+    blocks = blocks * (real[:, :, None] * real[:, None, :]) + tf.linalg.diag(1 - real)
+    own = tf.gather(weights, rows, axis=1) * real[:, :, None]
+    products = tf.matmul(own, own, transpose_b=True)
+    return tf.abs(tf.reduce_sum(tf.linalg.inv(blocks) * products, [0, 2, 3]))
+
+
+def _without(
+    inverse: tf.Tensor, weights: tf.Tensor, gone: Indices
+) -> tuple[tf.Tensor, tf.Tensor, NDArray[np.float64]]:
+    """The inverse and the best weights for the other rows, and the cost of each of `gone`."""
+    rest = np.delete(np.arange(inverse.shape[1]), gone)
+    strip = tf.gather(inverse, gone, axis=1)
+    factor = tf.linalg.cholesky(tf.gather(strip, gone, axis=2))
+    links = tf.linalg.triangular_solve(factor, tf.gather(strip, rest, axis=2))
+    lost = tf.linalg.triangular_solve(factor, tf.gather(weights, gone, axis=1))
+    inverse = tf.gather(tf.gather(inverse, rest, axis=1), rest, axis=2)
+    return (
+        inverse - tf.matmul(links, links, transpose_a=True),
+        tf.gather(weights, rest, axis=1) - tf.matmul(links, lost, transpose_a=True),
+        tf.reduce_sum(tf.square(lost), [0, 2]).numpy().astype(np.float64),
+    )

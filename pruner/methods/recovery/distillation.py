@@ -1,0 +1,93 @@
+"""Runs of Adam that draw a student's outputs and inner states toward those of its teacher."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+
+import numpy as np
+import tensorflow as tf
+
+from pruner.methods.divergence import divergence, relative_squared_error
+from pruner.models.protocol import Activations, Inputs, Student, Task, Trainable
+from pruner.models.spool import Spool
+
+_STATES_WEIGHT = 1.0
+_MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.99
+_LEAST_VECTOR_SIZE = 0.1  # a bias that starts at zero must still be able to move
+
+
+class Distillation:
+    def __init__(self, teacher: Trainable, student: Student, unfitted: Spool) -> None:
+        self._teacher, self._student, self._task = teacher, student, teacher.task
+        self._exam = Spool()
+        for inputs in unfitted:
+            self._exam.append((inputs, [y.numpy() for y in teacher.activations(inputs).outputs]))
+        self._sizes = {name: _size(weight) for name, weight in student.weights.items()}
+        # A weight whose gradient is always zero never moves, so masks hold exactly.
+        self._masks = {
+            name: weight != 0
+            for name, weight in student.weights.items()
+            if weight.shape.rank > 1
+            and 0 < tf.math.count_nonzero(weight) < tf.size(weight, tf.int64)
+        }
+
+    def divergence(self) -> float:
+        """Of the student as it is, on samples that it is not trained on; infinity for NaN."""
+        parts = [
+            (
+                float(divergence(self._task, dense, self._student.activations(x).outputs)),
+                len(dense[0]),
+            )
+            for x, dense in self._exam
+        ]
+        mean = float(np.average([part for part, _ in parts], weights=[rows for _, rows in parts]))
+        return mean if math.isfinite(mean) else math.inf
+
+    def steps(self, lessons: Iterable[Inputs], rates: Iterable[float]) -> Iterator[None]:
+        """Take a step for each rate, which is a share of each tensor's size."""
+        weights = self._student.weights
+        slots = {
+            name: [tf.Variable(tf.zeros_like(weight)) for _ in range(2)]
+            for name, weight in weights.items()
+        }
+        for step, rate, inputs in zip(itertools.count(1), rates, lessons):
+            loss = partial(_loss, self._task, self._teacher.activations(inputs))
+            for name, gradient in self._student.gradients(inputs, loss).items():
+                if name in self._masks:
+                    gradient = tf.where(self._masks[name], gradient, 0.0)
+                tf.raw_ops.ResourceApplyAdam(
+                    var=weights[name].handle,
+                    m=slots[name][0].handle,
+                    v=slots[name][1].handle,
+                    beta1_power=_MOMENTUM**step,
+                    beta2_power=_SQUARES_MOMENTUM**step,
+                    lr=rate * self._sizes[name],
+                    beta1=_MOMENTUM,
+                    beta2=_SQUARES_MOMENTUM,
+                    epsilon=1e-10,
+                    grad=gradient,
+                )
+            yield
+
+    def close(self) -> None:
+        self._exam.close()
+
+
+def _loss(task: Task, dense: Activations, pruned: Activations) -> tf.Tensor:
+    alike = _alike(dense.states, pruned.states)
+    states = sum(itertools.starmap(relative_squared_error, alike)) / max(len(alike), 1)
+    return divergence(task, dense.outputs, pruned.outputs) + _STATES_WEIGHT * states
+
+
+def _alike(
+    dense: Mapping[str, tf.Tensor], pruned: Mapping[str, tf.Tensor]
+) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """The states that no cut has made narrower."""
+    return [(dense[name], own) for name, own in pruned.items() if own.shape == dense[name].shape]
+
+
+def _size(weight: tf.Variable) -> float:
+    """The root mean square of its values that are not zero."""
+    size = math.sqrt(2 * float(tf.nn.l2_loss(weight)) / max(int(tf.math.count_nonzero(weight)), 1))
+    return size if weight.shape.rank > 1 and size else max(size, _LEAST_VECTOR_SIZE)

@@ -1,0 +1,68 @@
+"""The batches that recovery trains on."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, SupportsIndex
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from pruner.models.protocol import Inputs
+from pruner.models.spool import Spool
+
+_STEPS_AN_EPOCH = 256
+"""Batches are split until an epoch has this many, since steps count for more than their size."""
+_FEWEST_SAMPLES = 8
+_LONG_TEXT = 128  # tokens, which make one sample a batch of its own
+
+
+class Lessons:
+    """Small batches in a seeded order, read from disk as they are needed."""
+
+    def __init__(self, batches: Spool) -> None:
+        self._batches = batches
+        shapes = [tf.nest.flatten(batch)[0].shape for batch in batches]
+        is_text = tf.nest.flatten(batches[0])[0].dtype.kind in "iu" and len(shapes[0]) == 2
+        fewest = 1 if is_text and shapes[0][1] >= _LONG_TEXT else _FEWEST_SAMPLES
+        size = max(sum(shape[0] for shape in shapes) // _STEPS_AN_EPOCH, fewest)
+        self._parts = [
+            (index, rows)
+            for index, shape in enumerate(shapes)
+            for rows in np.array_split(np.arange(shape[0]), max(shape[0] // size, 1))
+        ]
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __iter__(self) -> Iterator[Inputs]:
+        """Epoch after epoch, and the same ones each time."""
+        random = np.random.default_rng(0)
+        for _ in itertools.count():
+            for at in random.permutation(len(self._parts)):
+                yield self._varied(self._part(at), self._part(random.integers(len(self))), random)
+
+    def _part(self, at: SupportsIndex) -> Inputs:
+        index, rows = self._parts[at]
+        return tf.nest.map_structure(lambda x: x[rows], self._batches[index])
+
+    def _varied(self, own: Inputs, other: Inputs, random: np.random.Generator) -> Inputs:
+        """Blend real-valued samples in pairs: the dense model can give a target for any input."""
+        pairs = list(zip(tf.nest.flatten(own), tf.nest.flatten(other), strict=True))
+        if not all(_can_blend(a, b) for a, b in pairs):
+            return own
+        count = len(pairs[0][0])
+        shares, partners = (
+            random.beta(0.4, 0.4, count),
+            random.integers(len(pairs[0][1]), size=count),
+        )
+        blended = [
+            (a + (b[partners] - a) * shares.reshape(-1, *[1] * (a.ndim - 1))).astype(a.dtype)
+            for a, b in pairs
+        ]
+        return tf.nest.pack_sequence_as(own, blended)
+
+
+def _can_blend(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    """Whole numbers may be token ids, whatever their type."""
+    return a.dtype.kind == "f" and a.shape[1:] == b.shape[1:] and bool(np.any(a % 1))

@@ -1,0 +1,142 @@
+"""Climbs a ladder of amounts until a model is fast enough, or as far as its quality allows."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from pruner.errors import PrunerError
+from pruner.methods.job import CalibratedJob
+from pruner.methods.outcome import Outcome
+from pruner.methods.search.ladder import Ladder
+from pruner.methods.search.probe import Probe
+from pruner.methods.search.sparsities import Sparsities
+from pruner.methods.search.widths import Widths
+from pruner.models.comparison import Judge
+from pruner.models.data import Samples
+from pruner.reporting.progress import begin_stage
+from pruner.reporting.report import Candidate
+
+_TIMINGS = 7
+_RUNS = 4
+_SPARE_SPEED = 0.015  # so that the next measurement, too, meets the goal
+_FAST_ENOUGH = 0.02
+
+
+@dataclass
+class _Trial:
+    settings: Sequence[int]
+    candidate: Candidate
+    harm: float
+
+
+class _Trials:
+    """Makes candidates, and holds the weights of only the best."""
+
+    def __init__(
+        self, job: CalibratedJob, space: Widths | Sparsities, judge: Judge, probe: Probe
+    ) -> None:
+        self._job, self._space, self._judge, self._probe = job, space, judge, probe
+        self._made: list[_Trial] = []
+        self._best: tuple[_Trial, Outcome] | None = None
+
+    def make(self, settings: Sequence[int], rank: Callable[[_Trial], object]) -> Candidate:
+        """`rank` is lowest for the best of them."""
+        outcome = self._space.outcome(settings)
+        begin_stage(self._job.progress, f"Measuring candidate {len(self._made) + 1}")
+        model = outcome.applied_to(self._job.model)
+        comparison = self._judge.compare(model, timed=bool(outcome.kept_units))
+        candidate = Candidate(
+            removed=outcome.share_removed(),
+            times_faster=comparison.times_faster,
+            drop=comparison.drop,
+        )
+        trial = _Trial(settings, candidate, self._probe.harm_of(model))
+        self._made.append(trial)
+        if self._best is None or rank(trial) < rank(self._best[0]):  # type: ignore[operator]
+            self._best = trial, outcome
+        return candidate
+
+    def best(self) -> Outcome:
+        assert self._best
+        chosen, outcome = self._best
+        outcome.findings["rules"] = tuple(self._space.rules(chosen.settings))
+        outcome.findings["candidates"] = tuple(
+            trial.candidate.model_copy(update={"chosen": trial is chosen}) for trial in self._made
+        )
+        outcome.times_faster = chosen.candidate.times_faster
+        return outcome
+
+
+def search(
+    job: CalibratedJob, prune: Callable[[CalibratedJob], Outcome], judge: Judge, unfitted: Samples
+) -> Outcome:
+    """The best outcome that was found, which may still miss the goal.
+
+    Only a search for `max_drop` chooses by the judge's samples. All else goes by `unfitted`.
+    """
+    goal = job.plan.recipe.goal
+    assert goal
+    with closing(Probe(job.model, unfitted)) as probe:
+        space = (Widths if job.plan.recipe.shrinks else Sparsities)(job, prune, probe)
+        trials = _Trials(job, space, judge, probe)
+        if isinstance(space, Sparsities):
+            _within_drop(space.best_ladder(), trials, goal.max_drop or 0)
+        elif goal.speedup is None:
+            _within_drop(space.best_ladder(timed=False), trials, goal.max_drop or 0)
+        else:
+            _to_speed(job, space, trials, judge, goal.speedup)
+        return trials.best()
+
+
+def _within_drop(ladder: Ladder, trials: _Trials, max_drop: float) -> None:
+    def rank(trial: _Trial) -> tuple[float, float]:
+        return max(trial.candidate.drop - max_drop, 0), -trial.candidate.removed
+
+    def excess(rung: int) -> float:
+        return trials.make(ladder.settings(rung), rank).drop - max_drop
+
+    known = {0: -max_drop}
+    low, high = ladder.bracket(excess, known, _RUNS)
+    if low == 0 and high > 1:
+        excess(max(high // 8, 1))
+
+
+def _to_speed(
+    job: CalibratedJob, space: Widths, trials: _Trials, judge: Judge, speedup: float
+) -> None:
+    begin_stage(job.progress, "Timing widths")
+    even = space.even_ladder()
+    most = judge.times_faster(space.shaped(even.settings(even.top)))
+    if most < speedup:
+        raise PrunerError(
+            f"goal.speedup: {speedup:g} is out of reach. With every group at its narrowest, the "
+            f"model is {most:.2f} times as fast on these samples; the rest of its time goes to "
+            "what stays whole, which --dry-run lists"
+        )
+
+    def rank(trial: _Trial) -> tuple[float, float]:
+        return max(speedup - (trial.candidate.times_faster or 0), 0), trial.harm
+
+    def climb(ladder: Ladder) -> None:
+        aim = speedup * (1 + _SPARE_SPEED)
+        times = {0: 1.0, ladder.top: 1 / most}
+
+        def time_saved(rung: int) -> float:
+            """Time, unlike speed, falls about in step with a ladder's savings."""
+            times[rung] = 1 / judge.times_faster(space.shaped(ladder.settings(rung)))
+            job.progress(len(times) - 2, _TIMINGS)
+            return 1 - aim * times[rung]
+
+        for _ in range(2):
+            begin_stage(job.progress, "Timing widths")
+            known = {rung: 1 - aim * time for rung, time in times.items()}
+            rung = min(ladder.bracket(time_saved, known, _TIMINGS, _FAST_ENOUGH)[1], ladder.top)
+            reached = trials.make(ladder.settings(rung), rank).times_faster or 0
+            if reached >= speedup or rung == ladder.top:
+                return
+            times = {at: time for at, time in times.items() if at in (0, ladder.top)}
+            times[rung], aim = 1 / reached, aim * (1 + _SPARE_SPEED)
+
+    if not space.has_one_dial:
+        climb(space.best_ladder(timed=True))
+    climb(even)  # The estimates can be wrong, and the result must be no worse than this.

@@ -1,0 +1,150 @@
+"""From a plan to its outcome: the method, any search and recovery, and then the comparison."""
+
+import pkgutil
+from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext
+from typing import NamedTuple
+
+from pruner.errors import RecipeError
+from pruner.methods.cut_check import checked_cut
+from pruner.methods.job import CalibratedJob, Job, Read
+from pruner.methods.magnitude import MagnitudePruning
+from pruner.methods.outcome import Outcome
+from pruner.methods.recovery import recover
+from pruner.methods.search import search
+from pruner.models.comparison import Judge
+from pruner.models.data import Samples, hold_out, load_samples
+from pruner.models.precision import full_precision
+from pruner.models.protocol import Model, Trainable
+from pruner.recipes.plan import Plan
+from pruner.reporting.comparison import Comparison
+from pruner.reporting.progress import Progress, begin_stage, progress_bar
+from pruner.workflows.one_shot import Request
+from pruner.workflows.verdict import NOTABLE_DROP, check_goal, drop_warnings
+
+Prune = Callable[[Job], Outcome]
+
+
+class Result(NamedTuple):
+    outcome: Outcome
+    small: Model | None
+    """The narrower model, if units were cut."""
+
+
+class _Parts(NamedTuple):
+    """A run's samples, by what they are for."""
+
+    fitted: Samples | None
+    unfitted: Samples | None
+    """Steers a search or recovery."""
+    judged: Samples
+
+
+def run(
+    request: Request, plan: Plan, read: Read, model: Model | None, progress: Progress | None = None
+) -> Result:
+    """Decide what becomes of each weight, and change none. `model` is there if it is needed."""
+    prune: Prune = pkgutil.resolve_name(request.function())
+    if model is None or not request.has_samples:
+        outcome = prune(Job(plan, read))
+        remedy = request.remedy.format(key="evaluation")
+        outcome.remarks.append(f"Quality was not measured; to measure it, {remedy}")
+        return Result(
+            outcome, checked_cut(outcome, model) if model and outcome.kept_units else None
+        )
+    if plan.recipe.recover and not isinstance(model, Trainable):
+        raise RecipeError(
+            "recover trains the model, so it needs a Keras or Hugging Face one; leave it out"
+        )
+    bar = nullcontext(progress) if progress else progress_bar("Reading samples")
+    with bar as advance, full_precision(), ExitStack() as stack:
+        parts = _load_parts(request, model, stack)
+        job = Job(plan, read)
+        if parts.fitted:
+            job = CalibratedJob(plan, read, model, parts.fitted.inputs, advance)
+        judge = None
+        if parts.judged.count:  # First, so that samples which do not fit are refused early.
+            begin_stage(advance, "Running the dense model")
+            metric = plan.recipe.evaluation.metric if plan.recipe.evaluation else None
+            judge = stack.enter_context(closing(Judge(model, parts.judged, metric)))
+
+        outcome = _decide(job, prune, parts, judge)
+        begin_stage(advance, "Comparing")
+        small = checked_cut(outcome, model) if outcome.kept_units else None
+        if judge is None:
+            outcome.remarks.append("Quality was not measured: one sample leaves none to hold out")
+            return Result(outcome, small)
+        return Result(_judged(outcome, job, model, small, judge), small)
+
+
+def _load_parts(request: Request, model: Model, stack: ExitStack) -> _Parts:
+    def split(samples: Samples) -> tuple[Samples, Samples]:
+        with closing(samples):
+            rest, held = hold_out(samples)
+        return stack.enter_context(closing(rest)), stack.enter_context(closing(held))
+
+    fitted = unfitted = judged = None
+    if request.calibration is not None:
+        fitted = load_samples(request.calibration, model, purpose="calibration")
+        stack.callback(fitted.close)
+    if request.evaluation is not None:
+        judged = load_samples(request.evaluation, model, purpose="evaluation")
+        stack.callback(judged.close)
+    elif fitted:
+        fitted, judged = split(fitted)
+    recipe = request.recipe
+    if fitted and (recipe.recover or recipe.searches):
+        fitted, unfitted = split(fitted)
+    assert judged
+    if (unfitted and not unfitted.count) or (recipe.goal and not judged.count):
+        raise RecipeError("the calibration data has too few samples to hold any out; give more")
+    return _Parts(fitted, unfitted, judged)
+
+
+def _decide(job: Job, prune: Prune, parts: _Parts, judge: Judge | None) -> Outcome:
+    if not (isinstance(job, CalibratedJob) and parts.unfitted):
+        return prune(job).settled()
+    recipe = job.plan.recipe
+    outcome = search(job, prune, judge, parts.unfitted) if judge and recipe.searches else prune(job)
+    if recipe.recover:
+        recover(job, outcome, parts.unfitted.inputs)
+    return outcome
+
+
+def _judged(outcome: Outcome, job: Job, model: Model, small: Model | None, judge: Judge) -> Outcome:
+    recipe = job.plan.recipe
+    is_timed = small is not None and outcome.times_faster is None
+    comparison = judge.compare(small or outcome.applied_to(model), timed=is_timed)
+    if small and not is_timed:  # A second timing of the same shapes could only add noise.
+        smaller = model.parameters / small.parameters
+        comparison = _with(comparison, times_smaller=smaller, times_faster=outcome.times_faster)
+    if recipe.searches and recipe.goal and recipe.goal.speedup is None:
+        comparison = _with(comparison, chosen_on_these=True)
+    elif comparison.drop > NOTABLE_DROP and outcome.refitted and not small:
+        outcome, comparison = _no_worse_than_masking(outcome, comparison, model, judge)
+    check_goal(recipe.goal, comparison)
+    outcome.warnings += judge.warnings(comparison)
+    outcome.warnings += drop_warnings(recipe, comparison, isinstance(job, CalibratedJob))
+    outcome.findings["comparison"] = comparison
+    return outcome
+
+
+def _no_worse_than_masking(
+    outcome: Outcome, comparison: Comparison, model: Model, judge: Judge
+) -> tuple[Outcome, Comparison]:
+    """Each layer's refit was better on its own samples, which these may be unlike."""
+    if any(target.options.threshold is not None for target in outcome.plan.targets.values()):
+        return outcome, comparison  # A threshold is for Wanda's scores, so sparsity would differ.
+    masked = MagnitudePruning(outcome.plan, outcome.read).settled()
+    plain = judge.compare(masked.applied_to(model), timed=False)
+    if comparison.drop - plain.drop <= NOTABLE_DROP:
+        return outcome, comparison
+    masked.warnings.append(
+        f"refitting made the model worse than plain masking ({comparison}), so it is pruned by "
+        "magnitude; give more calibration samples, of the kind that the model is used on"
+    )
+    return masked, _with(plain, chosen_on_these=True)
+
+
+def _with(comparison: Comparison, **fields: object) -> Comparison:
+    return comparison.model_copy(update=fields)

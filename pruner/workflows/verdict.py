@@ -1,0 +1,36 @@
+"""What a comparison means for its run: a goal that was missed, or a drop to warn of."""
+
+from pruner.errors import PrunerError
+from pruner.recipes.goals import Goal
+from pruner.recipes.recipe import Recipe
+from pruner.reporting.comparison import Comparison
+
+NOTABLE_DROP = 0.1
+
+
+def check_goal(goal: Goal | None, comparison: Comparison) -> None:
+    missed = []
+    if goal and goal.speedup and (comparison.times_faster or 0) < goal.speedup:
+        missed.append(f"a speedup of {goal.speedup:g}")
+    if goal and goal.max_drop is not None and comparison.drop > goal.max_drop:
+        missed.append(f"a drop of at most {100 * goal.max_drop:g}%")
+    if missed:
+        raise PrunerError(
+            f"the goal of {' and '.join(missed)} was missed, so nothing was changed or written. "
+            f"The best result: {comparison}"
+        )
+
+
+def drop_warnings(recipe: Recipe, comparison: Comparison, calibrated: bool) -> list[str]:
+    """A drop that the goal allows is no surprise."""
+    if comparison.drop <= NOTABLE_DROP or (recipe.goal and recipe.goal.max_drop is not None):
+        return []
+    remedies = {
+        "calibration data": not calibrated,
+        "`method: reconstruct`": calibrated and recipe.method not in (None, "reconstruct"),
+        "`recover: {epochs: 1}`": calibrated and not recipe.recover,
+        "more calibration samples": calibrated and recipe.recover,
+        "smaller blocks": not recipe.shrinks and recipe.block != (1, 1),
+    }
+    ideas = ", ".join(remedy for remedy, fits in remedies.items() if fits)
+    return [f"pruning cost much of the quality: {comparison}. Try {ideas}, or removing less"]
