@@ -18,7 +18,7 @@ from prometheus_client import (
 from starlette.requests import ClientDisconnect
 
 from pruner.api import openapi
-from pruner.api.middleware import HEALTH_PATH, Admit, LimitTransfers, Measure, RequireToken
+from pruner.api.middleware import HEALTH_PATH, Admit, LimitTransfers, Linger, Measure, RequireToken
 from pruner.api.operations import OPERATIONS
 from pruner.api.prune_route import PruneRoute
 from pruner.api.replies import refusal
@@ -56,6 +56,7 @@ def create_app(settings: Settings) -> FastAPI:
         app.add_middleware(RequireToken, settings.api_token.get_secret_value())
         openapi.declare_token(document)
     app.add_middleware(Measure, registry, set(document["paths"]))
+    app.add_middleware(Linger, settings.transfer_timeout)
     return app
 
 
@@ -88,10 +89,17 @@ def _add_monitoring_routes(app: FastAPI, registry: CollectorRegistry) -> None:
     programs = Gauge("pruner_xla_compilations", "XLA programs held.", registry=registry)
     programs.set_function(lambda: len(compilations))
 
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def signpost() -> dict[str, str | None]:
+        paths = {"docs": app.docs_url, "openapi": app.openapi_url, "health": HEALTH_PATH}
+        return {"name": app.title, "version": app.version, **paths}
+
+    @app.head(HEALTH_PATH, include_in_schema=False)
     @app.get(HEALTH_PATH, operation_id="health", summary="Answer 200 once ready, even when busy.")
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
+    @app.head("/metrics", include_in_schema=False)
     @app.get(
         "/metrics",
         operation_id="metrics",

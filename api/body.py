@@ -13,6 +13,7 @@ from pruner.recipes.validation import shorten
 Chunks = AsyncGenerator[bytes, None]
 
 _INFLATED_CHUNK = 1 << 20
+_GZIP = 16 + zlib.MAX_WBITS
 
 
 def content_type(request: Request, *accepted: str) -> str:
@@ -35,24 +36,31 @@ def read_body(request: Request, settings: Settings, *limits: SizeLimit) -> Chunk
 
     settings.check_size("the body", int(request.headers.get("content-length", 0)), *limits)
     chunks = limited(request.stream(), "the body")
-    encoding = request.headers.get("content-encoding", "identity").strip().lower()
-    if encoding == "gzip":
-        return limited(_inflated(chunks), "the decompressed body")
-    if encoding != "identity":
-        raise HTTPException(415, f"Content-Encoding must be gzip or none, got {shorten(encoding)}")
-    return chunks
+    given = ",".join(request.headers.getlist("content-encoding"))
+    encodings = [name.strip() for name in given.lower().split(",")]
+    match [name for name in encodings if name not in ("", "identity")]:
+        case []:
+            return chunks
+        case ["gzip" | "x-gzip"]:
+            return limited(_inflated(chunks), "the decompressed body")
+    raise HTTPException(415, f"Content-Encoding must be gzip or none, got {shorten(given)}")
 
 
 async def _inflated(chunks: Chunks) -> Chunks:
-    gzip = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
+    """A gzip file is a series of members, as `bgzip` and `cat a.gz b.gz` make it."""
+    member = zlib.decompressobj(_GZIP)
     try:
         async for chunk in chunks:
-            while inflated := await asyncio.to_thread(gzip.decompress, chunk, _INFLATED_CHUNK):
-                yield inflated
-                chunk = b"" if gzip.eof else gzip.unconsumed_tail
-            if gzip.unused_data:
-                raise PrunerError("the body goes on after the end of its gzip stream")
+            inflated = b""
+            while chunk or inflated:
+                if member.eof:
+                    if not (chunk := chunk.lstrip(b"\0")):  # Padding, which gzip allows.
+                        break
+                    member = zlib.decompressobj(_GZIP)
+                if inflated := await asyncio.to_thread(member.decompress, chunk, _INFLATED_CHUNK):
+                    yield inflated
+                chunk = member.unused_data if member.eof else member.unconsumed_tail
     except zlib.error as error:
         raise PrunerError(f"the body is not valid gzip: {error}") from None
-    if not gzip.eof:
+    if not member.eof:
         raise PrunerError("the body's gzip stream is truncated")

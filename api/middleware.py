@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import time
 from collections.abc import Collection
+from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.datastructures import Headers
@@ -14,6 +15,46 @@ from pruner.api.replies import refusal
 HEALTH_PATH = "/healthz"
 
 _SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
+_SILENT_SECONDS = 2
+
+
+class Linger:
+    """Discards the rest of a refused body before its connection closes.
+
+    Closing on unread bytes resets the connection, so a client that sends everything before it
+    reads, as urllib does, would never see the refusal.
+    """
+
+    def __init__(self, app: ASGIApp, seconds: float) -> None:
+        self.app = app
+        self.seconds = seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection = Headers(scope=scope).get("connection", "").lower()
+        if "close" not in connection and scope["http_version"] != "1.0":
+            await self.app(scope, receive, send)  # Here uvicorn discards the rest itself.
+            return
+        unread, held = True, False
+
+        async def receive_and_note() -> Message:
+            nonlocal unread
+            message = await receive()
+            unread = message.get("more_body", False)
+            return message
+
+        async def send_but_hold_open(message: Message) -> None:
+            nonlocal held
+            if unread and message["type"] == "http.response.body" and not message.get("more_body"):
+                held, message = True, {**message, "more_body": True}
+            await send(message)
+
+        await self.app(scope, receive_and_note, send_but_hold_open)
+        if held:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.seconds):
+                    while unread:
+                        await asyncio.wait_for(receive_and_note(), _SILENT_SECONDS)
+            await send({"type": "http.response.body"})
 
 
 class Measure:

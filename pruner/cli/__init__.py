@@ -1,6 +1,8 @@
 """The `pruner` command. Each subcommand imports TensorFlow only once it needs it."""
 
+import io
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -40,6 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, turning its errors and warnings into plain lines on standard error."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # No log level hides its banner.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or it takes all GPU memory.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows, a pipe has the encoding of the locale, which lacks most characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("always", PruningWarning)
         warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))

@@ -35,13 +35,23 @@ def serve(**options: Any) -> None:
     run(create_app(settings), settings)
 
 
+def _port(text: str) -> int:
+    """Ignore the address that Kubernetes puts in PRUNER_PORT for a Service named `pruner`."""
+    if text == os.environ.get("PRUNER_PORT") and text.startswith(("tcp://", "udp://", "sctp://")):
+        return Settings().port
+    return int(text)
+
+
 def _as_parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
-    kind, default, metavar = field.annotation, field.default, None
+    kind, default = field.annotation, field.default
+    reading: dict[str, Any] = {}
     if isinstance(default, ByteSize):
-        kind, default, metavar = str, default.human_readable(), "SIZE"
+        kind, default, reading = str, default.human_readable(), {"metavar": "SIZE"}
+    elif name == "port":
+        reading = {"metavar": "PORT", "parser": _port}
     option = typer.Option(
-        default, envvar=f"PRUNER_{name.upper()}", help=field.description, metavar=metavar
+        default, envvar=f"PRUNER_{name.upper()}", help=field.description, **reading
     )
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
 

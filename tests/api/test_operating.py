@@ -1,5 +1,6 @@
 """Settings, the token, load, metrics and shutdown."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from tests.api.servers import (
     wait_until,
 )
 
+GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 TILE = {"input": [1], "reps": [2]}
 BODY = to_npy(np.ones(4, np.float32))
 
@@ -51,6 +53,23 @@ def test_flags_win_over_variables_and_loopback_is_the_default(started, monkeypat
     monkeypatch.setenv("PRUNER_MAX_BODY", "2GB")
     assert serve("--port", "4321") == 0
     assert (started[0].host, started[0].port, started[0].max_body) == ("127.0.0.1", 4321, 2e9)
+
+
+@pytest.mark.parametrize("link", ["tcp://10.0.0.11:80", "tcp://[fd00::1]:80", "udp://10.0.0.1:53"])
+def test_the_address_of_a_kubernetes_service_is_not_taken_for_a_port(started, monkeypatch, link):
+    assert serve("--port", link) != 0
+    monkeypatch.setenv("PRUNER_PORT", link)
+    assert serve() == serve("--port", "4321") == 0
+    monkeypatch.setenv("PRUNER_PORT", "1234")
+    assert serve() == 0
+    assert [settings.port for settings in started] == [8000, 4321, 1234]
+
+
+@pytest.mark.parametrize(("given", "growth"), [({}, "true"), ({GROWTH: "false"}, "false")])
+def test_gpu_memory_is_taken_as_needed_unless_the_user_says(started, monkeypatch, given, growth):
+    monkeypatch.setattr(os, "environ", dict(given))
+    assert serve() == 0
+    assert os.environ[GROWTH] == growth
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "pruner.example"])
