@@ -15,6 +15,8 @@ Workers = Callable[[Iterable[Callable[[], Any]]], Generator[Any]]
 
 _RETRIES = 3
 _CONNECT_SECONDS = 10
+# Ray shows every GPU to a task that asks for none, and TensorFlow would fill them all.
+_WITHOUT_GPUS = {"env_vars": {"CUDA_VISIBLE_DEVICES": "-1"}}
 
 
 @contextmanager
@@ -54,7 +56,7 @@ def _check_reachable(address: str) -> None:
 def _run_on_ray(tasks: Iterable[Callable[[], Any]]) -> Generator[Any]:
     import ray
 
-    remote = ray.remote(max_retries=_RETRIES)(_run_task)
+    remote = ray.remote(max_retries=_RETRIES, runtime_env=_WITHOUT_GPUS)(_run_task)
     pending = [remote.remote(task) for task in tasks]
     try:
         while pending:

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter
 
 from pruner.formats.staging import sync
+from pruner.formats.stamps import take_stamps
 from pruner.recipes.recipe import Recipe
 from pruner.reporting.report import TensorReport
 
@@ -23,10 +24,9 @@ _SHARES = TypeAdapter(dict[str, float])
 
 def resume_key(recipe: Recipe, inputs: Iterable[Path]) -> str:
     """Changes with the recipe or an input file, whose bytes would take too long to read."""
-    states = {str(path.resolve()): path.stat() for path in inputs if path.is_file()}
-    stamps = {path: (s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in states.items()}
+    stamps = take_stamps(path.resolve() for path in inputs if path.is_file())
     settings = recipe.model_dump_json(exclude={"input", "output"})
-    return json.dumps([version("tile-pruner"), settings, stamps])
+    return json.dumps([version("tile-pruner"), settings, {str(p): s for p, s in stamps.items()}])
 
 
 class Journal:

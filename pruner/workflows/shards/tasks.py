@@ -1,12 +1,14 @@
 """The work on one shard. A task may run on any machine, and more than once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from pruner.formats.safetensors.file import SafetensorsFile
+from numpy.typing import NDArray
+
+from pruner.formats.safetensors.shard import Shard
 from pruner.formats.staging import sync
 from pruner.masks.ranking import Question
 from pruner.masks.targets import scores_from
@@ -19,7 +21,7 @@ from pruner.reporting.report import TensorReport
 class Summarise:
     """Answers one of allocation's questions about the scores of a shard's targets."""
 
-    shard: SafetensorsFile
+    shard: Shard
     targets: Sequence[Target]
     question: Question
 
@@ -31,22 +33,27 @@ class Summarise:
 class Prune:
     """Writes a pruned shard, which appears whole or not at all."""
 
-    shard: SafetensorsFile
+    shard: Shard
     plan: Plan
     shares: dict[str, float]
+    elsewhere: Mapping[str, Shard]
+    """The shard of each target that is not in this one, but has a follower in it."""
     destination: Path
     scratch: Path
     on_pruned: Callable[[str], None] | None
 
     def __call__(self) -> tuple[Path, list[TensorReport]]:
-        pruning = MagnitudePruning(self.plan, self.shard.read, self.shares, self.on_pruned)
+        pruning = MagnitudePruning(self.plan, self._read, self.shares, self.on_pruned)
         # A name of its own, because a worker that was given up for dead may still be writing.
         draft = self.scratch / f"{uuid4().hex}.draft"
         try:
-            self.shard.write_copy(draft, self.plan.targets, pruning.pruned)
+            self.shard.write_copy(draft, {*self.plan.targets, *self.plan.followers}, pruning.pruned)
             sync(draft)
             draft.replace(self.destination)
         finally:
             draft.unlink(missing_ok=True)
         sync(self.destination.parent)
         return self.destination, list(pruning.rows.values())
+
+    def _read(self, name: str) -> NDArray[Any]:
+        return self.elsewhere.get(name, self.shard).read(name)

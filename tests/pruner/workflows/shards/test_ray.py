@@ -77,6 +77,13 @@ def test_bytes_and_report_match_a_local_run(joined, model, tmp_path, allocation,
     assert files_in(tmp_path / "remote") == files_in(tmp_path / "local")
 
 
+def test_a_task_sees_no_gpu(joined, model, tmp_path, monkeypatch):
+    seen = tmp_path / "seen"
+    with_fault(monkeypatch, lambda _: seen.write_text(os.environ.get("CUDA_VISIBLE_DEVICES", "")))
+    prune_checkpoint(model, tmp_path / "out", RECIPE, ray=joined)
+    assert seen.read_text() == "-1"
+
+
 def test_an_error_in_the_input_reads_as_it_does_locally(joined, tmp_path):
     tensors = tied_tensors()
     tensors["fc7.weight"][0, 0] = np.inf
