@@ -23,7 +23,10 @@ _MAX_EXPANSION = 1100  # Just above the best that deflate can do.
 _SAMPLE_RUNS, _RUN_LENGTH = 16, 64
 
 # h5py maps the library's many complaints about a damaged file onto these.
-_DAMAGE = (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError, MemoryError)
+_DAMAGE = (
+    *(OSError, RuntimeError, LookupError, ValueError, TypeError),
+    *(OverflowError, MemoryError, SystemError),
+)
 
 
 class Hdf5File:

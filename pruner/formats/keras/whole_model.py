@@ -30,6 +30,10 @@ CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.weights.h5", "model.weigh
 # Keras does not compress. An archive that is past both limits was made to fill a disk.
 MAX_EXPANSION, ALWAYS_ALLOWED_BYTES = 100, 256 << 20
 
+# Damage to its structure can hang the HDF5 library, so the checksum comes first. A larger file
+# is nearly all values, and is checked while it is copied, which spares a dry run from reading it.
+_CHECKED_FIRST_BYTES = 64 << 20
+
 _LOCAL_HEADER = struct.Struct("<26xHH")  # Ends in the lengths of the name and the extra field.
 
 
@@ -99,6 +103,8 @@ class KerasArchive:
                 unpacked = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                 shutil.copyfileobj(source, unpacked, CHUNK_BYTES)
                 return unpacked
+            while member.file_size <= _CHECKED_FIRST_BYTES and source.read(CHUNK_BYTES):
+                pass
         file = stack.enter_context(self._path.open("rb"))
         file.seek(member.header_offset)
         skipped: int = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))

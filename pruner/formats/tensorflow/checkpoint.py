@@ -118,10 +118,12 @@ def _latest_index(folder: Path) -> Path:
         except (text_format.ParseError, UnicodeError) as error:
             raise PrunerError(f"{folder / STATE_FILE} is damaged: {error}") from error
         # Only the name counts: in a folder that was copied, a full path leads to the original.
-        index = folder / PureWindowsPath(f"{state.model_checkpoint_path}.index").name
+        name = PureWindowsPath(f"{state.model_checkpoint_path}.index").name
+        index = folder / (".index" if name == "..index" else name)  # `folder/` is noted as `.`.
         if not index.is_file():
-            name = prefix_of(Path(index.name))
-            raise PrunerError(f"{folder / STATE_FILE} names {name!r}, which is not in its folder")
+            raise PrunerError(
+                f"{folder / STATE_FILE} names {index.stem!r}, which is not in its folder"
+            )
         return index
     indexes = sorted(folder.glob("*.index"))
     if len(indexes) > 1:

@@ -1,4 +1,4 @@
-"""How the files of a TensorFlow checkpoint are named. This does not import TensorFlow.
+"""Recognises the files of a TensorFlow checkpoint, without importing TensorFlow.
 
 A prefix is text and not a path, because it may end in a slash: `folder/` has `folder/.index`.
 """
@@ -24,8 +24,8 @@ def check_not_v1(path: Path) -> None:
     if path.is_dir():
         candidates = list(path.iterdir())
     else:
-        shards = path.parent.glob(f"{glob.escape(path.name)}-?????-of-?????")
-        candidates = [path, Path(prefix_of(path)), *shards]
+        prefix = Path(prefix_of(path))
+        candidates = [prefix, *prefix.parent.glob(f"{glob.escape(prefix.name)}-?????-of-?????")]
     if any(map(_is_table, candidates)):
         raise PrunerError(
             f"{path} is a TensorFlow checkpoint in the V1 format of 2016, and only V2 can be "

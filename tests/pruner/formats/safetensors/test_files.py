@@ -152,6 +152,7 @@ def test_an_index_may_have_a_byte_order_mark(tmp_path):
         assert {info.name for info in checkpoint.tensors} == sample_tensors().keys()
 
 
+@pytest.mark.filterwarnings("ignore:copied without pruning")
 def test_a_folder_keeps_everything_but_other_copies_of_the_weights(tmp_path):
     source = save_shards(tmp_path / "in", sample_tensors()).parent
     kept = ["config.json", "tokenizer.model", "training_args.bin", "2_Dense/model.safetensors"]
