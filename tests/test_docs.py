@@ -1,33 +1,107 @@
-"""Runs the Python examples of the manual and of the docstrings."""
+"""Runs the Python examples and shell commands of the manual, and the docstrings' examples.
+
+`pytest tests/test_docs.py -k unrun -v` lists the commands that are not run, with the reasons.
+"""
 
 import doctest
-import importlib
+import importlib.util
+import os
 import re
+import shlex
+import shutil
+import subprocess
+import sysconfig
+import tomllib
+from contextlib import ExitStack
+from itertools import filterfalse
 from pathlib import Path
 
 import pytest
+import typer
 
-from pruner import Recipe
+from pruner import Recipe, cli
+from tests.api.servers import serving_in_thread
+from tests.shell_examples import LANGUAGES, commands_in, reason_not_to_run, run_command, words_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NEEDS_A_SERVER = "api.md"  # tests/api runs its examples
+TESTED_WITH_THE_SERVER = "api.md"  # tests/api also compares what its examples print.
+SERVER = "127.0.0.1:8000"
 
 
-def examples(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def examples(page, language):
+    return [code for own, code in blocks(page) if own == language]
+
+
+def commands(page):
+    return [c for block in blocks(page) if block[0] in LANGUAGES for c in commands_in(*block)]
+
+
+def has_something_to_run(page):
+    runnable = examples(page, "python") or not all(map(reason_not_to_run, commands(page)))
+    return runnable and page.name != TESTED_WITH_THE_SERVER
+
+
+@pytest.mark.parametrize("page", list(filter(has_something_to_run, PAGES)), ids=lambda p: p.name)
+def test_examples_run_in_order_and_their_assertions_hold(page, tmp_path, monkeypatch):
+    """A page has the project's `configs` and `examples`, and its last recipe as `recipe.yaml`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for folder in ("configs", "examples"):
+        shutil.copytree(ROOT / folder, folder)
+    if python := "".join(examples(page, "python")):
+        assert re.search(r"^\s*(assert |np\.testing)", python, re.MULTILINE)
+
+    namespace = {"__name__": "__main__"}
+    with ExitStack() as servers:
+        for number, (language, code) in enumerate(blocks(page)):
+            if SERVER in code:
+                address = servers.enter_context(serving_in_thread()).base_url.netloc.decode()
+                code = code.replace(SERVER, address)
+            if language == "yaml":
+                Path("recipe.yaml").write_text(code)
+            elif language == "python":
+                # From a real file, because AutoGraph reads the source of a `tf.function`.
+                script = tmp_path / f"example_{number}.py"
+                script.write_text(code)
+                exec(compile(code, script, "exec"), namespace)
+            elif language in LANGUAGES:
+                for command in filterfalse(reason_not_to_run, commands_in(language, code)):
+                    run_command(command)
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if examples(p) and p.name != NEEDS_A_SERVER], ids=lambda p: p.name
+    "command",
+    [
+        pytest.param(command, id=f"{page.name}: {shlex.join(words_of(command))}: {reason}")
+        for page in PAGES
+        for command in commands(page)
+        if (reason := reason_not_to_run(command))
+    ],
 )
-def test_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    # From a real file, because AutoGraph reads the source of a `tf.function`.
-    script = tmp_path / "example.py"
-    script.write_text("\n".join(examples(page)))
-    assert re.search(r"^\s*(assert |np\.testing)", script.read_text(), re.MULTILINE)
-    exec(compile(script.read_text(), script, "exec"), {"__name__": "__main__"})
+def test_unrun_commands_name_what_exists(command):
+    match words_of(command):
+        case ["pruner", name, *arguments]:
+            typer.main.get_command(cli.app).commands[name].make_context(name, arguments)
+        case ["make", *targets]:
+            subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True)
+        case ["pip", *_]:
+            project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+            extras = {e for own in re.findall(r"\.\[(.*?)\]", command) for e in own.split(",")}
+            assert extras <= project["optional-dependencies"].keys()
+        case ["python", "-m", module, *_]:
+            assert importlib.util.find_spec(module)
+        case ["python", script, *_]:
+            assert (ROOT / script).is_file()
+        case [program, *_]:
+            pytest.skip(f"nothing here can check {program}")
 
 
 @pytest.mark.parametrize("text", [text for page in PAGES for text in examples(page, "yaml")])
