@@ -10,6 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+from pruner.weights.keras_guesses import (
+    ATTENTION_HINT,
+    EMBEDDING_HINT,
+    guess_family,
+    has_batch_axis,
+    is_table_of_positions,
+)
 from pruner.weights.tensors import FLOAT_TYPES, Role, TensorInfo
 
 Key = TypeVar("Key")
@@ -29,6 +36,7 @@ class LayerFacts:
     labels: str = ""
     """The layer's name and the attribute that holds it: hints, when the class says nothing."""
     config: Mapping[str, Any] = field(default_factory=dict)
+    build_config: Mapping[str, Any] = field(default_factory=dict)
 
 
 # A family is a set of built-in classes that store the same weights in the same order.
@@ -48,6 +56,7 @@ _FAMILIES = {
     "prelu": r"p_re_lu",
     "attention": r"(additive_)?attention",
     "spectrogram": r"stft_spectrogram",
+    "spectral": r"spectral_normalization",
 }
 
 _WEIGHT_NAMES = {
@@ -61,6 +70,8 @@ _WEIGHT_NAMES = {
     "prelu": ["alpha"],
     "attention": ["scale", "concat_score_weight"],
     "spectrogram": ["real_kernel", "imag_kernel"],
+    "spectral": ["kernel", "vector_u"],
+    "offsets": [],  # No built-in class: a table that a layer adds to its input.
 }
 
 _FLOAT8_STATE = [
@@ -78,7 +89,7 @@ _ROLES: dict[Role, str] = {
     "buffer": r"(moving_)?(mean|variance)|count|(real|imag)_kernel",
 }
 
-_EMBEDDING_HINT = re.compile(r"emb(ed|\b|_)|position|(\b|_)(pos|wte|wpe|token)(\b|_)")
+_ROUTER_HINT = re.compile(r"(\b|_)router(\b|_)|sparse_feedforward_gate")
 
 
 def snake_case(class_name: str) -> str:
@@ -100,18 +111,22 @@ def describe_weights(layer: LayerFacts, weights: Sequence[Weight]) -> list[Tenso
     family = family_of(layer.class_name)
     if family == "attention" and any(len(weight.shape) > 1 for weight in weights):
         family = None  # A popular name for a class of one's own.
-    assumed = family is None
+    assumed = family in (None, "spectral")  # That wrapper's kernel is the wrapped layer's.
     labels = f"{snake_case(layer.class_name)} {layer.labels}".lower()
-    family = family or _guess_family(labels, [weight.shape for weight in weights])
+    if not layer.class_name:
+        family = _family_by_names(labels, weights)
+    keeps_names = family is not None or all(_role_by_name(weight.name) for weight in weights)
+    family = family or _family_by_shapes(layer, labels, weights)
 
-    keeps_names = not assumed or all(_role_by_name(weight.name) for weight in weights)
     described = []
     for weight, name in zip(weights, _weight_names(family, layer.config, weights), strict=True):
-        if weight.name and (keeps_names or _is_no_kernel(weight.name, name)):
+        if weight.name and (keeps_names or _is_no_kernel(weight, name)):
             name = weight.name
         role = _role(family, name, weight.shape)
         info = TensorInfo(name, weight.shape, weight.dtype, role, assumed=assumed)
-        if role in ("kernel", "embedding", "depthwise"):
+        if role == "kernel" and _ROUTER_HINT.search(labels):
+            info = replace(info, role="router", assumed=True)
+        elif role in ("kernel", "embedding", "depthwise"):
             info = _with_layout(info, family, layer.config, labels, weights)
         described.append(info)
     return described
@@ -155,42 +170,27 @@ def _numbered(names: Iterable[str]) -> list[str]:
     return unique
 
 
-def _guess_family(labels: str, shapes: Sequence[tuple[int, ...]]) -> str:
-    """The built-in family that the weights of an unknown class resemble, or "custom"."""
-    first, last = shapes[0], shapes[-1]
-    if len(first) < 2:
-        if len(set(shapes)) > 1 or not first:
-            return "custom"
-        if len(shapes) in (3, 4):
-            return "batch_norm"
-        if "rms" in labels:
-            return "rms_norm"
-        return "norm" if len(shapes) == 2 or "norm" in labels else "custom"
+def _family_by_names(labels: str, weights: Sequence[Weight]) -> str | None:
+    """The family whose weights have just these names, where a file stores names but no classes."""
+    names = [weight.name for weight in weights]
+    if names == ["scale"] and (not weights[0].shape or ATTENTION_HINT.search(labels)):
+        return "attention"
+    return next((family for family, known in _WEIGHT_NAMES.items() if names == known), None)
 
-    if len(shapes) in (2, 3) and len(shapes[1]) == len(first):
-        second = shapes[1]
-        if len(first) > 2 and second[:-1] == (*[1] * (len(first) - 2), first[-2] * first[-1]):
-            return "separable"
-        if "cell" in labels and second[-1] == first[-1]:
-            return "recurrent"
-    if all(len(shape) == 2 for shape in shapes) and _EMBEDDING_HINT.search(labels):
-        return "embedding"
-    if len(shapes) > 2 or (len(shapes) == 2 and len(last) >= len(first)):
-        return "custom"
-    if len(first) == 2:
-        return "dense"
 
-    bias = last if len(shapes) == 2 else None
-    if bias is None and len(first) == 3 and first[0] == 1 and _EMBEDDING_HINT.search(labels):
-        return "embedding"
-    if "depthwise" in labels or (first[-1] == 1 and bias != (1,)):
-        return "depthwise"
-    if re.search("transpose|deconv", labels) or bias == (first[-2],) != (first[-1],):
-        return "transposed"
-    if bias is not None and len(bias) > 1:
-        return "einsum"
-    is_projection = re.search("dense|query|key|value|attention", labels) and "conv" not in labels
-    return "einsum" if is_projection else "conv"
+def _family_by_shapes(layer: LayerFacts, labels: str, weights: Sequence[Weight]) -> str:
+    family = guess_family(labels, [weight.shape for weight in weights])
+    is_kernel = weights[0].name == "kernel" or layer.config.keys() & {"kernel_size", "equation"}
+    if len(weights) > 1 or is_kernel or "conv" in labels:
+        return family
+    shape = weights[0].shape
+    if family == "dense" and is_table_of_positions(shape, layer.build_config.get("input_shape")):
+        return "offsets"
+    # Without a class, it may be a convolution with a 1×n window, or the output of one head.
+    may_be_built_in = not layer.class_name and (len(shape) > 3 or family == "einsum")
+    if family in ("conv", "einsum") and has_batch_axis(shape) and not may_be_built_in:
+        return "offsets"
+    return family
 
 
 def _weight_names(family: str, config: Mapping[str, Any], weights: Sequence[Weight]) -> list[str]:
@@ -227,7 +227,7 @@ def _dense_names(weights: Sequence[Weight]) -> list[str]:
 def _custom_names(weights: Sequence[Weight]) -> list[str]:
     names, outputs = [], None
     for index, weight in enumerate(weights):
-        if sum(size > 1 for size in weight.shape) >= 2:
+        if _is_matrix(weight) and not has_batch_axis(weight.shape):
             names.append("kernel")
             outputs = weight.shape[-1:]
         else:
@@ -235,13 +235,18 @@ def _custom_names(weights: Sequence[Weight]) -> list[str]:
     return _numbered(names)
 
 
-def _is_no_kernel(own_name: str, guessed_name: str) -> bool:
-    """Whether a weight's own name overrules the guess that it is a kernel.
+def _is_matrix(weight: Weight) -> bool:
+    return sum(size > 1 for size in weight.shape) >= 2
+
+
+def _is_no_kernel(weight: Weight, guessed_name: str) -> bool:
+    """Whether a weight that might pass for a kernel has a name of its own that says otherwise.
 
     Otherwise the guess stands, so that one recipe fits the live layer and its file.
     """
-    return "kernel" in guessed_name and bool(
-        _EMBEDDING_HINT.search(own_name) or re.search("bias|gamma|beta|mask|lora", own_name)
+    return ("kernel" in guessed_name or (guessed_name.isdigit() and _is_matrix(weight))) and bool(
+        EMBEDDING_HINT.search(weight.name)
+        or re.search("bias|gamma|beta|mask|lora|(^|_)(alpha|scale)$", weight.name)
     )
 
 

@@ -46,12 +46,14 @@ class SavedLayer:
 
     class_name: str = ""
     config: dict[str, Any] = field(default_factory=dict)
+    build_config: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, serialized: object) -> "SavedLayer":
         entry = _as_dict(serialized)
         class_name = str(entry.get("class_name", "")).rpartition(">")[-1]
-        return cls(snake_case(class_name), _as_dict(entry.get("config")))
+        config, build_config = _as_dict(entry.get("config")), _as_dict(entry.get("build_config"))
+        return cls(snake_case(class_name), config, build_config)
 
     def __bool__(self) -> bool:
         return bool(self.class_name)

@@ -97,7 +97,7 @@ def _find_layer(
             name = stored_names[keys[:end]] or layer.name or step[-1].lstrip("_")
             prefix += f"{name}/"
             labels = f"{name} {step[0]}" if len(step) == 1 else name
-    return prefix, LayerFacts(layer.class_name, labels, layer.config)
+    return prefix, LayerFacts(layer.class_name, labels, layer.config, layer.build_config)
 
 
 def _find_legacy_layer(

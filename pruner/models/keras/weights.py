@@ -98,4 +98,7 @@ def _facts(layer: keras.Layer, attribute: str) -> LayerFacts:
     )
     class_name = next(built_in, type(layer).__name__)
     config = {"equation": layer.equation} if isinstance(layer, keras.layers.EinsumDense) else {}
-    return LayerFacts(class_name, f"{layer.name} {attribute}", config)
+    if hasattr(layer, "kernel_size"):
+        config["kernel_size"] = layer.kernel_size
+    build_config = keras.Layer.get_build_config(layer) or {}
+    return LayerFacts(class_name, f"{layer.name} {attribute}", config, build_config)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from pruner import PrunerError
 from pruner.formats.stored_array import StoredArray
 from pruner.weights.name_roles import guess_tensor, guess_tensors
 
@@ -90,3 +91,8 @@ def test_shapes_tell_gpt2_from_models_that_borrow_its_names():
 def test_a_bias_shows_the_output_axis():
     assert layouts({"up.weight": (8, 4, 2, 2), "up.bias": (4,)})["up.weight"] == "ioss"
     assert layouts({"up.weight": (4, 4, 2, 2), "up.bias": (4,)})["up.weight"] == "oiss"
+
+
+def test_an_endless_name_is_refused():
+    with pytest.raises(PrunerError, match="over 1,000 characters"):
+        guess_tensor("weight" * 100_000, (4, 4), "float32")

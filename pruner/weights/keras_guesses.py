@@ -1,0 +1,72 @@
+"""What the weights of a Keras layer look like, when a file does not say or its class is custom."""
+
+import re
+
+EMBEDDING_HINT = re.compile(r"emb(ed|\b|_)|position|(\b|_)(pos|wte|wpe|token)(\b|_)")
+ATTENTION_HINT = re.compile(r"\b(additive_)?attention(_\d+)?\b")
+
+# Families whose weights can have any shape: what their layers are called, and their weights' count.
+_NAMED_FAMILIES = {
+    "prelu": (r"p_?re_?lu(_?\d+)?\b", [1]),
+    "rms_norm": (r"rms_?norm(alization)?(_?\d+)?\b", [1]),
+    "norm": (r"layer_?norm(alization)?(_?\d+)?\b", [1, 2]),
+    "spectrogram": (r"stft_spectrogram", [1, 2]),
+    "spectral": (r"spectral_norm(alization)?(_?\d+)?\b", [2]),
+}
+
+
+def guess_family(labels: str, shapes: list[tuple[int, ...]]) -> str:
+    """The built-in family that the weights of an unknown class resemble, or "custom"."""
+    first, last = shapes[0], shapes[-1]
+    for family, (hint, counts) in _NAMED_FAMILIES.items():
+        if len(shapes) in counts and re.search(hint, labels):
+            return family
+    if shapes[1:] == [first, ()]:
+        return "statistics"
+    if len(first) < 2:
+        if set(shapes[1:]) <= {()} and len(shapes) < 3 and ATTENTION_HINT.search(labels):
+            return "attention"
+        if len(set(shapes)) > 1 or not first:
+            return "custom"
+        if len(shapes) in (3, 4):
+            return "batch_norm"
+        if "rms" in labels:
+            return "rms_norm"
+        return "norm" if len(shapes) == 2 or "norm" in labels else "custom"
+
+    if len(shapes) in (2, 3) and len(shapes[1]) == len(first):
+        second = shapes[1]
+        if len(first) > 2 and second[:-1] == (*[1] * (len(first) - 2), first[-2] * first[-1]):
+            return "separable"
+        if "cell" in labels and second[-1] == first[-1]:
+            return "recurrent"
+    if all(len(shape) == 2 for shape in shapes) and EMBEDDING_HINT.search(labels):
+        return "embedding"
+    if len(shapes) > 2 or (len(shapes) == 2 and len(last) >= len(first)):
+        return "custom"
+    if len(first) == 2:
+        return "dense"
+
+    bias = last if len(shapes) == 2 else None
+    if bias is None and len(first) == 3 and first[0] == 1 and EMBEDDING_HINT.search(labels):
+        return "embedding"
+    if "depthwise" in labels or (first[-1] == 1 and bias != (1,)):
+        return "depthwise"
+    if re.search("transpose|deconv", labels) or bias == (first[-2],) != (first[-1],):
+        return "transposed"
+    if bias is not None and len(bias) > 1:
+        return "einsum"
+    is_projection = re.search("dense|query|key|value|attention", labels) and "conv" not in labels
+    return "einsum" if is_projection else "conv"
+
+
+def is_table_of_positions(shape: tuple[int, ...], input_shape: object) -> bool:
+    """Whether a matrix has rows as wide as its sequence input, and too few or many to multiply."""
+    if not isinstance(input_shape, list | tuple) or len(input_shape) < 3:
+        return False
+    return bool(shape[1] == input_shape[-1] != shape[0])
+
+
+def has_batch_axis(shape: tuple[int, ...]) -> bool:
+    """Whether a weight is shaped to broadcast over a batch, unlike a 1×1 convolution's kernel."""
+    return len(shape) > 2 and shape[0] == 1 and (len(shape) == 3 or shape[1] > 1)
