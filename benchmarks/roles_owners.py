@@ -47,6 +47,7 @@ _SETTINGS = {
     **dict.fromkeys(["autoformer", "informer", "time_series_transformer"], _FORECAST),
     **dict.fromkeys(["conditional_detr", "dab-detr", "deformable_detr", "detr"], _RESNET),
     "table-transformer": _RESNET,
+    "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
     "dbrx": {"attn_config": {"rope_theta": 1e4}},
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
 }

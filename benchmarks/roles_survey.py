@@ -2,7 +2,7 @@
 
     python -m benchmarks.roles_survey [--cache owners.json] [--mistakes]
 
-A tensor counts once per architecture, however many layers and experts repeat it.
+Tensors of two axes or more count, once per architecture however many layers repeat them.
 """
 
 import argparse
@@ -20,6 +20,9 @@ import numpy as np
 from benchmarks.timing import print_table
 from pruner.weights.name_roles import guess_tensors
 from pruner.weights.tensors import TensorInfo
+
+ROLES = ("kernel", "embedding", "router", "depthwise", "norm", "other")
+OUTCOMES = ("right", "wrong layout", "left dense", "wrongly pruned")
 
 _FIRST_AXES = {"Linear": "oi", "Conv": "oi", "Conv1D": "io", "ConvTranspose": "io"}
 
@@ -47,10 +50,19 @@ class Verdict(NamedTuple):
     module: str
 
     @property
-    def is_right(self) -> bool:
-        if self.role == "kernel":
-            return (self.guess.role, self.guess.layout) == ("kernel", self.layout)
-        return self.guess.role != "kernel"
+    def outcome(self) -> str:
+        if self.guess.role != "kernel":
+            return "left dense" if self.role == "kernel" else "right"
+        if self.role != "kernel":
+            return "wrongly pruned"
+        return "right" if self.guess.layout == self.layout else "wrong layout"
+
+    def __str__(self) -> str:
+        guess = self.guess
+        return (
+            f"{guess.name} {list(guess.shape)} in {self.module} is {self.role} {self.layout}, "
+            f"not {guess.role} {guess.layout}"
+        )
 
 
 def judge(saved: dict, with_config: bool = True) -> Iterator[Verdict]:
@@ -115,7 +127,7 @@ def build_all() -> dict[str, list[dict]]:
 def distinct_verdicts(models: list[dict], with_config: bool) -> list[Verdict]:
     """One verdict per kind of tensor, which is a wrong one if any of that kind is wrong."""
     verdicts = [verdict for saved in models for verdict in judge(saved, with_config)]
-    verdicts.sort(key=lambda verdict: not verdict.is_right)
+    verdicts.sort(key=lambda verdict: verdict.outcome != "right")
     return list({(_kind_of(v.guess.name), v.role, v.layout): v for v in verdicts}.values())
 
 
@@ -136,28 +148,21 @@ def main() -> None:
         if args.cache:
             args.cache.write_text(json.dumps(built))
 
-    total: Counter[str] = Counter()
-    wrong: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
+    counts: Counter[tuple[bool, str, str]] = Counter()
     for model_type, models in built.items():
         for with_config in (True, False):
             for verdict in distinct_verdicts(models, with_config):
-                total[verdict.role] += with_config
-                wrong[with_config][verdict.role] += not verdict.is_right
-                if args.mistakes and not verdict.is_right:
-                    guess = verdict.guess
-                    print(
-                        f"{model_type}{'' if with_config else ' (no config)'}: {guess.name} "
-                        f"{list(guess.shape)} in {verdict.module} is {verdict.role} "
-                        f"{verdict.layout}, not {guess.role} {guess.layout}"
-                    )
-    print(f"Built {sum(map(bool, built.values()))} of {len(built)} architectures.\n")
-    print_table(
-        ["True role", "Tensors", "Wrong with `config.json`", "Wrong without it"],
-        [
-            [role, count, wrong[True][role], wrong[False][role]]
-            for role, count in total.most_common()
-        ],
-    )
+                counts[with_config, verdict.role, verdict.outcome] += 1
+                if args.mistakes and verdict.outcome != "right":
+                    print(f"{model_type}{'' if with_config else ' (no config)'}: {verdict}")
+    print(f"Built {sum(map(bool, built.values()))} of {len(built)} architectures.")
+    for with_config in (True, False):
+        print(f"\n{'With' if with_config else 'Without'} config.json:\n")
+        rows = {role: [counts[with_config, role, o] for o in OUTCOMES] for role in ROLES}
+        print_table(
+            ["True role", "Tensors", *map(str.capitalize, OUTCOMES)],
+            [[role, sum(row), *row] for role, row in rows.items()],
+        )
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def _warn_of_majority(tensors: Sequence[TensorInfo], total: int) -> Iterator[str
         largest = max((info for info in tensors if info.role == role), key=lambda info: info.size)
         yield (
             f"{sizes.total() / total:.0%} of the weights outside embeddings stay dense, because "
-            f"they are not known to be kernels: {largest.name} has the role {role!r}; a rule with "
+            f"only kernels are pruned, and {largest.name} has the role {role!r}; a rule with "
             "`role: kernel` and a `layout` prunes such tensors, and one with `skip: true` ends "
             "this warning"
         )

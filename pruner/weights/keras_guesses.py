@@ -36,7 +36,12 @@ def guess_family(labels: str, shapes: list[tuple[int, ...]]) -> str:
 
     if len(shapes) in (2, 3) and len(shapes[1]) == len(first):
         second = shapes[1]
-        if len(first) > 2 and second[:-1] == (*[1] * (len(first) - 2), first[-2] * first[-1]):
+        is_token = set(first[:-1]) == {1}
+        if (
+            len(first) > 2
+            and not is_token
+            and second[:-1] == (*[1] * (len(first) - 2), first[-2] * first[-1])
+        ):
             return "separable"
         if "cell" in labels and second[-1] == first[-1]:
             return "recurrent"

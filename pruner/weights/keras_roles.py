@@ -86,7 +86,7 @@ _ROLES: dict[Role, str] = {
     "embedding": r"(reverse_)?embeddings",
     "bias": r"bias(_\d+)?",
     "norm": r"gamma|beta",
-    "buffer": r"(moving_)?(mean|variance)|count|(real|imag)_kernel",
+    "buffer": r"(moving_)?(mean|variance)|count|(real|imag)_kernel|vector_u",
 }
 
 _ROUTER_HINT = re.compile(r"(\b|_)router(\b|_)|sparse_feedforward_gate")

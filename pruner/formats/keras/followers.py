@@ -46,15 +46,19 @@ def find_followers(
 def _tied_copies(
     alike: Sequence[str], tensors: Mapping[str, TensorInfo], sample: Sample
 ) -> dict[str, str]:
-    """A custom layer that holds a built-in layer's variable saves it a second time."""
-    built_in = [key for key in alike if not tensors[key].assumed]
+    """A layer that holds a built-in layer's variable, or its own sublayer's, saves it again."""
     return {
         key: original
         for key in alike
         if tensors[key].assumed
-        for original in built_in
+        for original in alike
+        if not tensors[original].assumed or _is_wrapped(tensors[original], tensors[key])
         if np.array_equal(sample(key), sample(original)) and sample(key).std() > 0
     }
+
+
+def _is_wrapped(inner: TensorInfo, outer: TensorInfo) -> bool:
+    return inner.name.split("/")[:-2] == outer.name.split("/")[:-1] != []
 
 
 def _averages(

@@ -38,7 +38,7 @@ def test_guesses_match_the_true_modules(trap, name):
     verdicts = list(judge(roles_owners.saved_tensors(roles_owners.build(name))))
     assert trap in {(verdict.role, verdict.layout) for verdict in verdicts}
     # A first layer on one channel cannot be told from a depthwise one, and stays dense.
-    assert [v for v in verdicts if not v.is_right and v.guess.role != "depthwise"] == []
+    assert [v for v in verdicts if v.outcome != "right" and v.guess.role != "depthwise"] == []
 
 
 def saved(model_type, folder, **settings):
