@@ -140,8 +140,8 @@ def _owners(model: nn.Module) -> Iterator[tuple[str, Owner]]:
 
 def _kind(module: nn.Module, parent: nn.Module) -> str:
     if isinstance(module, nn.Linear):
-        routes = module.out_features in (1, EXPERTS) and any("expert" in key for key in dir(parent))
-        return "Router" if routes else "Linear"
+        has_experts = any("expert" in name for name, _ in parent.named_children())
+        return "Router" if has_experts and module.out_features in (1, EXPERTS) else "Linear"
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
         return "Depthwise" if module.groups == module.in_channels > 1 else "Conv"
     if isinstance(module, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
