@@ -117,7 +117,7 @@ def test_experts_show_their_order_by_their_shapes_or_the_model_type(
     ("shapes", "role"),
     [
         ({"ffn.gate.weight": (4, 8)}, "router"),
-        ({"ffn.gate.weight": (60, 8), "ffn.experts.0.up.weight": (4, 8)}, "router"),
+        ({"ffn.gate.weight": (60, 8), "ffn.experts.0.up.weight": (64, 8)}, "router"),
         ({"ffn.gate.weight": (32, 8)}, "kernel"),
         ({"class_embed.weight": (4, 8), "class_embed.bias": (4,)}, "kernel"),
         ({"class_embed.weight": (4, 8)}, "embedding"),
