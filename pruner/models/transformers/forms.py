@@ -1,0 +1,44 @@
+"""Which torch modules are matrix products, and in what form."""
+
+import math
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from pruner.models.linear import Convolution, LinearForm, Projection
+
+
+def linear_form(module: nn.Module) -> LinearForm | None:
+    """None if the module may compute anything else with its weight. Inputs have channels last."""
+    if _behaves_as(module, nn.Linear):
+        return Projection(1, module.in_features, "...i->...i", "oi", outputs_last=True)
+    if _behaves_as(module, Conv1D):
+        return Projection(1, module.nx, "...i->...i", "io", outputs_last=True)
+    is_convolution = any(_behaves_as(module, kind) for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d))
+    if not is_convolution or module.padding_mode != "zeros":
+        return None
+    padding = module.padding
+    return Convolution(
+        module.groups,
+        math.prod(module.weight.shape[1:]),
+        module.kernel_size,
+        module.stride,
+        module.dilation,
+        padding if isinstance(padding, str) else tuple((zeros, zeros) for zeros in padding),
+        outputs_last=True,
+        kernel_outputs_first=True,
+    )
+
+
+def channels_last(form: LinearForm, x: torch.Tensor) -> torch.Tensor:
+    return x.movedim(1, -1) if isinstance(form, Convolution) else x
+
+
+def output_axis(form: LinearForm) -> int:
+    """Of the kernel. Its inputs lie along the other of its first two axes."""
+    return int(isinstance(form, Projection) and form.layout == "io")
+
+
+def _behaves_as(module: nn.Module, kind: type[nn.Module]) -> bool:
+    return isinstance(module, kind) and type(module).forward is kind.forward

@@ -1,0 +1,62 @@
+"""A Hugging Face model, as the methods see it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from numpy.typing import NDArray
+
+from pruner.formats.protocol import Checkpoint
+from pruner.models.protocol import Inputs, Intake, Task, Values, Walk
+from pruner.models.spool import Spool
+from pruner.models.transformers.feeding import CANNOT_RUN, arguments_for
+from pruner.models.transformers.intake import read_intake
+from pruner.models.transformers.library import contained
+from pruner.models.transformers.network import Network, read_blueprint
+from pruner.models.transformers.readout import Readout, readout_of
+from pruner.models.transformers.sentences import read_pooling
+from pruner.models.transformers.tensors import to_numpy, to_torch
+from pruner.models.transformers.walk import TransformersWalk
+
+
+@dataclass(frozen=True, eq=False)
+class TransformersModel:
+    network: Network
+    readout: Readout
+    intake: Intake
+
+    @property
+    def task(self) -> Task:
+        return self.readout.task
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.network.module.parameters())
+
+    def run(self, inputs: Inputs) -> list[NDArray[Any]]:
+        arguments = arguments_for(self.network.module, inputs)
+        with contained(CANNOT_RUN), torch.no_grad():
+            outputs = self.readout.outputs(self.network.module(**arguments), arguments)
+        return [to_numpy(output) for output in outputs]
+
+    def walk(self, kernels: Collection[str], batches: Spool) -> Walk:
+        return TransformersWalk(self.network, kernels, batches)
+
+    def with_values(self, values: Values) -> Self:
+        tensors = {name: to_torch(array) for name, array in values.items()}
+        return replace(self, network=self.network.changed(tensors))
+
+
+def open_transformers(path: Path, checkpoint: Checkpoint) -> TransformersModel:
+    pooling = read_pooling(path)
+    blueprint = read_blueprint(path, without_head=pooling is not None)
+    stored = {info.name: to_torch(checkpoint.read(info.name)) for info in checkpoint.tensors}
+    network = Network(blueprint, stored)
+    intake = read_intake(path, network.module, pooling)
+    needs_pad = blueprint.module_class.__name__.endswith("ForSequenceClassification")
+    if needs_pad and intake.tokenizer and blueprint.settings.get("pad_token_id") is None:
+        # A causal classifier finds the end of each sample by it.
+        network = network.changed({}, {"pad_token_id": intake.tokenizer.pad_token_id})
+    return TransformersModel(network, readout_of(network, pooling), intake)

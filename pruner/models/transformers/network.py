@@ -1,0 +1,140 @@
+"""A torch module made from stored tensors, which knows where each of them went."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+
+from pruner.errors import PrunerError
+from pruner.models.transformers.library import contained
+from pruner.models.transformers.tensors import device
+
+# These can name code on the Hub. Without them, transformers picks its built-in default.
+_IMPLEMENTATIONS = {"attn_implementation": None, "experts_implementation": None}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that transformers needs to build a module, except for the weights."""
+
+    module_class: Any
+    config_class: Any
+    settings: Mapping[str, Any]
+    """The content of config.json."""
+
+    def config(self) -> Any:
+        return self.config_class.from_dict(copy.deepcopy(self.settings), **_IMPLEMENTATIONS)
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """A dotted key reaches into a nested config."""
+        settings = copy.deepcopy(dict(self.settings))
+        for key, value in changes.items():
+            *parents, last = key.split(".")
+            holder = settings
+            for parent in parents:
+                holder = holder.setdefault(parent, {})
+            holder[last] = value
+        return replace(self, settings=settings)
+
+
+def read_blueprint(folder: Path, *, without_head: bool) -> Blueprint:
+    with contained(f"transformers cannot read the config of {folder}"):
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(folder, local_files_only=True)
+        _check_runnable(folder, settings)
+        config = transformers.AutoConfig.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=False
+        )
+        if isinstance(config, transformers.TimmWrapperConfig):
+            kind = transformers.TimmWrapperForImageClassification
+            kind = kind if config.num_labels else transformers.TimmWrapperModel
+        elif without_head and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+            kind = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING[type(config)]
+        elif without_head or not config.architectures:
+            kind = transformers.MODEL_MAPPING[type(config)]
+        else:
+            kind = getattr(transformers, config.architectures[0], None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        raise PrunerError(
+            f"{folder} names the architecture {config.architectures}, which transformers "
+            f"{transformers.__version__} does not have. A model's own code is never run"
+        )
+    return Blueprint(kind, type(config), settings)
+
+
+def _check_runnable(folder: Path, settings: Mapping[str, Any]) -> None:
+    if settings.get("quantization_config"):
+        raise PrunerError(f"{folder} is quantised; prune the model that it was made from")
+    if "pretrained_cfg" in settings and not transformers.utils.is_timm_available():
+        raise PrunerError(f"{folder} is a timm model; to run it, first run: pip install timm")
+    if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise PrunerError(f"{folder} needs its own code to run, and that is never done")
+
+
+class Network:
+    """`stored` holds host tensors under their stored names, which the module uses in place."""
+
+    def __init__(self, blueprint: Blueprint, stored: Mapping[str, torch.Tensor]) -> None:
+        self.blueprint, self.stored = blueprint, stored
+        kind = blueprint.module_class
+        with contained(f"transformers cannot load these weights as a {kind.__name__}"):
+            self.module, loading = kind.from_pretrained(
+                None,
+                config=blueprint.config(),
+                state_dict=dict(stored),
+                dtype=torch.float32,
+                generation_config=transformers.GenerationConfig(),
+                use_kernels=False,
+                ignore_mismatched_sizes=True,  # To name the tensor below.
+                output_loading_info=True,
+            )
+        state = self.module.state_dict()
+        _check_complete(kind.__name__, state, loading)
+        self.has_random_pooler = any("pooler" in path for path in loading["missing_keys"])
+
+        # Loading renames tensors without copying them, so their memory tells which is which.
+        name_at = {_place(tensor): name for name, tensor in stored.items()}
+        self.name_of = {
+            path: name_at[_place(tensor)]
+            for path, tensor in state.items()
+            if _place(tensor) in name_at
+        }
+        """The stored name for each path in the module, unless loading converted the tensor."""
+        self.paths_of: dict[str, list[str]] = {}
+        """The paths for each such name: several, if it is tied."""
+        for path, name in self.name_of.items():
+            self.paths_of.setdefault(name, []).append(path)
+        with contained(f"the model does not fit on {device()}"):
+            self.module.requires_grad_(False).to(device())
+
+    def changed(
+        self, tensors: Mapping[str, torch.Tensor], settings: Mapping[str, Any] | None = None
+    ) -> "Network":
+        return Network(self.blueprint.changed(settings or {}), {**self.stored, **tensors})
+
+    def private_module(self) -> torch.nn.Module:
+        """A copy of the module to tamper with, which shares its weights."""
+        shared = (*self.module.parameters(), *self.module.buffers())
+        return copy.deepcopy(self.module, {id(tensor): tensor for tensor in shared})
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _check_complete(
+    kind: str, state: Mapping[str, torch.Tensor], loading: Mapping[str, Any]
+) -> None:
+    if mismatched := loading["mismatched_keys"]:
+        path, stored, wanted = min(mismatched)
+        raise PrunerError(f"{path} has the shape {[*stored]}, but config.json gives {[*wanted]}")
+    # Encoders are often stored without their pooler, or a vector that only training uses.
+    missing = [p for p in loading["missing_keys"] if state[p].ndim > 1 and "pooler" not in p]
+    if missing:
+        raise PrunerError(
+            f"the checkpoint lacks {min(missing)}, so a {kind} would be partly random; "
+            "check `architectures` in config.json"
+        )

@@ -1,0 +1,66 @@
+"""Hands tensors between torch and NumPy or TensorFlow. On a CPU, they share their memory."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import tensorflow as tf
+import torch
+from numpy.typing import NDArray
+
+from pruner.masks.arrays import as_tensor, on_host
+
+
+@cache
+def device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    with suppress(RuntimeError):  # It is too late once TensorFlow has taken the whole GPU.
+        for gpu in tf.config.list_physical_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, True)
+    return torch.device("cuda")
+
+
+def to_torch(values: NDArray[Any] | tf.Tensor) -> torch.Tensor:
+    """A tensor on the host, in float32 if it holds floats. Nothing may write to it."""
+    array = values if isinstance(values, np.ndarray) else on_host(values)
+    if array.dtype.kind == "f" or array.dtype == ml_dtypes.bfloat16:
+        array = array.astype(np.float32, copy=False)
+    with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so.
+        return torch.from_numpy(np.asarray(array, order="C"))
+
+
+def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    array: NDArray[Any] = tensor.contiguous().numpy(force=True)
+    return array
+
+
+def to_tensorflow(tensor: torch.Tensor) -> tf.Tensor:
+    return as_tensor(to_numpy(tensor))
+
+
+def tensors_in(nest: Any, kind: type = torch.Tensor) -> Iterator[Any]:
+    if isinstance(nest, kind):
+        yield nest
+    elif isinstance(nest, tuple | list | dict):
+        for item in nest.values() if isinstance(nest, dict) else nest:
+            yield from tensors_in(item, kind)
+
+
+def mapped(function: Callable[[Any], Any], nest: Any, kind: type = torch.Tensor) -> Any:
+    """Apply `function` to each `kind` in a module's result, in the order of `tensors_in`."""
+    if isinstance(nest, kind):
+        return function(nest)
+    if isinstance(nest, dict):
+        result = copy.copy(nest)
+        for key, item in nest.items():
+            result[key] = mapped(function, item, kind)
+        return result
+    if isinstance(nest, tuple | list) and not isinstance(nest, torch.Size):
+        return getattr(nest, "_make", type(nest))([mapped(function, item, kind) for item in nest])
+    return nest

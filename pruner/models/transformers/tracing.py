@@ -1,0 +1,199 @@
+"""Records one pass through a module: its calls, its operations, and what flows between them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pruner.models.transformers.feeding import Arguments
+from pruner.models.transformers.tensors import mapped, tensors_in
+
+CallKey = tuple[tuple[str, int], ...]
+"""From the outermost module inward, each one's path and how often its caller called it before."""
+
+Forward = Callable[[], Any]
+Handler = Callable[[CallKey, Forward, Callable[..., Any], Any], Any]
+
+RETURN = "return"
+"""The name of the operation by which a module hands a tensor to its caller."""
+
+_DESCRIBING = {"__get__", "__len__", "dim", "is_contiguous", "is_floating_point", "numel", "size"}
+_WRITING = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_MOST_CONSTANT_VALUES = 1 << 16
+
+
+class Interceptor:
+    """Sends each call of a module's submodules to a handler, for good."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.module = module
+        self._handler: Handler
+        self._stack: list[tuple[CallKey, Counter[str]]] = []
+        for path, inner in module.named_modules():
+            if path:
+                forward = inner.forward
+                inner.forward = update_wrapper(partial(self._call, path, forward), forward)
+
+    def run(
+        self, handler: Handler, arguments: Arguments, weights: Mapping[str, torch.Tensor]
+    ) -> None:
+        """The handler gets a call's key, the call to make, its `forward` and its first input."""
+        self._handler, self._stack = handler, [((), Counter())]
+        try:
+            with torch.no_grad():
+                torch.func.functional_call(
+                    self.module, dict(weights), (), arguments, tie_weights=False
+                )
+        finally:
+            del self._handler
+
+    def _call(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        caller, earlier = self._stack[-1]
+        key = (*caller, (path, earlier[path]))
+        earlier[path] += 1
+        self._stack.append((key, Counter()))
+        try:
+            first = args[0] if args else next(iter(kwargs.values()), None)
+            return self._handler(key, partial(forward, *args, **kwargs), forward, first)
+        finally:
+            self._stack.pop()
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor, from when it is made or overwritten until it is next overwritten."""
+
+    shape: tuple[int, ...]
+    sources: frozenset[str]
+    """The model's inputs that it depends on."""
+    constant: torch.Tensor | None
+    """Its content, if it is small and depends on none."""
+    readers: list["Operation"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Operation:
+    time: int
+    """Its index in the trace."""
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    """As in `args`, a `Value` stands for each tensor."""
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+@dataclass(eq=False)
+class Call:
+    key: CallKey
+    start: int
+    input: Value | None
+    stop: int = 0
+    """Its operations are those from `start` up to here."""
+    outputs: list[Value] = field(default_factory=list)
+    inner: list["Call"] = field(default_factory=list)
+    is_replaceable: bool = False
+    """Its result can be stored, and nothing else that it makes or overwrites is read later."""
+
+    def holds(self, operation: Operation) -> bool:
+        return self.start <= operation.time < self.stop
+
+
+class Trace(TorchFunctionMode):
+    def __init__(self, interceptor: Interceptor, arguments: Arguments) -> None:
+        super().__init__()
+        self.operations: list[Operation] = []
+        self.root = Call((), 0, None)
+        self.calls_of: dict[str, list[Call]] = {}
+        self._stack = [self.root]
+        self._values = WeakIdKeyDictionary()  # Holding the tensors would take much memory.
+        self._is_recording = True
+        for name, tensor in arguments.items():
+            if isinstance(tensor, torch.Tensor):
+                self._make(tensor, frozenset([name]))
+        state = interceptor.module.state_dict(keep_vars=True)
+        self.weights = {path: self._value_of(tensor) for path, tensor in state.items()}
+        with self:
+            interceptor.run(self._record_call, arguments, {})
+        for call in _all_within(self.root):
+            call.is_replaceable = call.is_replaceable and not self._leaks(call)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not self._is_recording:
+            return result
+        name, made = func.__name__, list(tensors_in(result))
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if is_in_place or name in _WRITING or kwargs.get("inplace"):
+            self._record(name, args, kwargs, list(tensors_in(args[:1])))
+        elif made:
+            # Dropout, or a cast to the same type, gives back its input and counts as nothing.
+            if fresh := [tensor for tensor in made if tensor not in self._values]:
+                self._record(name, args, kwargs, fresh)
+        elif name not in _DESCRIBING:
+            self._record(name, args, kwargs, [])
+        return result
+
+    def _record_call(self, key: CallKey, proceed: Forward, _: Any, first: Any) -> Any:
+        given = self._values.get(first) if isinstance(first, torch.Tensor) else None
+        call = Call(key, len(self.operations), given)
+        self._stack[-1].inner.append(call)
+        self.calls_of.setdefault(key[-1][0], []).append(call)
+        self._stack.append(call)
+        result = mapped(self._hand_over, proceed())
+        self._stack.pop()
+        call.stop, call.is_replaceable = len(self.operations), _is_plain(result)
+        call.outputs = [self._values[tensor] for tensor in tensors_in(result)]
+        return result
+
+    def _hand_over(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A new object, to tell what reads the result from what reads an input passed through."""
+        self._is_recording = False
+        alias = tensor.detach()
+        self._record(RETURN, (tensor,), {}, [alias])
+        self._is_recording = True
+        return alias
+
+    def _record(self, name: str, args: Any, kwargs: Any, made: list[torch.Tensor]) -> None:
+        inputs = [self._value_of(tensor) for tensor in tensors_in((args, kwargs))]
+        args, kwargs = mapped(self._value_of, (args, kwargs))
+        sources = frozenset[str]().union(*(value.sources for value in inputs))
+        outputs = [self._make(tensor, sources) for tensor in made]
+        operation = Operation(len(self.operations), name, args, kwargs, inputs, outputs)
+        self.operations.append(operation)
+        for value in inputs:
+            value.readers.append(operation)
+
+    def _value_of(self, tensor: torch.Tensor) -> Value:
+        return self._values.get(tensor) or self._make(tensor, frozenset())
+
+    def _make(self, tensor: torch.Tensor, sources: frozenset[str]) -> Value:
+        is_kept = not sources and tensor.numel() <= _MOST_CONSTANT_VALUES
+        value = Value(tuple(tensor.shape), sources, tensor.detach() if is_kept else None)
+        self._values[tensor] = value
+        return value
+
+    def _leaks(self, call: Call) -> bool:
+        return any(
+            value.readers and value.readers[-1].time >= call.stop and value not in call.outputs
+            for operation in self.operations[call.start : call.stop]
+            for value in operation.outputs
+        )
+
+
+def _all_within(call: Call) -> Iterator[Call]:
+    for inner in call.inner:
+        yield inner
+        yield from _all_within(inner)
+
+
+def _is_plain(result: Any) -> bool:
+    if isinstance(result, tuple | list | dict):
+        return all(map(_is_plain, result.values() if isinstance(result, dict) else result))
+    return result is None or isinstance(result, torch.Tensor | int | float | str)
