@@ -10,7 +10,7 @@ from pruner._internals import batches_trained
 from pruner.errors import PrunerError, PruningWarning
 from pruner.reporting.report import Report
 from pruner.training.masking import Masking
-from pruner.training.resuming import release_revived, restore_masks
+from pruner.training.blocks import release_revived, restore_masks
 from pruner.training.shortfall import shortfalls
 from pruner.training.timetable import Timetable
 
