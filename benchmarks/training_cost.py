@@ -3,6 +3,7 @@
     python -m benchmarks.training_cost
 
 The dense and the pruned fit take short turns, so that load on the machine hits both alike.
+A run that prunes at step 0 makes one update, which shows what masking in each step costs alone.
 """
 
 import argparse
@@ -29,10 +30,10 @@ class TakeTurns(keras.callbacks.Callback):
         self.turn = threading.Semaphore(0)
         self.seconds, self.finished = 0.0, False
 
-    def fit(self, model, data, callbacks):
+    def fit(self, model, data, callbacks, epochs):
         self._take()
         try:
-            setup.fit(model, data, [*callbacks, self])
+            setup.fit(model, data, [*callbacks, self], epochs)
         finally:
             self.finished = True
             self._give()
@@ -55,14 +56,14 @@ def recipe(schedule):
     return pruner.Recipe(sparsity=0.9, block=(4, 4), rules=setup.SKIP_HEAD, schedule=schedule)
 
 
-def time_of_fits(train, seed, jit_compile):
+def time_of_fits(train, seed, jit_compile, schedule, epochs):
     """The seconds of a whole dense and a whole pruned fit, with tracing and compiling."""
     dense, pruned = TakeTurns(), TakeTurns()
     dense.other, pruned.other = pruned, dense
     threads = []
-    for clock, callbacks in (dense, []), (pruned, [pruner.PruningCallback(recipe(setup.RAMP))]):
+    for clock, callbacks in (dense, []), (pruned, [pruner.PruningCallback(recipe(schedule))]):
         model = setup.network(keras, seed, jit_compile=jit_compile)
-        arguments = (model, setup.batches(*train, seed), callbacks)
+        arguments = (model, setup.batches(*train, seed), callbacks, epochs)
         threads.append(threading.Thread(target=clock.fit, args=arguments))
         threads[-1].start()
     dense.turn.release()
@@ -86,6 +87,7 @@ def memory_by_update(train):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jit", action="store_true", help="compile both models with XLA")
+    parser.add_argument("--epochs", type=int, default=setup.EPOCHS, help="fewer, for a quick look")
     parser.add_argument("--data", type=Path, default=fashion_mnist.DEBIAN_FOLDER)
     arguments = parser.parse_args()
     train = fashion_mnist.load(arguments.data, "train")
@@ -93,9 +95,13 @@ def main():
     warm_up = setup.network(keras, 0, jit_compile=arguments.jit)
     warm_up.fit(setup.batches(*train, 0).take(2), shuffle=False, verbose=0)
 
-    dense, pruned = (clock.seconds for clock in time_of_fits(train, 0, arguments.jit))
-    row = [f"{dense:.1f}", f"{pruned:.1f}", f"{pruned / dense - 1:+.1%}"]
-    print_table(["Dense fit, s", "Pruned fit, s", "Overhead"], [row])
+    rows = []
+    # The ramp comes first, so that it pays for whatever a process compiles only once.
+    for name, schedule in {"Ramp": setup.RAMP, "One update": {"end_step": 0}}.items():
+        clocks = time_of_fits(train, 0, arguments.jit, schedule, arguments.epochs)
+        dense, pruned = (clock.seconds for clock in clocks)
+        rows.append([name, f"{dense:.1f}", f"{pruned:.1f}", f"{pruned / dense - 1:+.1%}"])
+    print_table(["Schedule", "Dense fit, s", "Pruned fit, s", "Overhead"], rows)
     resident = memory_by_update(train)
     updates = range(10, 61, 10)
     print_table(

@@ -45,10 +45,10 @@ def batches(images, labels, seed):
     return indices.map(lambda at: (tf.gather(images, at), tf.gather(labels, at)))
 
 
-def fit(model, data, callbacks):
+def fit(model, data, callbacks, epochs=EPOCHS):
     model.fit(
         data,
-        epochs=EPOCHS,
+        epochs=epochs,
         steps_per_epoch=STEPS_PER_EPOCH,
         shuffle=False,
         callbacks=callbacks,
