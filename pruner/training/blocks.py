@@ -1,48 +1,107 @@
-"""Reads masks back from weights, for runs that resume from Keras's files, which hold no masks."""
+"""Masks that remove the lowest blocks, for a sparsity, a threshold or a pattern."""
 
 import math
+from dataclasses import replace
+from typing import Any
 
 import tensorflow as tf
 
-from pruner.masks import lowest_kept
+from pruner.masks import (
+    allocate,
+    expand_blocks,
+    lowest_kept,
+    score_blocks,
+    select_blocks,
+    survey_of,
+    threshold_of,
+)
 from pruner.masks.arrays import on_host
+from pruner.masks.selection import as_float64
+from pruner.recipes.options import MaskOptions
+from pruner.reporting.build import build_report, describe
+from pruner.reporting.report import Report, TensorReport
 from pruner.training.masking import Masking
+from pruner.training.timetable import Timetable
+from pruner.training.variables import PlannedVariables
+
+_BY_THRESHOLD = MaskOptions(threshold=0)
 
 
-def restore_masks(masking: Masking, step: int) -> bool:
-    """Set the masks that a run had after `step` steps, if the weights can be from such a run."""
-    timetable, budget = masking.timetable, masking.planned.plan.budget
-    update = timetable.last_update(step)
-    if update < 0:
+class BlockMasking(Masking):
+    def __init__(self, planned: PlannedVariables, timetable: Timetable) -> None:
+        self._targets = planned.plan.targets
+        super().__init__(planned, timetable, thresholded=self._targets)
+
+    def update(self, step: Any, already_masked: bool = False) -> None:
+        scores = {name: self._scores(name, already_masked) for name in self._targets}
+        for name, kept in self._select(scores, step).items():
+            threshold = self._targets[name].options.threshold
+            if threshold is None:
+                threshold = lowest_kept(scores[name], kept)
+            threshold = as_float64(threshold)
+            if self.timetable.schedule.threshold_decay:
+                decay = self.timetable.decay_at(step)
+                previous = tf.math.multiply_no_nan(self.thresholds[name].read_value(), decay)
+                threshold = previous + (1 - decay) * threshold
+                kept = tf.where(
+                    decay > 0, select_blocks(scores[name], _BY_THRESHOLD, threshold), kept
+                )
+            self._keep(name, kept, threshold)
+
+    def restore(self, update: int) -> bool:
+        timetable, budget = self.timetable, self.planned.plan.budget
+        scores = {name: self._scores(name, already_masked=True) for name in self._targets}
+        decaying = bool(timetable.decay_at(update) > 0)
+
+        kept, missing, surplus = {}, 0, 0
+        for name, selected in self._select(scores, update).items():
+            target, nonzero = self._targets[name], scores[name] > 0
+            # Selecting again tells removed blocks from kept ones that happen to be zero. A budget
+            # is met only to the nearest block, and a second selection may round the other way.
+            kept[name] = nonzero if target.in_budget else nonzero | selected
+            due, found = (target.grid.weights_in(~on_host(k)) for k in (selected, kept[name]))
+            surplus += self.removed(name) - due
+            if decaying or target.options.threshold is not None:
+                due = min(due, 1)  # How many blocks a threshold removed depends on the past.
+            missing += due - found if target.in_budget else max(0, due - found)
+        rounding = max((math.prod(target.grid.block) for target in budget), default=0)
+        if missing > rounding:
+            return False
+        if surplus <= rounding:
+            self._stop_holding_zeros()
+        for name, target in self._targets.items():
+            threshold = target.options.threshold or lowest_kept(scores[name], kept[name])
+            self._keep(name, kept[name], threshold)
         return True
-    scores = {name: masking.scores(name, already_masked=True) for name in masking.targets}
-    decaying = bool(timetable.decay_at(update) > 0)
 
-    kept, missing, surplus = {}, 0, 0
-    for name, selected in masking.select(scores, update).items():
-        target, nonzero = masking.targets[name], scores[name] > 0
-        # Selecting again tells removed blocks from kept ones that happen to be zero. A budget
-        # is met only to the nearest block, and a second selection may round the other way.
-        kept[name] = nonzero if target.in_budget else nonzero | selected
-        due, found = (target.grid.weights_in(~on_host(k)) for k in (selected, kept[name]))
-        surplus += masking.removed(name) - due
-        if decaying or target.options.threshold is not None:
-            due = min(due, 1)  # How many blocks a threshold removed depends on the past.
-        missing += due - found if target.in_budget else max(0, due - found)
-    rounding = max((math.prod(target.grid.block) for target in budget), default=0)
-    if missing > rounding:
-        return False
-    if surplus <= rounding and not masking.planned.plan.recipe.keep_zeros:
-        masking.holds_zeros.assign(False)  # They are this run's own.
-    for name, target in masking.targets.items():
-        threshold = target.options.threshold or lowest_kept(scores[name], kept[name])
-        masking.keep(name, kept[name], threshold)
-    return True
+    def _select(self, scores: dict[str, tf.Tensor], step: Any) -> dict[str, tf.Tensor]:
+        """The blocks that the schedule keeps at `step`, before any threshold decay."""
+        ramp = self.timetable.sparsity_at(step)
+        shares = allocate(self.planned.plan, survey_of(lambda target: scores[target.name]), ramp)
+        return {
+            name: select_blocks(scores[name], target.options, shares.get(name))
+            for name, target in self._targets.items()
+        }
 
+    def _keep(self, name: str, kept: tf.Tensor, threshold: Any) -> None:
+        mask = expand_blocks(kept, self.weights(name), self._targets[name].grid)
+        self._set_mask(name, mask)
+        self.thresholds[name].assign(threshold)
 
-def release_revived(masking: Masking) -> bool:
-    """Stop counting removed weights that are no longer zero, and say whether there were any."""
-    before = masking.sparsity()
-    for name, mask in masking.masks.items():
-        mask.assign(mask.read_value() | tf.not_equal(masking.weights(name), 0))
-    return masking.sparsity() < before
+    def _scores(self, name: str, already_masked: bool = False) -> tf.Tensor:
+        target = self._targets[name]
+        weights = self._scored_weights(name, already_masked)
+        return score_blocks(weights, target.grid, target.options.pooling, name)
+
+    def _report(self, warnings: tuple[str, ...]) -> Report:
+        plan = replace(self.planned.plan, warnings=warnings)
+        return build_report(plan, {name: self._row(name) for name in self._targets})
+
+    def _row(self, name: str) -> TensorReport:
+        target = self._targets[name]
+        flags = tf.cast(self.masks[name].read_value(), tf.float32)
+        kept = score_blocks(flags, target.grid, "max", name) > 0
+        threshold = threshold_of(self._scores(name), kept)
+        row = describe(target, on_host(kept), threshold=threshold, method="magnitude")
+        # The zeros of an earlier pruning may lie inside the blocks that are kept.
+        return row.model_copy(update={"removed": self.removed(name)})

@@ -11,13 +11,16 @@ import tensorflow as tf
 from pruner._internals import batches_trained
 from pruner.errors import PrunerError, PruningWarning
 from pruner.models.keras.weights import model_weights
-from pruner.recipes.recipe import Recipe, check_is_recipe
+from pruner.recipes.recipe import Recipe
 from pruner.reporting.report import Report
+from pruner.training.blocks import BlockMasking
+from pruner.training.checks import check_trainable
 from pruner.training.masking import Masking
 from pruner.training.parts import frozen_networks
 from pruner.training.patches import LOG_KEY, FitPatches
 from pruner.training.progress import Epochs, FitProgress
 from pruner.training.timetable import Ramp, Timetable, schedule_of
+from pruner.training.units import UnitMasking
 from pruner.training.variables import PlannedVariables
 
 
@@ -25,6 +28,7 @@ class PruningCallback(keras.callbacks.Callback):
     """Prunes on the recipe's schedule during `fit`, and logs `sparsity`.
 
     A schedule with no `end_step`, or none at all, is fitted to the length of the run.
+    With `shrink` it zeroes whole units, which `shrink_model(model)` then cuts out.
     When `fit` ends the model is an ordinary one, so a later `fit` needs the callback again.
 
     Args:
@@ -48,7 +52,7 @@ class PruningCallback(keras.callbacks.Callback):
         optimizer: Any = None,
     ) -> None:
         super().__init__()
-        check_is_recipe(recipe)
+        check_trainable(recipe)
         if model is not None:
             _check_is_keras_3(model)
         self._recipe, self._ramp, self._part, self._optimizer = recipe, ramp, model, optimizer
@@ -61,7 +65,7 @@ class PruningCallback(keras.callbacks.Callback):
 
     @property
     def thresholds(self) -> dict[str, float]:
-        """The score that a block of each tensor needed to pass the last update."""
+        """The score that each tensor's blocks, or each group's units, needed at the last update."""
         return self._progress.masking.current_thresholds() if self._progress else {}
 
     def report(self) -> Report:
@@ -125,7 +129,8 @@ class PruningCallback(keras.callbacks.Callback):
         for message in planned.plan.warnings:
             warnings.warn(message, PruningWarning, stacklevel=2)
         schedule = schedule_of(self._recipe, self._ramp)
-        return Masking(planned, Timetable.of(schedule, self._ramp, epochs.steps_from(0)))
+        kind = UnitMasking if self._recipe.shrinks else BlockMasking
+        return kind(planned, Timetable.of(schedule, self._ramp, epochs.steps_from(0)))
 
 
 def _check_is_keras_3(model: Any) -> None:

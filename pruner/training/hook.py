@@ -7,12 +7,15 @@ from typing import Any
 import tensorflow as tf
 
 from pruner.errors import PrunerError, PruningWarning
-from pruner.recipes.recipe import Recipe, check_is_recipe
+from pruner.recipes.recipe import Recipe
 from pruner.reporting.build import warn_of
 from pruner.reporting.report import Report
+from pruner.training.blocks import BlockMasking
+from pruner.training.checks import check_trainable
 from pruner.training.masking import Masking
 from pruner.training.shortfall import shortfalls
 from pruner.training.timetable import ONE_SHOT, Ramp, Timetable, schedule_of
+from pruner.training.units import UnitMasking
 from pruner.training.variables import PlannedVariables
 
 STATE_VERSION = 1
@@ -22,6 +25,7 @@ class PruningHook(tf.Module):
     """Prunes on the recipe's schedule, if you call `step()` after each optimizer step.
 
     An update that is due at step 0 happens at once: with no schedule, that is the only one.
+    With `shrink` it zeroes whole units, which `shrink_model(model)` then cuts out.
     To resume a run, save and restore the hook in a `tf.train.Checkpoint`.
 
     >>> kernel = tf.Variable([[1.0, 4.0], [3.0, 2.0]], name="kernel")
@@ -47,10 +51,11 @@ class PruningHook(tf.Module):
         optimizer: Any = None,
     ) -> None:
         super().__init__()
-        check_is_recipe(recipe)
+        check_trainable(recipe)
         planned = PlannedVariables.of(model_or_variables, recipe, optimizer)
         schedule = schedule_of(recipe, ramp) if recipe.schedule or ramp else ONE_SHOT
-        self._masking = Masking(planned, Timetable.of(schedule, ramp))
+        kind = UnitMasking if recipe.shrinks else BlockMasking
+        self._masking = kind(planned, Timetable.of(schedule, ramp))
         with planned.strategy.scope():
             steps = tf.Variable(0, dtype=tf.int64, trainable=False)
         # By position, because Keras's default layer names change from one model to the next.
@@ -78,7 +83,7 @@ class PruningHook(tf.Module):
 
     @property
     def thresholds(self) -> dict[str, float]:
-        """The score that a block of each tensor needed to pass the last update."""
+        """The score that each tensor's blocks, or each group's units, needed at the last update."""
         return self._masking.current_thresholds()
 
     def report(self) -> Report:

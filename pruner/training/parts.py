@@ -39,8 +39,9 @@ def frozen_networks(model: keras.Layer) -> list[keras.Model]:
 
 
 def _layers_held_as(role: str, owner: Any) -> list[keras.Layer]:
-    held = [value for name, value in vars(owner).items() if role in name.lower()]
-    return [value for value in _contents(held) if isinstance(value, keras.Layer)]
+    held = {name: value for name, value in vars(owner).items() if role in name.lower()}
+    # Beside `student`, a Distiller holds a view of it that gives its features.
+    return [value for value in _contents(held.get(role, held)) if isinstance(value, keras.Layer)]
 
 
 def _contents(value: Any) -> Iterator[Any]:

@@ -10,7 +10,6 @@ from pruner._internals import batches_trained
 from pruner.errors import PrunerError, PruningWarning
 from pruner.reporting.report import Report
 from pruner.training.masking import Masking
-from pruner.training.blocks import release_revived, restore_masks
 from pruner.training.shortfall import shortfalls
 from pruner.training.timetable import Timetable
 
@@ -29,11 +28,7 @@ class Epochs:
 
 class FitProgress:
     def __init__(
-        self,
-        model: keras.Model,
-        masking: Masking,
-        epochs: Epochs,
-        previous: Self | None,
+        self, model: keras.Model, masking: Masking, epochs: Epochs, previous: Self | None
     ) -> None:
         """`previous` is the last `fit` of the same callback, which this one may continue."""
         self.model, self.masking, self._epochs = model, masking, epochs
@@ -60,7 +55,7 @@ class FitProgress:
         self.check_zeros()
 
     def check_zeros(self) -> None:
-        if release_revived(self.masking):
+        if self.masking.release_revived():
             self._warn(
                 "another callback replaced the pruned weights, leaving "
                 f"{self.masking.sparsity():.1%} sparsity instead of {self.sparsity:.1%}; if "
@@ -79,7 +74,8 @@ class FitProgress:
             step = previous.step if previous else batches_trained(self.model.optimizer)
         if previous:
             masking.timetable = previous.masking.timetable
-        continued = step > 0 and restore_masks(masking, step)
+        update = masking.timetable.last_update(step)
+        continued = step > 0 and (update < 0 or masking.restore(update))
         if not (self._epochs.first or previous):
             # The optimizer's count may well be from dense training, unless blocks have gone.
             continued &= step >= masking.timetable.begin and masking.sparsity() > 0

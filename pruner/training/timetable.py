@@ -3,6 +3,7 @@
 A step is the number of batches trained so far: an int, or an int64 tensor in a graph.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -70,6 +71,7 @@ class Timetable:
         remaining = as_float64(self.end - step) / max(1, self.end - self.begin)
         remaining **= self.schedule.power
 
+        @functools.cache  # Most tensors share one final sparsity.
         def sparsity(final: float) -> tf.Tensor:
             initial = min(final, self.schedule.initial_sparsity)
             # XLA's last bit can differ, which could tip the rounding to whole blocks.

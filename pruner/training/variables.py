@@ -9,11 +9,15 @@ import tensorflow as tf
 
 from pruner._internals import weight_average
 from pruner.errors import PrunerError, RecipeError
+from pruner.models.keras.channels import find_groups
 from pruner.models.keras.planning import plan_model
-from pruner.models.keras.weights import model_weights
+from pruner.models.keras.weights import ModelWeight, model_weights
 from pruner.recipes.plan import Plan, make_plan
 from pruner.recipes.recipe import Recipe, Rule
+from pruner.recipes.shrinking import ShrinkPlan, plan_shrinking
+from pruner.training.checks import check_schedule_fits, ignored_settings, unmasked_averages
 from pruner.training.parts import optimizers_in, parts_of, students_of
+from pruner.weights.groups import Cut, Group
 from pruner.weights.keras_roles import with_unique_names
 from pruner.weights.name_roles import guess_tensor
 
@@ -22,7 +26,7 @@ from pruner.weights.name_roles import guess_tensor
 class PlannedVariables:
     plan: Plan
     by_name: dict[str, Any]
-    """The Keras or TensorFlow variable of each target."""
+    """The Keras or TensorFlow variable of each tensor that gets a mask."""
     optimizers: list[keras.Optimizer]
     models: list[keras.Model]
     """Each may be compiled with another optimizer at any time."""
@@ -30,24 +34,24 @@ class PlannedVariables:
     @classmethod
     def of(cls, pruned: Any, recipe: Recipe, *others: Any) -> Self:
         """Plan for a model or variables. `others` are optimizers, or models that hold some."""
-        if recipe.keep_zeros and not recipe.amount:
+        if recipe.keep_zeros and not (recipe.amount or recipe.shrinks):
             recipe = recipe.model_copy(update={"sparsity": 0.0})
         planner = _plan_layer if isinstance(pruned, keras.Layer) else _plan_variables
         plan, variables = planner(recipe, pruned)
-        _check_schedule_fits(plan)
+        check_schedule_fits(plan)
         planned = cls(
             plan,
-            {name: variables[name] for name in plan.targets},
+            {name: variables[name] for name in _masked_tensors(plan)},
             optimizers_in(pruned, others),
             [part for part in parts_of([pruned, others]) if isinstance(part, keras.Model)],
         )
-        return planned.with_warnings([*_ignored_settings(recipe), *_unmasked_averages(others)])
+        return planned.with_warnings([*ignored_settings(recipe), *unmasked_averages(others)])
 
     def with_warnings(self, warnings: Iterable[str]) -> Self:
         return replace(self, plan=replace(self.plan, warnings=(*self.plan.warnings, *warnings)))
 
     def averages(self, name: str) -> list[tf.Variable]:
-        """The moving averages of a target, which an optimizer may copy over it at any time."""
+        """The moving averages of a variable, which an optimizer may copy over it at any time."""
         compiled = (getattr(model, "optimizer", None) for model in self.models)
         optimizers = dict.fromkeys([*self.optimizers, *compiled])
         found = (weight_average(optimizer, self.by_name[name]) for optimizer in optimizers)
@@ -64,13 +68,40 @@ class PlannedVariables:
         return getattr(first, "distribute_strategy", None) or tf.distribute.get_strategy()
 
 
+def masked_cuts(group: Group) -> list[Cut]:
+    """Zeros where a unit is read silence it. Zeros where it is made keep it out of later scores."""
+    return [*group.cuts_that("reads"), *group.cuts_that("produces")]
+
+
 def _plan_layer(recipe: Recipe, model: keras.Layer) -> tuple[Plan, dict[str, Any]]:
     weights = {weight.info.name: weight for weight in model_weights(model)}
-    if learning := {id(variable) for part in students_of(model) for variable in part.weights}:
+    students = students_of(model)
+    if learning := {id(variable) for student in students for variable in student.weights}:
         teaching = {name for name, weight in weights.items() if id(weight.variable) not in learning}
         weights = {name: weight for name, weight in weights.items() if name not in teaching}
         recipe = _without_needless_skips(recipe, teaching, weights)
-    return plan_model(recipe, weights), {name: w.variable for name, w in weights.items()}
+    variables = {name: weight.variable for name, weight in weights.items()}
+    if not recipe.shrinks:
+        return plan_model(recipe, weights), variables
+    groups = [group for student in students for group in _groups_within(student, weights)]
+    infos = [weight.info for weight in weights.values()]
+    return plan_shrinking(recipe, infos, groups if students else find_groups(model)), variables
+
+
+def _masked_tensors(plan: Plan) -> list[str]:
+    if not isinstance(plan, ShrinkPlan):
+        return list(plan.targets)
+    masked = {cut.tensor for group in plan.widths for cut in masked_cuts(group)}
+    return [info.name for info in plan.tensors if info.name in masked]
+
+
+def _groups_within(student: keras.Layer, weights: Mapping[str, ModelWeight]) -> Iterator[Group]:
+    """The student's groups, under the names that its weights have in the model around it."""
+    outer_names = {id(weight.variable): name for name, weight in weights.items()}
+    names = {own.info.name: outer_names[id(own.variable)] for own in model_weights(student)}
+    for group in find_groups(student):
+        cuts = tuple(replace(cut, tensor=names[cut.tensor]) for cut in group.cuts)
+        yield replace(group, name=f"{student.name}/{group.name}", cuts=cuts)
 
 
 def _without_needless_skips(
@@ -92,6 +123,11 @@ def _without_needless_skips(
 
 
 def _plan_variables(recipe: Recipe, given: Any) -> tuple[Plan, dict[str, Any]]:
+    if recipe.shrinks:
+        raise RecipeError(
+            "shrink: only a Keras 3 model shows which weights belong to one unit; "
+            "pass the model, or prune these variables in blocks with `sparsity`"
+        )
     variables, infos = {}, {}
     for name, variable in _named(given):
         if not isinstance(variable, tf.Variable | keras.Variable):
@@ -113,37 +149,3 @@ def _named(given: Any) -> Iterator[tuple[str | None, Any]]:
     else:
         variables = given.trainable_variables if isinstance(given, tf.Module) else given
         yield from ((None, variable) for variable in tf.nest.flatten(variables))
-
-
-def _check_schedule_fits(plan: Plan) -> None:
-    schedule, final = plan.recipe.schedule, plan.recipe.sparsity
-    if schedule is None:
-        return
-    if final and schedule.initial_sparsity > final:
-        raise RecipeError(
-            f"schedule.initial_sparsity: {schedule.initial_sparsity:g} is above "
-            f"the final sparsity, {final:g}"
-        )
-    for name, target in plan.targets.items():
-        if schedule.threshold_decay and (target.options.pattern or target.options.balanced):
-            raise RecipeError(
-                f"schedule.threshold_decay: {name} is balanced or has a pattern, "
-                "so it has no single threshold to decay"
-            )
-
-
-def _ignored_settings(recipe: Recipe) -> Iterator[str]:
-    if recipe.method != "magnitude" and (recipe.method or recipe.calibration):
-        yield (
-            "training prunes by magnitude and ignores the recipe's calibration and method; "
-            "to use them, call prune_model first and then train with `keep_zeros: true`"
-        )
-
-
-def _unmasked_averages(optimizers: Any) -> Iterator[str]:
-    for optimizer in tf.nest.flatten(optimizers):
-        if getattr(optimizer, "use_ema", False) and not isinstance(optimizer, keras.Optimizer):
-            yield (
-                f"{type(optimizer).__name__} is not a Keras 3 optimizer, so the averages of its "
-                "use_ema stay dense; call hook.step() again once they are copied to the weights"
-            )

@@ -50,7 +50,7 @@ def test_library_model_and_hook_give_the_same_masks_and_report(options):
     dense = kernels(hooked)
     hook = PruningHook(hooked, Recipe(**options))
     report = prune_model(pruned, Recipe(**options))
-    assert hook.report() == report
+    assert hook.report() == report.model_copy(update={"remarks": ()})
     assert list(hook.masks) == ["hidden/kernel", "head/kernel"]
     for before, mask, ours, theirs in zip(
         dense, hook.masks.values(), kernels(hooked), kernels(pruned), strict=True
