@@ -36,7 +36,8 @@ def read_images(folder: Path, request: Request) -> Samples:
             rows = chosen[start : start + _BATCH_SIZE]
             images = [_opened(folder, files[row], request) for row in rows]
             try:
-                features = request.accepted(processor(images=images, return_tensors="np"))
+                # timm's processor gives nothing but torch tensors.
+                features = request.accepted(processor(images=images, return_tensors="pt"))
             except (ValueError, RuntimeError) as error:
                 raise PrunerError(
                     f"{request.source}, {files[rows[0]]} or one of the next images, does not suit "

@@ -55,13 +55,14 @@ def arranged(inputs: Any, labels: Any, request: Request) -> Batch:
     labels = as_labels(labels, request)
     names = request.input_names
     if isinstance(inputs, list | tuple) and len(inputs) == len(names) > 1:
-        arrays = [as_arrays(part, request) for part in inputs]
+        arrays: Any = [as_arrays(part, request) for part in inputs]
     else:
         arrays = as_arrays(inputs, request)
     if not names:
-        # Such a model may read the labels too, so they also stay among its inputs.
-        is_inside = labels is None and isinstance(arrays, dict)
-        return Batch(arrays, arrays.get(LABELS) if is_inside else labels)
+        # A model that declares no inputs may read the labels too, so they stay in its dict.
+        if labels is None and isinstance(arrays, dict):
+            labels = arrays.get(LABELS)
+        return Batch(arrays, labels)
     if isinstance(arrays, dict):
         named = by_name(arrays, request)
         return named if labels is None else Batch(named.inputs, labels)
