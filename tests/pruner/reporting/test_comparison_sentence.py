@@ -1,0 +1,46 @@
+import pytest
+
+from pruner.reporting.comparison import Comparison
+
+
+@pytest.mark.parametrize(
+    ("figures", "more", "sentence"),
+    [
+        (
+            ("accuracy", 0.906, 0.893, 0.0143),
+            {"times_faster": 2.02, "times_smaller": 1.47},
+            "2.0 times as fast with 32% fewer parameters; "
+            "accuracy 90.6% → 89.3% (a drop of 1.4%) on 872 held-out samples",
+        ),
+        (
+            ("accuracy", 0.9, 0.91, -0.011),
+            {"chosen_on_these": True, "times_faster": 1.25, "times_smaller": 500},
+            "1.25 times as fast with 99.80% fewer parameters; "
+            "accuracy 90.0% → 91.0% (no drop) on the 872 samples that guided the search",
+        ),
+        (
+            ("perplexity", 44.9, 67.5, 0.503),
+            {"samples": 1},
+            "perplexity 44.9 → 67.5 (50.3% worse) on 1 held-out sample",
+        ),
+        (
+            ("agreement", 1, 0.97, 0.03),
+            {},
+            "agreement with the dense model's top class 97.0% on 872 held-out samples",
+        ),
+        (
+            ("cosine", 1, 0.907, 0.093),
+            {},
+            "mean cosine to the dense model's outputs 0.907 on 872 held-out samples",
+        ),
+        (("error", 0, 0.0123, 0.0123), {}, "relative output error 0.0123 on 872 held-out samples"),
+        (
+            ("f1", 0.5, 0.4999, 0.0002),
+            {},
+            "f1 0.5 → 0.4999 (a drop of less than 0.1%) on 872 held-out samples",
+        ),
+    ],
+)
+def test_one_sentence_gives_the_gain_and_the_cost(figures, more, sentence):
+    fields = dict(zip(("metric", "dense", "pruned", "drop"), figures, strict=True))
+    assert str(Comparison(**{"samples": 872, **fields, **more})) == sentence
