@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from pruner.masks.blocks import from_view, to_view
 from pruner.ops import extract_volume_patches
+from pruner.weights.layout import view_shape
 
 _PATCH_VALUES = 1 << 24
 
@@ -107,3 +108,16 @@ class Convolution:
 
 
 LinearForm = Projection | Convolution
+
+
+def einsum_form(inputs: str, kernel: str, outputs: str, shape: tuple[int, ...]) -> Projection:
+    """The form of the einsum `inputs,kernel->outputs`, for a kernel of `shape`."""
+    layout = "".join("i" if a not in outputs else "s" if a in inputs else "o" for a in kernel)
+    positions, summed, made = (
+        "".join(axis for axis, own in zip(kernel, layout, strict=True) if own == letter)
+        for letter in "sio"
+    )
+    samples = "".join(axis for axis in outputs if axis not in kernel)
+    groups, features, _ = view_shape(shape, layout)
+    to_rows = f"{inputs}->{positions}{samples}{summed}"
+    return Projection(groups, features, to_rows, layout, outputs == samples + made)

@@ -10,6 +10,8 @@ from pruner.models.graph.replay import Replay, downstream
 from pruner.models.protocol import Seen, Site, Stage
 from pruner.models.spool import Spool
 
+_SUMS = ("AddV2", "Add", "AddN")
+
 
 @dataclass(frozen=True)
 class Use:
@@ -89,10 +91,10 @@ def _sum_after(
     gain, outputs = None, output.shape[-1]
     while len(readers := [op for op in output.consumers() if op.type != "Shape"]) == 1:
         op = readers[0]
-        if op.type not in ("AddV2", "Identity", "Mul"):
+        if op.type not in (*_SUMS, "Identity", "Mul") or len(op.inputs) > 2:
             break
         other = op.inputs[-1] if op.inputs[0] is output else op.inputs[0]
-        if op.type == "AddV2" and other.shape == output.shape:
+        if op.type in _SUMS and other.shape == output.shape:
             return other, gain
         if op.type != "Identity" and other.op in varying:
             break

@@ -6,8 +6,7 @@ import keras
 from keras.layers import Conv1D, Conv2D, Conv3D, Dense, EinsumDense
 
 from pruner.models.keras.weights import ModelWeight
-from pruner.models.linear import Convolution, LinearForm, Projection
-from pruner.weights.layout import view_shape
+from pruner.models.linear import Convolution, LinearForm, Projection, einsum_form
 
 
 def linear_form(weight: ModelWeight) -> LinearForm | None:
@@ -18,7 +17,8 @@ def linear_form(weight: ModelWeight) -> LinearForm | None:
     if _behaves_as(layer, Dense):
         return Projection(1, shape[0], "...i->...i", "io", outputs_last=True)
     if _behaves_as(layer, EinsumDense):
-        return _einsum_form(layer.equation, shape, str(weight.info.layout))
+        inputs, kernel, outputs = _subscripts(layer.equation)
+        return einsum_form(inputs, kernel, outputs, shape)
     if any(_behaves_as(layer, kind) for kind in (Conv1D, Conv2D, Conv3D)):
         return Convolution(
             layer.groups,
@@ -49,18 +49,6 @@ def _behaves_as(layer: keras.Layer, kind: type) -> bool:
         and method not in vars(layer)
         for method in ("call", "convolution_op")
     )
-
-
-def _einsum_form(equation: str, shape: tuple[int, ...], layout: str) -> Projection:
-    inputs, kernel, outputs = _subscripts(equation)
-    positions, summed, made = (
-        "".join(axis for axis, own in zip(kernel, layout, strict=True) if own == letter)
-        for letter in "sio"
-    )
-    samples = "".join(axis for axis in outputs if axis not in kernel)
-    groups, features, _ = view_shape(shape, layout)
-    to_rows = f"{inputs}->{positions}{samples}{summed}"
-    return Projection(groups, features, to_rows, layout, outputs == samples + made)
 
 
 def _subscripts(equation: str) -> list[str]:

@@ -1,0 +1,60 @@
+"""Copies a function's ops, and those of all that it calls, into the graph that is being traced."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from pruner.errors import PrunerError
+from pruner.models.graph._internals import called_graph, copy_function
+
+CONVOLUTIONS = ("Conv2D", "Conv3D")
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+
+
+def inline(graph: Any, arguments: Sequence[tf.Tensor], compiled: bool = False) -> list[tf.Tensor]:
+    """The outputs of a function's `graph`. `arguments` end with what it captures.
+
+    Control dependencies are dropped, so assertions and updates of variables do not run.
+    """
+    copies = {own.name: given for own, given in zip(graph.inputs, arguments, strict=True)}
+    for op in graph.get_operations():
+        if not op.outputs or op.outputs[0].name in copies:
+            continue
+        outputs = _copied(op, [copies[tensor.name] for tensor in op.inputs], compiled)
+        for own, copy in zip(op.outputs, outputs, strict=True):
+            copy.set_shape(own.shape)
+            copies[own.name] = copy
+    return [copies[tensor.name] for tensor in graph.outputs]
+
+
+def uncompiled(op: tf.Operation) -> tf.Operation:
+    """The convolution in a call that `inline` made. Any other op is itself."""
+    inner = called_graph(op).get_operations() if op.type in _CALLS else []
+    return next((own for own in inner if own.type in CONVOLUTIONS), op)
+
+
+def _copied(op: tf.Operation, inputs: list[tf.Tensor], compiled: bool) -> Sequence[tf.Tensor]:
+    if op.type in ("Identity", "IdentityN"):
+        return inputs
+    if op.type == "Switch":  # Its branches hang on control dependencies.
+        raise PrunerError(
+            "the model has TensorFlow 1 branches or loops, which cannot be run; export it again "
+            "after tf.compat.v1.enable_control_flow_v2()"
+        )
+    attrs = op.node_def.attr
+    if op.type in _CALLS:
+        must_compile = "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
+        return inline(called_graph(op), inputs, compiled or must_compile)
+
+    def copy(*given: tf.Tensor) -> list[tf.Tensor]:
+        graph = tf.compat.v1.get_default_graph()
+        for attr in attrs.values():
+            for function in [attr.func] if attr.HasField("func") else attr.list.func:
+                copy_function(function.name, op.graph, graph)
+        public = {name: attr for name, attr in attrs.items() if not name.startswith("_")}
+        return list(graph.create_op(op.type, list(given), attrs=public).outputs)
+
+    if compiled and op.type in CONVOLUTIONS:  # On a CPU, some kinds run only under XLA.
+        return list(tf.function(copy, jit_compile=True, autograph=False)(*inputs))
+    return copy(*inputs)
