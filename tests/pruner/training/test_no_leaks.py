@@ -71,6 +71,8 @@ SETUPS = {
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_every_forward_pass_sees_the_zeros(setup):
+    if setup == "two optimizers" and not hasattr(optimizers, "MultiOptimizer"):
+        pytest.skip("this Keras has no MultiOptimizer")
     dtype = "mixed_float16" if setup == "loss scale" else "float32"
     spy = SpyDense(16, name="spy", dtype=dtype)
     model = network(hidden=spy, **SETUPS[setup]())
@@ -87,9 +89,11 @@ def test_a_step_with_several_updates_is_masked_after_each():
 
 
 def test_the_users_constraint_holds_too_and_is_given_back():
-    def shifted_unit_norm(weights):
-        return keras.constraints.UnitNorm()(weights) + 1e-6
+    class ShiftedUnitNorm(keras.constraints.UnitNorm):
+        def __call__(self, weights):
+            return super().__call__(weights) + 1e-6
 
+    shifted_unit_norm = ShiftedUnitNorm()
     spy = SpyDense(16, kernel_constraint=shifted_unit_norm)
     recipe = AT_STEP_4.model_copy(update={"balanced": True})
     fit(network(hidden=spy), PruningCallback(recipe), epochs=1)
