@@ -1,7 +1,8 @@
 """A Hugging Face model, as the methods see it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,16 +10,19 @@ import torch
 from numpy.typing import NDArray
 
 from pruner.formats.protocol import Checkpoint
-from pruner.models.protocol import Inputs, Intake, Task, Values, Walk
+from pruner.models.protocol import Activations, Inputs, Intake, Student, Task, Values, Walk
 from pruner.models.spool import Spool
-from pruner.models.transformers.feeding import CANNOT_RUN, arguments_for
+from pruner.models.transformers.feeding import CANNOT_RUN, arguments_for, random_batch
+from pruner.models.transformers.groups import config_changes, cut_tensors, find_groups
 from pruner.models.transformers.intake import read_intake
 from pruner.models.transformers.library import contained
 from pruner.models.transformers.network import Network, read_blueprint
 from pruner.models.transformers.readout import Readout, readout_of
 from pruner.models.transformers.sentences import read_pooling
 from pruner.models.transformers.tensors import to_numpy, to_torch
+from pruner.models.transformers.training import TransformersStudent, activations_of
 from pruner.models.transformers.walk import TransformersWalk
+from pruner.weights.groups import Group, KeptUnits
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,8 @@ class TransformersModel:
     network: Network
     readout: Readout
     intake: Intake
+    config_changes: dict[str, Any] = field(default_factory=dict)
+    """What cuts have changed in config.json. A dotted key reaches into a nested config."""
 
     @property
     def task(self) -> Task:
@@ -45,8 +51,30 @@ class TransformersModel:
         return TransformersWalk(self.network, kernels, batches)
 
     def with_values(self, values: Values) -> Self:
-        tensors = {name: to_torch(array) for name, array in values.items()}
-        return replace(self, network=self.network.changed(tensors))
+        return replace(self, network=self.network.changed(_tensors(values)))
+
+    def groups(self) -> list[Group]:
+        return list(self._groups)
+
+    @cached_property
+    def _groups(self) -> list[Group]:
+        inputs = self.random_inputs()
+        return find_groups(self.network, lambda other: replace(self, network=other).run(inputs))
+
+    def cut(self, kept: KeptUnits, values: Values) -> Self:
+        tensors, changes = _tensors(values), config_changes(kept)
+        tensors |= cut_tensors({**self.network.stored, **tensors}, kept)
+        network = self.network.changed(tensors, changes)
+        return replace(self, network=network, config_changes=self.config_changes | changes)
+
+    def random_inputs(self) -> Inputs:
+        return random_batch(self.network.module)
+
+    def activations(self, inputs: Inputs) -> Activations:
+        return activations_of(self.network, self.readout, inputs, {})
+
+    def student(self, names: Collection[str]) -> Student:
+        return TransformersStudent(self.network, self.readout, names)
 
 
 def open_transformers(path: Path, checkpoint: Checkpoint) -> TransformersModel:
@@ -60,3 +88,7 @@ def open_transformers(path: Path, checkpoint: Checkpoint) -> TransformersModel:
         # A causal classifier finds the end of each sample by it.
         network = network.changed({}, {"pad_token_id": intake.tokenizer.pad_token_id})
     return TransformersModel(network, readout_of(network, pooling), intake)
+
+
+def _tensors(values: Values) -> dict[str, torch.Tensor]:
+    return {name: to_torch(array) for name, array in values.items()}

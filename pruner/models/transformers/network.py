@@ -107,6 +107,11 @@ class Network:
         """The paths for each such name: several, if it is tied."""
         for path, name in self.name_of.items():
             self.paths_of.setdefault(name, []).append(path)
+        self.trained_paths = {
+            path
+            for path, parameter in self.module.named_parameters(remove_duplicate=False)
+            if parameter.requires_grad
+        }
         with contained(f"the model does not fit on {device()}"):
             self.module.requires_grad_(False).to(device())
 

@@ -1,0 +1,126 @@
+"""Finds the config values that state a width, by changing each and seeing which axes follow."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from pruner.errors import PrunerError
+from pruner.models.transformers.library import contained
+from pruner.models.transformers.network import Blueprint
+
+Axis = tuple[str, int]
+"""The path of a tensor in the module, and one of its axes."""
+
+_HEADS = re.compile(r"heads|n_head$")
+# Each of these would cost a build to rule out.
+_NO_WIDTH = re.compile(r"_id$|layers?$|blocks$|vocab_size|position|labels|^(hidden_size|d_model)$")
+_UNSET_TRIAL = 7  # for a value of None, which stands for a default that the model works out
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Config values that change in proportion to one width."""
+
+    values: Mapping[str, int]
+    """By dotted key."""
+    pinned: Mapping[str, int] = field(default_factory=dict)
+    """Values that would follow too, unless the config states them."""
+
+    @property
+    def name(self) -> str:
+        return " and ".join(self.values)
+
+    @property
+    def steps(self) -> int:
+        """Into how many equal parts the config can divide the width."""
+        return min(self.values.values())
+
+    @property
+    def counts_heads(self) -> bool:
+        return bool(_HEADS.search(self.name))
+
+    def changes(self, share: Fraction) -> dict[str, int]:
+        return {**{key: int(value * share) for key, value in self.values.items()}, **self.pinned}
+
+
+class Prober:
+    """Builds a model on the meta device, where that takes no memory."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+        self.shapes = self._shapes({}) or {}
+
+    def candidates(self) -> list[Setting]:
+        """Head counts come first: those that go in pairs, as in grouped attention, then all."""
+        with contained("the config cannot be read"):
+            found = list(self._settings_in(self._blueprint.config(), self._blueprint.settings, ""))
+        heads = [setting for setting in found if setting.counts_heads]
+        pairs = [
+            Setting({**more.values, **fewer.values}, more.pinned)
+            for more in heads
+            for fewer in heads
+            if more is not fewer and _is_key_value_count(fewer, more)
+        ]
+        return [*pairs, *heads, *(setting for setting in found if not setting.counts_heads)]
+
+    def followers(self, setting: Setting, steps: int) -> list[Axis] | None:
+        """The axes that change with that many steps, or None unless all do so in proportion."""
+        share = Fraction(steps, setting.steps)
+        ratios = self._ratios(setting.changes(share))
+        return None if ratios is None or set(ratios.values()) - {share} else list(ratios)
+
+    def _settings_in(self, config: Any, stated: Any, prefix: str) -> Iterator[Setting]:
+        for key, value in config.to_dict().items():
+            if key in config.sub_configs and isinstance(stated.get(key), dict):
+                yield from self._settings_in(getattr(config, key), stated[key], f"{prefix}{key}.")
+            elif not (_NO_WIDTH.search(key) or key.startswith("_")):
+                value = self._default_of(prefix + key) if value is None else value
+                if type(value) is int and value > 1:
+                    pinned = _head_size(config, stated) if _HEADS.search(key) else {}
+                    yield Setting({prefix + key: value}, {prefix + k: v for k, v in pinned.items()})
+
+    def _default_of(self, key: str) -> int | None:
+        ratios = set((self._ratios({key: _UNSET_TRIAL}) or {}).values())
+        return int(_UNSET_TRIAL / ratios.pop()) if len(ratios) == 1 else None
+
+    def _ratios(self, changes: Mapping[str, int]) -> dict[Axis, Fraction] | None:
+        shapes = self._shapes(changes)
+        if shapes is None or _ranks(shapes) != _ranks(self.shapes):
+            return None
+        return {
+            (path, axis): Fraction(new, old)
+            for path, shape in self.shapes.items()
+            for axis, (old, new) in enumerate(zip(shape, shapes[path], strict=True))
+            if old and new != old
+        }
+
+    def _shapes(self, changes: Mapping[str, int]) -> dict[str, torch.Size] | None:
+        with suppress(PrunerError), contained("the config is refused"), torch.device("meta"):
+            module = self._blueprint.module_class(self._blueprint.changed(changes).config())
+            return {path: tensor.shape for path, tensor in module.state_dict().items()}
+        return None
+
+
+def _ranks(shapes: Mapping[str, torch.Size]) -> dict[str, int]:
+    return {path: len(shape) for path, shape in shapes.items()}
+
+
+def _is_key_value_count(fewer: Setting, more: Setting) -> bool:
+    (home, _, key), other_home = fewer.name.rpartition("."), more.name.rpartition(".")[0]
+    is_named_so = "key_value" in key or "kv" in key
+    return is_named_so and home == other_home and more.steps % fewer.steps == 0
+
+
+def _head_size(config: Any, stated: Mapping[str, Any]) -> dict[str, int]:
+    """Many models read `head_dim`, and only without it divide their width among the heads."""
+    if stated.get("head_dim") or "head_dim" in config.attribute_map:
+        return {}
+    with suppress(AttributeError, TypeError):
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return {"head_dim": size}
+    return {}

@@ -1,0 +1,129 @@
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from transformers import CLIPConfig, CLIPModel
+
+from pruner.errors import PrunerError
+from pruner.formats.safetensors.model_folder import ModelFolder
+from pruner.weights.groups import removed_indices
+from tests.pruner.models.transformers.folders import batch_for, open_folder, stock_module
+
+opened = cache(open_folder)
+
+KEY_VALUE_HEADS = "num_attention_heads and num_key_value_heads"
+PHI3 = {"architecture": "Phi3ForCausalLM", "pad_token_id": 0}
+CASES = {
+    # The folder, then for each setting its groups and their width.
+    "bert": ("bert", {}, {"intermediate_size": (2, 40)}),
+    "distilbert": ("distilbert", {}, {"hidden_dim": (2, 40)}),
+    "gpt2": ("gpt2", {}, {"n_inner": (2, 64)}),
+    "vit": ("vit", {}, {"num_attention_heads": (2, 4), "intermediate_size": (2, 40)}),
+    "t5": ("t5", {}, {"d_ff": (4, 40)}),
+    "gated t5": ("t5", {"feed_forward_proj": "gated-gelu"}, {"d_ff": (4, 40)}),
+    "llama": ("llama", {}, {KEY_VALUE_HEADS: (2, 2), "intermediate_size": (2, 40)}),
+    "fused": ("llama", PHI3, {"intermediate_size": (2, 40)}),
+    "ratio": ("dinov2", {}, {"mlp_ratio": (2, 64)}),
+}
+
+
+def logits(folder, batch):
+    module = stock_module(folder).requires_grad_(False)
+    arguments = {name: torch.tensor(values) for name, values in batch.items()}
+    if module.config.is_encoder_decoder:
+        return module(**arguments, labels=arguments["input_ids"]).logits
+    result = module(**arguments)
+    return result.get("logits", result.get("pooler_output"))
+
+
+@pytest.mark.parametrize(("kind", "settings", "expected"), CASES.values(), ids=CASES)
+def test_a_cut_model_reloads_and_equals_the_silenced_one(
+    folder_of, tmp_path, kind, settings, expected
+):
+    folder = folder_of(kind, **settings)
+    model, checkpoint = opened(folder), ModelFolder(folder)
+    groups = [group for group in model.groups() if not group.obstacle]
+    for setting, (count, width) in expected.items():
+        assert [group.width for group in groups if group.setting == setting] == [width] * count
+
+    random = np.random.default_rng(1)
+    kept = {group: random.permutation(group.width) < group.width // 2 for group in groups}
+    reader = groups[0].cuts_that("reads")[0].tensor
+    values = {reader: 2 * checkpoint.read(reader)}
+    narrow, silenced = {}, dict(values)
+    for name, axes in removed_indices(kept).items():
+        [(axis, indices)] = axes.items()
+        narrow[name] = np.delete(values.get(name, checkpoint.read(name)), indices, axis)
+    for name, axes in removed_indices(kept, ["reads"]).items():
+        [(axis, indices)] = axes.items()
+        silenced[name] = values.get(name, checkpoint.read(name)).copy()
+        silenced[name].swapaxes(0, axis)[indices] = 0
+
+    cut = model.cut(kept, values)
+    shapes = {name: array.shape for name, array in narrow.items()}
+    checkpoint.write_resized(tmp_path / "cut", shapes, narrow, narrow.get, cut.config_changes)
+    checkpoint.write_copy(tmp_path / "silenced", silenced, silenced.get)
+    batch = batch_for(model, samples=1)
+    wanted = logits(tmp_path / "silenced", batch)
+    np.testing.assert_allclose(logits(tmp_path / "cut", batch), wanted, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(cut.run(batch)[0], wanted, rtol=1e-4, atol=1e-5)
+    assert cut.parameters == stock_module(tmp_path / "cut").num_parameters() < model.parameters
+
+
+def test_a_group_goes_by_stored_names(folder_of):
+    group = next(own for own in opened(folder_of("vit")).groups() if own.width == 40)
+    assert [str(cut) for cut in group.cuts] == [
+        "vit.encoder.layer.0.intermediate.dense.weight, axis 0: produces",
+        "vit.encoder.layer.0.intermediate.dense.bias, axis 0: carries",
+        "vit.encoder.layer.0.output.dense.weight, axis 1: reads",
+    ]
+
+
+def test_widths_are_those_that_the_config_can_state(folder_of):
+    def widths(folder, setting):
+        return {group.widths for group in opened(folder).groups() if group.setting == setting}
+
+    assert widths(folder_of("dinov2"), "mlp_ratio") == {(16, 32, 48, 64)}
+    assert widths(folder_of("llama", num_key_value_heads=4), KEY_VALUE_HEADS) == {(1, 2, 4)}
+    assert widths(folder_of("bert"), "intermediate_size") == {None}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "name", "reason"),
+    [
+        ("bert", {}, "num_attention_heads", "cannot state fewer heads"),
+        # All of a stack's layers share the position bias of the first one's heads.
+        ("t5", {}, "num_heads", "a trial cut did not"),
+        (
+            "llama",
+            {"architecture": "MixtralForCausalLM", "num_local_experts": 2},
+            "intermediate_size",
+            "converts its tensors",
+        ),
+    ],
+)
+def test_what_cannot_be_cut_has_an_obstacle(folder_of, kind, settings, name, reason):
+    groups = opened(folder_of(kind, **settings)).groups()
+    [obstacle] = {group.obstacle for group in groups if name in (group.name, group.setting)}
+    assert reason in obstacle
+
+
+def test_a_nested_config_has_dotted_keys(tmp_path):
+    tower = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1}
+    tower["num_attention_heads"] = 1
+    text, vision = {**tower, "vocab_size": 20}, {**tower, "image_size": 8, "patch_size": 4}
+    CLIPModel(CLIPConfig(text_config=text, vision_config=vision)).save_pretrained(tmp_path)
+    model = open_folder(tmp_path)
+    kept = {group: np.arange(12) < 5 for group in model.groups() if not group.obstacle}
+    assert model.cut(kept, {}).config_changes == {
+        "text_config.intermediate_size": 5,
+        "vision_config.intermediate_size": 5,
+    }
+
+
+def test_a_model_with_no_such_width_says_so(folder_of):
+    with pytest.raises(PrunerError, match=r"nothing can be cut.*`sparsity`"):
+        opened(
+            folder_of("resnet", depths=(1, 1), hidden_sizes=(16, 16), embedding_size=16)
+        ).groups()
