@@ -11,7 +11,9 @@ from pruner.reporting.terminal import printable
 
 
 def export(
-    source: Annotated[str, typer.Argument(metavar="MODEL", help="A .keras file or folder.")],
+    source: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A .keras file or folder, or a SavedModel.")
+    ],
     output: Annotated[str, typer.Argument(metavar="OUT.tflite", help="The file to write.")],
     int8: Annotated[bool, typer.Option("--int8", help="Quantize the weights to 8 bits.")] = False,
     sparse_int8: Annotated[

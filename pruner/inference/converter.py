@@ -27,6 +27,11 @@ def convert(folder: Path, signature: str, int8: bool, calibration: Sequence[Arra
 
 
 def _cause(error: Exception) -> str:
+    if "TensorListReserve" in str(error):
+        return (
+            "it has a loop, as a recurrent layer does, over tensors of unknown size; give its "
+            "inputs a fixed length, and save a SavedModel with an input_signature for a batch of 1"
+        )
     missing = ", ".join(re.findall(r"(?:TF Select|Custom) ops: (.*)", str(error)))
     if not missing:
         return cause_of(error)

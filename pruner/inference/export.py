@@ -15,9 +15,11 @@ if TYPE_CHECKING:
 
     from pruner.inference.export_report import ExportReport
     from pruner.inference.litert import Mode
+    from pruner.inference.source import Source
 
 _NOTABLE_ERROR = 0.05
 _KERAS_FOLDER = ("config.json", "metadata.json")
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
 def export_litert(
@@ -36,7 +38,7 @@ def export_litert(
     interpreter. A `PruningWarning` says what to change if pruned weights cannot run faster.
 
     Args:
-        model: A Keras model, or the path of a `.keras` file or an unzipped one.
+        model: A Keras model, or the path of a `.keras` file or folder or of a SavedModel.
         output: Where to write.
         int8: Quantize the weights to 8 bits. Inputs and outputs keep their types.
         sparse_int8: As `int8`, and leave out the zero blocks of those weights too. Runtimes
@@ -57,13 +59,9 @@ def export_litert(
     mode = _mode(int8, sparse_int8, full_integer, samples)
     sources = [_model_path(model)] if isinstance(model, str | os.PathLike) else []
     with staged_output(output, inputs=sources, force=force) as staged:
-        from pruner.inference.keras_source import KerasSource
         from pruner.inference.litert import convert_checked
-        from pruner.models.keras.errors import load_safely
 
-        if sources:
-            model = load_safely(sources[0], instead="pruner.export_litert(model, output)")
-        content, report = convert_checked(KerasSource(model, samples), mode)
+        content, report = convert_checked(_open(sources[0] if sources else model, samples), mode)
         staged.write_bytes(content)
 
     messages = report.obstacles()
@@ -94,6 +92,27 @@ def _model_path(location: str | os.PathLike[str]) -> Path:
     path = user_path(location)
     if not path.exists():
         raise PrunerError(f"{path} does not exist")
-    if not (path.suffix == ".keras" or all((path / name).exists() for name in _KERAS_FOLDER)):
-        raise PrunerError(f"export needs a whole model, in a .keras file or folder, not {path}")
+    if path.name in _SAVED_MODEL_FILES:
+        return path.parent
+    is_keras = path.suffix == ".keras" or all((path / name).exists() for name in _KERAS_FOLDER)
+    if not (is_keras or _is_saved_model(path)):
+        raise PrunerError(
+            f"export needs a whole model, as a .keras file or folder or a SavedModel, not {path}"
+        )
     return path
+
+
+def _is_saved_model(path: Path) -> bool:
+    return any((path / name).exists() for name in _SAVED_MODEL_FILES)
+
+
+def _open(model: "keras.Model | Path", samples: Any) -> "Source":
+    from pruner.inference.keras_source import KerasSource
+    from pruner.inference.saved_model_source import SavedModelSource
+    from pruner.models.keras.errors import load_safely
+
+    if not isinstance(model, Path):
+        return KerasSource(model, samples)
+    if _is_saved_model(model):
+        return SavedModelSource(model, samples)
+    return KerasSource(load_safely(model, instead="pruner.export_litert(model, output)"), samples)

@@ -41,7 +41,7 @@ class KerasSource:
             with self._as_exported():
                 return self._call(*inputs)
 
-        # A state size marks a recurrent cell.
+        # LiteRT has loops only over tensors of known size. A state size marks a recurrent cell.
         loops = any(
             hasattr(x, "state_size") or isinstance(x, BlockSparseDense) for x in self._layers
         )

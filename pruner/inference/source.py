@@ -26,10 +26,7 @@ class Source(Protocol):
     def weights(self) -> Iterator[tuple[str, NDArray[Any]]]: ...
 
     def saved_model(self, scratch: Path, fixed_batch: bool) -> tuple[Path, str]:
-        """The folder and the signature to convert. `scratch` is an empty folder.
-
-        LiteRT has loops only over tensors of known size, so a loop fixes the batch too.
-        """
+        """The folder and the signature to convert. `scratch` is an empty folder."""
 
 
 def graph_name(spec: tf.TensorSpec, position: int) -> str:
