@@ -1,7 +1,7 @@
 """Takes the dense and the pruned network from one stage to the next."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ class TransformersWalk:
     def observe(self, stage: Stage) -> Iterator[tuple[Seen, Seen]]:
         use, weights = self._uses[stage], self._pruned_weights()
         settled = Settled(self._trace, use.start)
-        recalled = self._memories or itertools.repeat(({}, {}))
+        recalled: Iterable[tuple[Memory, Memory]] = self._memories or itertools.repeat(({}, {}))
         memories = Spool()
         try:
             for inputs, (dense_memory, pruned_memory) in zip(self._batches, recalled, strict=False):
@@ -92,7 +92,7 @@ class TransformersWalk:
                 for path, tensor in loaded.module.state_dict().items()
                 if path not in loaded.name_of or loaded.name_of[path] in changes
             }
-        weights = {}
+        weights: dict[str, torch.Tensor] = {}
         for name, values in self._substitutes.items():
             if name in paths_of and not all(self._is_skipped(paths_of[name][0]) or [False]):
                 weights |= dict.fromkeys(paths_of[name], to_torch(values).to(device()))
