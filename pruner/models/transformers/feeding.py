@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
 from pruner.errors import PrunerError
 from pruner.models.protocol import Inputs
+from pruner.models.transformers.library import contained
 from pruner.models.transformers.tensors import device, to_torch
 
 Arguments = dict[str, Any]
@@ -18,7 +20,7 @@ Arguments = dict[str, Any]
 CANNOT_RUN = "the model cannot run on these samples"
 
 _SAMPLE_DATA = re.compile(r"(?!past_|output_)\w+_(ids|mask|values|features)|bbox")
-_TRIAL_SAMPLES, _TRIAL_TOKENS = 2, 12
+_TRIAL_SAMPLES, _TRIAL_TOKENS = 2, 8
 
 
 def accepted_names(module: Any) -> list[str]:
@@ -26,9 +28,9 @@ def accepted_names(module: Any) -> list[str]:
 
 
 def required_names(module: Any) -> list[str]:
-    names = [module.main_input_name]
     if has_two_towers(module):
         return ["input_ids", "pixel_values"]
+    names = [module.main_input_name]
     if has_decoder(module) and names != ["input_ids"]:
         names.append("decoder_input_ids")
     return names
@@ -68,14 +70,21 @@ def real_tokens(arguments: Arguments, name: str, tokens: torch.Tensor) -> torch.
     return mask.bool()
 
 
-def random_batch(module: Any) -> dict[str, NDArray[Any]]:
+def random_batch(module: Any, image_processor: Any) -> dict[str, NDArray[Any]]:
     random = np.random.default_rng(0)
-    return {
-        name: _random_tokens(module.config.get_text_config(), random)
-        if name.endswith("_ids")
-        else random.standard_normal((_TRIAL_SAMPLES, *_shape_of(name, module.config)), np.float32)
-        for name in required_names(module)
-    }
+
+    def draw(name: str) -> NDArray[Any]:
+        if name.endswith("_ids"):
+            return _random_tokens(module.config.get_text_config(), random)
+        shape = _shape_of(name, module.config)
+        if name == "pixel_values" and image_processor and len(shape) == 3:
+            # The config's size is that of the position table, which can be far larger.
+            with contained("the image processor cannot be run"):
+                image = image_processor([Image.new("RGB", shape[1:])], return_tensors="pt")
+            shape = image[name].shape[1:]
+        return random.standard_normal((_TRIAL_SAMPLES, *shape), np.float32)
+
+    return {name: draw(name) for name in required_names(module)}
 
 
 def _argument(values: NDArray[Any]) -> torch.Tensor:
@@ -99,9 +108,8 @@ def _teacher_forcing(module: Any, arguments: Arguments) -> Arguments:
 
 
 def _random_tokens(config: Any, random: np.random.Generator) -> NDArray[np.int64]:
-    length = min(_TRIAL_TOKENS, max(getattr(config, "max_position_embeddings", 0), 0) or np.inf)
     size = config.vocab_size
-    tokens = random.integers(size // 4, size // 2 + 1, (_TRIAL_SAMPLES, int(length)))
+    tokens = random.integers(size // 4, size // 2 + 1, (_TRIAL_SAMPLES, _TRIAL_TOKENS))
     end = getattr(config, "eos_token_id", None)
     if isinstance(end, int) and end < size:  # Some heads read only that token.
         tokens[:, -1] = end

@@ -1,6 +1,7 @@
 """Which torch modules are matrix products, and in what form."""
 
 import math
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from pruner.models.linear import Convolution, LinearForm, Projection
 
 def linear_form(module: nn.Module) -> LinearForm | None:
     """None if the module may compute anything else with its weight. Inputs have channels last."""
-    if _behaves_as(module, nn.Linear):
+    if _behaves_as(module, nn.Linear) or _proves_linear(module):
         return Projection(1, module.in_features, "...i->...i", "oi", outputs_last=True)
     if _behaves_as(module, Conv1D):
         return Projection(1, module.nx, "...i->...i", "io", outputs_last=True)
@@ -42,3 +43,13 @@ def output_axis(form: LinearForm) -> int:
 
 def _behaves_as(module: nn.Module, kind: type[nn.Module]) -> bool:
     return isinstance(module, kind) and type(module).forward is kind.forward
+
+
+def _proves_linear(module: nn.Module) -> bool:
+    """Some subclasses of `Linear` only spell out its product, as Falcon's does."""
+    if isinstance(module, nn.Linear):
+        random = torch.Generator().manual_seed(0)
+        x = torch.randn(2, 3, module.in_features, generator=random).to(module.weight)
+        with suppress(Exception):  # It may take other arguments, or give more than a tensor.
+            return bool(module(x).allclose(nn.Linear.forward(module, x), rtol=1e-4, atol=1e-5))
+    return False

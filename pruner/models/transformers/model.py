@@ -59,7 +59,12 @@ class TransformersModel:
     @cached_property
     def _groups(self) -> list[Group]:
         inputs = self.random_inputs()
-        return find_groups(self.network, lambda other: replace(self, network=other).run(inputs))
+        dense = self.run(inputs)
+
+        def run(network: Network) -> list[NDArray[Any]]:
+            return dense if network is self.network else replace(self, network=network).run(inputs)
+
+        return find_groups(self.network, run)
 
     def cut(self, kept: KeptUnits, values: Values) -> Self:
         tensors, changes = _tensors(values), config_changes(kept)
@@ -68,7 +73,7 @@ class TransformersModel:
         return replace(self, network=network, config_changes=self.config_changes | changes)
 
     def random_inputs(self) -> Inputs:
-        return random_batch(self.network.module)
+        return random_batch(self.network.module, self.intake.image_processor)
 
     def activations(self, inputs: Inputs) -> Activations:
         return activations_of(self.network, self.readout, inputs, {})

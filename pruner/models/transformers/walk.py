@@ -23,7 +23,7 @@ from pruner.models.transformers.tracing import Interceptor, Trace
 class TransformersWalk:
     def __init__(self, network: Network, kernels: Collection[str], batches: Spool) -> None:
         self._network, self._batches = network, batches
-        self._interceptor = Interceptor(network.private_module())
+        self._interceptor = Interceptor(_unchunked(network.private_module()))
         sample, padded = _survey(network.module, batches)
         with contained(CANNOT_RUN):
             self._trace = Trace(self._interceptor, sample)
@@ -106,6 +106,14 @@ class TransformersWalk:
         if self._memories is not None:
             self._memories.close()
         self._memories, self._settled = None, Settled(self._trace, 0)
+
+
+def _unchunked(module: torch.nn.Module) -> torch.nn.Module:
+    """An MLP that takes a few tokens at a time would be called differently in each batch."""
+    for inner in module.modules():
+        if hasattr(inner, "chunk_size_feed_forward"):
+            inner.chunk_size_feed_forward = 0
+    return module
 
 
 def _survey(module: Any, batches: Spool) -> tuple[Arguments, set[str]]:

@@ -110,6 +110,28 @@ def test_rows_of_flattened_tokens_lose_their_padding(folder_of):
     assert len(check_inputs(folder).stages) == 8
 
 
+def test_a_subclass_that_is_linear_is_a_site(folder_of):
+    assert not check_inputs(folder_of("llama", "FalconForCausalLM")).obstacles
+
+
+def test_an_mlp_that_runs_in_chunks_is_seen_whole(folder_of):
+    seen = []
+    for folder in (folder_of("bert"), folder_of("bert", chunk_size_feed_forward=1)):
+        with start(folder, ["bert.encoder.layer.1.output.dense.weight"])[0] as walk:
+            seen.append([x for own, _ in walk.observe(walk.stages[0]) for x in own.inputs])
+    assert_same(*seen)
+
+
+def test_tokens_may_come_before_samples(folder_of):
+    folder = folder_of("t5", "XLNetModel", n_layer=1, n_head=4, d_inner=40)
+    module, (walking, batches) = stock_module(folder), start(folder, ["layer.0.ff.layer_1.weight"])
+    seen, mask = [], batches[0]["attention_mask"] > 0
+    module.layer[0].ff.layer_1.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    module(**{name: torch.tensor(values) for name, values in batches[0].items()})
+    with walking as walk:
+        assert_same(next(walk.observe(walk.stages[0]))[0].inputs, [seen[0].detach()[mask.T]])
+
+
 def test_sites_with_one_input_share_a_stage(folder_of):
     with start(folder_of("llama"))[0] as walk:
         names = [[site.kernel.split(".")[-2] for site in stage] for stage in walk.stages]
