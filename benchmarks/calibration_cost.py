@@ -1,15 +1,17 @@
 """How the time of calibration grows with a model's depth, and its memory with the data."""
 
 import resource
+import statistics
 from functools import partial
 
 import keras
 import tensorflow as tf
 
-from benchmarks.timing import median_seconds, print_table, seconds
+from benchmarks.timing import print_table, seconds
 from pruner import Recipe, prune_model
 
 WIDTH, TOKENS = 256, 256
+DEPTHS, ROUNDS = (4, 40), 3
 RECIPE = Recipe(sparsity=0.5, block=(4, 4))
 
 
@@ -32,13 +34,20 @@ def memory_row(count):
     return data, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
 
-def time_row(depth):
-    model, batch = network(depth), next(iter(batches(1)))
-    one_pass = median_seconds({"pass": partial(tf.function(model), batch)}, rounds=3)["pass"]
-    taken = seconds(partial(prune_model, model, RECIPE, batch))
-    return 2 * depth, f"{taken:.1f}", f"{taken / one_pass:.0f}"
+def time_rows():
+    """Ten times the depth should take at most 12 times as long."""
+    batch = next(iter(batches(1)))
+    # Each round prunes a dense model, and building it is not timed.
+    taken = {depth: [] for depth in DEPTHS}
+    for _ in range(ROUNDS):
+        for depth, times in taken.items():
+            times.append(seconds(partial(prune_model, network(depth), RECIPE, batch)))
+    shallow = statistics.median(taken[DEPTHS[0]])
+    for depth, times in taken.items():
+        median = statistics.median(times)
+        yield depth, 2 * depth, f"{median:.1f}", f"{median / shallow:.1f}"
 
 
 if __name__ == "__main__":
     print_table(["Data, MiB", "Peak memory, MiB"], map(memory_row, (3, 30)))
-    print_table(["Layers", "Seconds", "Forward passes"], map(time_row, (2, 4, 8, 16)))
+    print_table(["Depth", "Layers", "Seconds", "Times the first"], time_rows())

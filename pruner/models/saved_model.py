@@ -16,6 +16,7 @@ from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.tensorflow.bundle import Bundle
 from pruner.formats.tensorflow.names import describe_bundle
+from pruner.models.data.batches import Batch, in_batches_of
 from pruner.models.errors import cause_of
 from pruner.models.graph.graph import Graph, Runner, common_specs
 from pruner.models.graph.inlining import inline
@@ -38,6 +39,9 @@ class _Signature:
         self._loaded = load_checked(folder)  # It owns the variables and tables.
         self._function = _serving(self._loaded.signatures, folder)
         self.specs: dict[str, tf.TensorSpec] = self._function.structured_input_signature[1]
+        sizes = {spec.shape[0] if spec.shape.rank else None for spec in self.specs.values()}
+        self.batch_size: int | None = sizes.pop() if len(sizes) == 1 else None
+        """If the signature takes only one."""
         self.runner = Runner(self.trace)
         self.variables: dict[str, tf.Variable] = {}
         self._handles: dict[int, tf.Tensor] = {}
@@ -116,11 +120,24 @@ class SavedModel:
         return sum(v.shape.num_elements() or 0 for v in self._signature.variables.values())
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
-        return self._signature.runner(inputs, self._stand_ins)
+        run, size = self._signature.runner, self._signature.batch_size
+        if size is None:
+            return run(inputs, self._stand_ins)
+        parts = [
+            [y[: batch.size] if y.shape[:1] == (size,) else y for y in outputs]
+            for batch in in_batches_of(size, [Batch(inputs)])
+            for outputs in [run(_filled(batch, size), self._stand_ins)]
+        ]
+        return [np.concatenate(list(map(np.atleast_1d, own))) for own in zip(*parts, strict=True)]
 
     def walk(self, kernels: Collection[str], batches: Spool) -> Walk:
+        if size := self._signature.batch_size:
+            given, batches = batches, Spool()
+            for batch in in_batches_of(size, map(Batch, given)):
+                batches.append(_filled(batch, size))
         graph = self._signature.trace(common_specs(batches))
-        return GraphWalk(graph, *find_uses(graph, kernels, batches[0]), batches)
+        uses, obstacles = find_uses(graph, kernels, batches[0])
+        return GraphWalk(graph, uses, obstacles, batches, owns_batches=bool(size))
 
     def with_values(self, values: Values) -> Self:
         stand_ins = {
@@ -168,6 +185,11 @@ def _stored(loaded: Any, bundle: Bundle) -> Iterator[tuple[str, tf.Variable]]:
             if edge.node_id not in objects and edge.local_name in children:
                 objects[edge.node_id] = children[edge.local_name]
                 waiting.append(edge.node_id)
+
+
+def _filled(batch: Batch, size: int) -> Inputs:
+    """A short batch repeats its samples."""
+    return batch.rows(np.arange(size) % batch.size).inputs
 
 
 def _in_counting_order(name: str) -> list[Any]:

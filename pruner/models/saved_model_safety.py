@@ -16,6 +16,7 @@ from google.protobuf.message import Message
 from pruner.errors import PrunerError
 from pruner.models.errors import cause_of
 from pruner.models.graph._internals import meta_graphs, op_definition
+from pruner.models.graph.copying import CALLS, functions_in
 from pruner.recipes.validation import shorten
 
 _HARMLESS = re.compile(
@@ -42,7 +43,6 @@ _HARMLESS = re.compile(
     re.VERBOSE,
 )
 _TERMINAL = (b"stdout", b"stderr", b"log(info)", b"log(warning)", b"log(error)")
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _RESTORING = frozenset({"RestoreV2"})
 _SAVING = _RESTORING | {"SaveV2", "MergeV2Checkpoints"}
 _NOTHING: frozenset[str] = frozenset()
@@ -116,8 +116,8 @@ class _Audit:
                 yield node.op
         elif node.op not in allowed:
             yield from self._in_callee(node.op, _NOTHING)
-        for name in _functions_in(node.attr.values()):
-            yield from self._in_callee(name, allowed if node.op in _CALLS else _NOTHING)
+        for name in functions_in(node.attr.values()):
+            yield from self._in_callee(name, allowed if node.op in CALLS else _NOTHING)
 
     def _in_callee(self, name: str, allowed: frozenset[str]) -> Iterator[str]:
         if name in self._functions and op_definition(name) is None:
@@ -162,13 +162,6 @@ def _takes(node: Any, tensor: str) -> bool:
 
 def _node_name(tensor: str) -> str:
     return tensor.removeprefix("^").partition(":")[0]
-
-
-def _functions_in(attrs: Iterable[Any]) -> Iterator[str]:
-    for attr in attrs:
-        for function in [attr.func] if attr.HasField("func") else attr.list.func:
-            yield function.name
-            yield from _functions_in(function.attr.values())
 
 
 def _texts(values: Iterable[Any]) -> Iterator[str]:

@@ -91,7 +91,8 @@ class Observer:
         for number, batch in enumerate(batches, start=1):
             yield batch
             # Gathering is about half of the work.
-            self._job.progress(done + size * number // len(self._job.batches) // 2, total)
+            share = min(number / len(self._job.batches), 1)  # A model may split its batches.
+            self._job.progress(done + int(size * share) // 2, total)
 
     def _size_of(self, names: Iterable[str]) -> int:
         return sum(self._sizes[name] for name in names)

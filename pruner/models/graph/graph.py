@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
 from pruner.models.errors import cause_of
+from pruner.models.graph.copying import copy_between
 from pruner.models.protocol import Inputs
 
 StandIns = Mapping[str, tf.Variable]
@@ -18,7 +20,7 @@ StandIns = Mapping[str, tf.Variable]
 @dataclass(frozen=True)
 class Graph:
     function: Any
-    """From `tf.compat.v1.wrap_function`, so that parts of it can be run."""
+    """From `tf.compat.v1.wrap_function`, which orders no op by its side effects."""
     inputs: list[tf.Tensor]
     """In the order of a flattened batch."""
     outputs: list[tf.Tensor]
@@ -31,22 +33,39 @@ class Graph:
     def stand_in(self, name: str, values: Any) -> tf.Variable:
         return tf.Variable(tf.cast(values, self.variables[name].dtype))
 
+    @cached_property
+    def captured(self) -> Mapping[str, tf.Tensor]:
+        """Handles and constants from outside, by the names of the tensors that stand for them."""
+        return {inner.name: outer for outer, inner in self.function.graph.captures}
+
+    @cached_property
+    def names(self) -> Mapping[int, str]:
+        """Each variable's name, by the id of its handle."""
+        return {id(variable.handle): name for name, variable in self.variables.items()}
+
 
 class Stretch:
     """The ops that lead from some tensors of a graph to others. It updates no variable."""
 
     def __init__(self, graph: Graph, start: Sequence[tf.Tensor], stop: Any) -> None:
-        self._run = graph.function.prune(list(start), stop)
+        def forward(*fed: tf.Tensor) -> list[tf.Tensor]:
+            known = {own.name: x for own, x in zip(start, fed, strict=True)}
+            return copy_between(known, tf.nest.flatten(stop), graph.captured)
+
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in start]
+        self._run = tf.compat.v1.wrap_function(forward, specs)
         self._own = list(self._run.captured_inputs)
-        self._name_of = {id(v.handle): name for name, v in graph.variables.items()}
+        self._graph, self._stop = graph, stop
 
     def __call__(self, start: Sequence[Any], stand_ins: StandIns) -> Any:
-        chosen = [stand_ins.get(self._name_of.get(id(own), "")) for own in self._own]
+        chosen = [stand_ins.get(self._graph.names.get(id(own), "")) for own in self._own]
         self._run.set_external_captures(
             [own if v is None else v.handle for own, v in zip(self._own, chosen, strict=True)]
         )
         try:
-            return self._run(*map(tf.convert_to_tensor, start))
+            return tf.nest.pack_sequence_as(
+                self._stop, self._run(*map(tf.convert_to_tensor, start))
+            )
         except tf.errors.InvalidArgumentError as error:
             raise PrunerError(
                 f"the model fails on the calibration data: {cause_of(error)}"

@@ -6,10 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from pruner.errors import PrunerError
-from pruner.models.graph._internals import called_graph, copy_function
+from pruner.models.graph._internals import called_graph
+from pruner.models.graph.copying import CALLS, copy_op
 
 CONVOLUTIONS = ("Conv2D", "Conv3D")
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 def inline(graph: Any, arguments: Sequence[tf.Tensor], compiled: bool = False) -> list[tf.Tensor]:
@@ -30,7 +30,7 @@ def inline(graph: Any, arguments: Sequence[tf.Tensor], compiled: bool = False) -
 
 def uncompiled(op: tf.Operation) -> tf.Operation:
     """The convolution in a call that `inline` made. Any other op is itself."""
-    inner = called_graph(op).get_operations() if op.type in _CALLS else []
+    inner = called_graph(op).get_operations() if op.type in CALLS else []
     return next((own for own in inner if own.type in CONVOLUTIONS), op)
 
 
@@ -42,18 +42,13 @@ def _copied(op: tf.Operation, inputs: list[tf.Tensor], compiled: bool) -> Sequen
             "the model has TensorFlow 1 branches or loops, which cannot be run; export it again "
             "after tf.compat.v1.enable_control_flow_v2()"
         )
-    attrs = op.node_def.attr
-    if op.type in _CALLS:
+    if op.type in CALLS:
+        attrs = op.node_def.attr
         must_compile = "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
         return inline(called_graph(op), inputs, compiled or must_compile)
 
     def copy(*given: tf.Tensor) -> list[tf.Tensor]:
-        graph = tf.compat.v1.get_default_graph()
-        for attr in attrs.values():
-            for function in [attr.func] if attr.HasField("func") else attr.list.func:
-                copy_function(function.name, op.graph, graph)
-        public = {name: attr for name, attr in attrs.items() if not name.startswith("_")}
-        return list(graph.create_op(op.type, list(given), attrs=public).outputs)
+        return list(copy_op(op, given).outputs)
 
     if compiled and op.type in CONVOLUTIONS:  # On a CPU, some kinds run only under XLA.
         return list(tf.function(copy, jit_compile=True, autograph=False)(*inputs))

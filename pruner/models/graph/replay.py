@@ -4,8 +4,9 @@ Each stretch starts from the tensors at which the last one stopped, which wait o
 op runs once for either model, however deep the model is.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,11 +17,20 @@ from pruner.models.spool import Spool
 Tensors = list[tf.Tensor]
 
 
+class Step(NamedTuple):
+    wanted: Tensors
+    changed: Tensors
+    """The weights that are pruned after it. Until then, nothing that depends on them is stored."""
+
+
 class Replay:
     """One walk from a model's inputs towards its outputs."""
 
-    def __init__(self, graph: Graph, batches: Spool) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, steps: Sequence[Step], batches: Spool) -> None:
+        self._graph, self._steps = graph, steps
+        self._passed = 0
+        self._demand = _Demand(x for step in steps for x in step.wanted)
+        self._last_change = latest_sources([step.changed for step in steps])
         self._stand_ins: dict[str, tf.Variable] = {}
         self._frontier = graph.inputs
         self._batches: Iterable[tuple[Any, Any]] = (
@@ -32,19 +42,13 @@ class Replay:
     def substitute(self, name: str, values: tf.Tensor) -> None:
         self._stand_ins[name] = self._graph.stand_in(name, values)
 
-    def advance(
-        self,
-        wanted: Sequence[tf.Tensor],
-        later: Sequence[tf.Tensor],
-        unsettled: Sequence[tf.Tensor],
-    ) -> Iterator[tuple[Tensors, Tensors]]:
-        """Yield, for each batch, the values of `wanted` in the dense and in the pruned model.
+    def advance(self, number: int) -> Iterator[tuple[Tensors, Tensors]]:
+        """Yield what a step wants of each batch, in the dense and in the pruned model.
 
-        `later` is all that further calls will want. Nothing that depends on the `unsettled`
-        variables is stored, because they have yet to be pruned.
+        Steps come in order, and any may be left out.
         """
-        frontier = self._next_frontier(wanted, later, unsettled)
-        run = Stretch(self._graph, self._frontier, [list(wanted), frontier])
+        wanted, frontier = self._steps[number].wanted, self._next_frontier(number)
+        run = Stretch(self._graph, self._frontier, [wanted, frontier])
         spool = Spool()
         self._spools.append(spool)
         for dense_start, pruned_start in self._batches:
@@ -62,23 +66,63 @@ class Replay:
         for spool in self._spools:
             spool.close()
 
-    def _next_frontier(
-        self,
-        wanted: Sequence[tf.Tensor],
-        later: Sequence[tf.Tensor],
-        unsettled: Sequence[tf.Tensor],
-    ) -> list[tf.Tensor]:
-        """The fewest steps back from `later` to tensors that are known once `wanted` is."""
-        at_hand = {tensor.name for tensor in self._frontier}
-        final = (self._varying - downstream(unsettled)).__contains__
-        # An op counts with all of its outputs or none: a graph cannot be fed only some of them.
-        known = at_hand | {
-            output.name
-            for tensor in _upstream(wanted, at_hand)
-            if tensor.name not in at_hand and final(tensor.op) and _can_be_stored(tensor.op)
-            for output in tensor.op.outputs
-        }
-        return [tensor for tensor in _upstream(later, known) if tensor.name in known]
+    def _next_frontier(self, number: int) -> Tensors:
+        """Of the tensors that are known after a step, those that later ones start from."""
+        known = {x.name: x for x in self._frontier}
+        computed = [x for x in _upstream(self._steps[number].wanted, known) if x.name not in known]
+        for op in dict.fromkeys(x.op for x in computed):
+            is_final = op in self._varying and self._last_change.get(op, -1) < number
+            if is_final and _can_be_stored(op):
+                known |= {x.name: x for x in op.outputs}
+                self._demand.meet(op)
+        for step in self._steps[self._passed : number + 1]:
+            self._demand.withdraw(step.wanted)
+        self._passed = number + 1
+        return [x for x in known.values() if x in self._demand]
+
+
+class _Demand:
+    """Counts who still needs each tensor, so that no step has to look at the rest of the model."""
+
+    def __init__(self, wanted: Iterable[tf.Tensor]) -> None:
+        self._counts: Counter[str] = Counter()
+        self._pending: set[tf.Operation] = set()
+        waiting = list(wanted)
+        while waiting:
+            x = waiting.pop()
+            self._counts[x.name] += 1
+            if x.op not in self._pending:
+                self._pending.add(x.op)
+                waiting.extend(_needs(x.op))
+
+    def __contains__(self, x: tf.Tensor) -> bool:
+        return self._counts[x.name] > 0
+
+    def meet(self, op: tf.Operation) -> None:
+        """Note that an op's outputs are known, so that it need not run again."""
+        self.withdraw(self._retire(op))
+
+    def withdraw(self, tensors: Iterable[tf.Tensor]) -> None:
+        waiting = list(tensors)
+        while waiting:
+            x = waiting.pop()
+            self._counts[x.name] -= 1
+            if not any(output in self for output in x.op.outputs):
+                waiting.extend(self._retire(x.op))
+
+    def _retire(self, op: tf.Operation) -> Tensors:
+        if op not in self._pending:
+            return []
+        self._pending.remove(op)
+        return _needs(op)
+
+
+def latest_sources(sources: Sequence[Tensors]) -> dict[tf.Operation, int]:
+    """For each op, the index of the last of `sources` that it depends on."""
+    latest: dict[tf.Operation, int] = {}
+    for index in reversed(range(len(sources))):
+        latest |= dict.fromkeys(downstream(sources[index], latest), index)
+    return latest
 
 
 def downstream(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from pruner.models.graph.graph import Graph
-from pruner.models.graph.replay import Replay, downstream
+from pruner.models.graph.replay import Replay, Step, downstream, latest_sources
 from pruner.models.protocol import Seen, Site, Stage
 from pruner.models.spool import Spool
 
@@ -28,18 +28,25 @@ class GraphWalk:
     """A `Walk` over `uses`, which are in the order in which the graph reaches them."""
 
     def __init__(
-        self, graph: Graph, uses: Sequence[Use], obstacles: Mapping[str, str], batches: Spool
+        self,
+        graph: Graph,
+        uses: Sequence[Use],
+        obstacles: Mapping[str, str],
+        batches: Spool,
+        owns_batches: bool = False,
     ) -> None:
         self.obstacles = obstacles
-        self._graph = graph
-        self._replay = Replay(graph, batches)
         self._tensors = _stages_of(graph, uses)
         self.stages = list(self._tensors)
+        self._numbers = {stage: number for number, stage in enumerate(self.stages)}
+        steps = [
+            Step(_flat(seen), [graph.weight(site.kernel) for site in stage])
+            for stage, seen in self._tensors.items()
+        ]
+        self._replay = Replay(graph, steps, batches)
+        self._own_batches = batches if owns_batches else None
 
     def observe(self, stage: Stage) -> Iterator[tuple[Seen, Seen]]:
-        waiting = self.stages[self.stages.index(stage) :]
-        unsettled = [self._graph.weight(site.kernel) for own in waiting for site in own]
-        later = [tensor for own in waiting[1:] for tensor in _flat(self._tensors[own])]
         wanted = self._tensors[stage]
 
         def as_seen(values: Sequence[tf.Tensor]) -> Seen:
@@ -47,7 +54,7 @@ class GraphWalk:
             skip, gain = (None if x is None else next(rest) for x in (wanted.skip, wanted.gain))
             return Seen(values[: len(wanted.inputs)], skip, gain)
 
-        for dense, pruned in self._replay.advance(_flat(wanted), later, unsettled):
+        for dense, pruned in self._replay.advance(self._numbers[stage]):
             seen = as_seen(dense)
             yield seen, seen if pruned is dense else as_seen(pruned)
 
@@ -56,13 +63,15 @@ class GraphWalk:
 
     def close(self) -> None:
         self._replay.close()
+        if self._own_batches is not None:
+            self._own_batches.close()
 
 
 def _stages_of(graph: Graph, uses: Sequence[Use]) -> dict[Stage, Seen]:
     """Each stage, with the tensors that it sees."""
     sites: dict[object, list[Site]] = {}
     tensors, varying = {}, downstream(graph.inputs)
-    latest = _latest_kernels(graph, uses)
+    latest = latest_sources([[graph.weight(use.site.kernel)] for use in uses])
     for index, use in enumerate(uses):
         form, skip, gain = use.site.form, None, None
         if use.output is not None and form.outputs_last and form.groups == 1:
@@ -74,14 +83,6 @@ def _stages_of(graph: Graph, uses: Sequence[Use]) -> dict[Stage, Seen]:
         sites.setdefault(key, []).append(use.site)
         tensors[key] = Seen(use.inputs, skip, gain)
     return {tuple(sites[key]): seen for key, seen in tensors.items()}
-
-
-def _latest_kernels(graph: Graph, uses: Sequence[Use]) -> dict[tf.Operation, int]:
-    """For each op, the index of the last of `uses` that it depends on."""
-    latest: dict[tf.Operation, int] = {}
-    for index in reversed(range(len(uses))):
-        latest |= dict.fromkeys(downstream([graph.weight(uses[index].site.kernel)], latest), index)
-    return latest
 
 
 def _sum_after(

@@ -86,9 +86,12 @@ def infer(model: keras.Layer, inputs: Any) -> list[tf.Tensor]:
 
 @contextmanager
 def calling(layer: keras.Layer, call: Callable[..., Any]) -> Iterator[None]:
-    """Put `call` in the place of the one that a layer has from its class."""
+    """Put `call` in the place of a layer's, which may be its own and not that of its class."""
+    own = vars(layer).get("call")
     try:
         vars(layer)["call"] = call
         yield
     finally:
         vars(layer).pop("call", None)
+        if own is not None:
+            vars(layer)["call"] = own

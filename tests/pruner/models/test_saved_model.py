@@ -24,7 +24,7 @@ def save(folder, forward, shape, **weights):
         setattr(module, name, tf.Variable(values))
     inner = tf.function(lambda x: forward(x, module), autograph=False)
     spec = tf.TensorSpec(shape, name="x")
-    serve = tf.function(lambda x: inner(x), input_signature=[spec], autograph=False)  # noqa: PLW0108
+    serve = tf.function(lambda x: inner(x), input_signature=[spec], autograph=False)
     tf.saved_model.save(module, folder, serve)
     return folder
 
@@ -244,6 +244,14 @@ def test_outputs_come_in_counting_order_and_misfits_are_explained(tmp_path):
     assert model.task == "other"
     with pytest.raises(PrunerError, match=r"\(1, 3\): its signature takes x: float32\(None, 2\)"):
         opened(tmp_path).run({"x": normal(1, 3)})
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_signature_with_a_fixed_batch_size(tmp_path, size):
+    x, w = normal(7, 6), normal(6, 4)
+    save(tmp_path, lambda x, m: tf.reshape(x @ m.w, [size, 4]), (size, 6), w=w)
+    np.testing.assert_allclose(opened(tmp_path).run({"x": x})[0], x @ w, atol=1e-5)
+    np.testing.assert_array_equal(observed(tmp_path, x, "w")[1][0, :7], x)
 
 
 def test_a_model_with_no_signature(tmp_path):
