@@ -49,7 +49,8 @@ class _Signature:
         self._find_variables(Bundle(str(folder / "variables/variables")))
 
     def trace(self, specs: Any) -> Graph:
-        inputs, outputs = [], []
+        inputs: list[tf.Tensor] = []
+        outputs: list[tf.Tensor] = []
 
         def forward(*flat: tf.Tensor) -> None:
             inputs.extend(flat)
