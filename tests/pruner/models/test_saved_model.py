@@ -9,6 +9,7 @@ from keras import layers
 
 from pruner import PrunerError, Recipe, prune_checkpoint
 from pruner.formats import open_checkpoint
+from pruner.models.keras.model import KerasModel
 from pruner.models.saved_model import open_saved_model
 from pruner.models.spool import Spool
 
@@ -207,6 +208,28 @@ def test_a_convolutional_model_beats_magnitude_in_tensorflows_own_loader(tmp_pat
     assert fitted < 0.6 * plain
     assert [row.method for row in report.tensors if row.method] == ["reconstruct"] * 4
     assert report.comparison.drop == pytest.approx(fitted, rel=0.3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
+def test_a_keras_export_has_the_sites_of_the_live_model(tmp_path, dtype):
+    inputs = keras.Input((5,), dtype="int32")
+    h = layers.Embedding(9, 8, dtype=dtype)(inputs)
+    h += layers.MultiHeadAttention(2, 4, dtype=dtype)(h, h)
+    h = layers.Conv1D(4, 2, data_format="channels_first", dtype=dtype)(h)
+    model = keras.Model(inputs, layers.Dense(4, dtype=dtype)(layers.GRU(4)(h)))
+    model.export(str(tmp_path), verbose=False)
+    x, live, batches = np.arange(35, dtype="int32").reshape(7, 5) % 9, KerasModel(model), Spool()
+    batches.append(x)
+    kernels = [name for name, weight in live.weights.items() if weight.info.role == "kernel"]
+
+    def stages(walk):
+        seen = [dense for stage in walk.stages for dense, _ in list(walk.observe(stage))[:1]]
+        sites = [[(site.kernel, site.bias) for site in stage] for stage in walk.stages]
+        return sites, walk.obstacles.keys(), [own.skip is not None for own in seen]
+
+    with walk_of(tmp_path, x, kernels) as saved, closing(live.walk(kernels, batches)) as own:
+        assert [len(stage) for stage in saved.stages] == [3, 1, 1, 1]
+        assert stages(saved) == stages(own)
 
 
 def test_a_stored_copy_counts_as_its_weight(tmp_path):

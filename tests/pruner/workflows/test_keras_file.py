@@ -63,6 +63,7 @@ def test_arrays_reach_the_inputs_that_they_are_named_after(as_dict):
 def test_progress_rises_to_the_total():
     mlp().save("model.keras")
     calls = []
+    np.savez("samples.npz", correlated(128, 16))  # Four batches, once an eighth is held out.
     prune_checkpoint("model.keras", "pruned.keras", RECIPE, progress=lambda *now: calls.append(now))
     assert calls == sorted(calls)
     assert len(set(calls)) > 8
@@ -105,3 +106,44 @@ def test_a_bad_samples_file_is_named(folder, spoil, message):
     spoil(folder / "samples.npz")
     with pytest.raises(PrunerError, match=f"samples.npz.*{message}"):
         prune_model(mlp(), RECIPE)
+
+
+@pytest.mark.parametrize("name", ["unzipped", "unzipped/", "model.v2"])
+def test_an_unzipped_model_is_calibrated_as_it_is_in_memory(name):
+    model = mlp()
+    keras.saving.save_model(model, name, zipped=False)
+    prune_checkpoint(name, "pruned", RECIPE)
+    prune_model(model, RECIPE)
+    assert weight_bytes(keras.saving.load_model("pruned")) == weight_bytes(model)
+
+
+def test_a_file_that_was_unpacked_by_hand_is_calibrated():
+    model = mlp()
+    model.save("model.keras")
+    with zipfile.ZipFile("model.keras") as archive:
+        archive.extractall("unpacked")
+    prune_checkpoint("unpacked", "pruned", RECIPE)
+    prune_model(model, RECIPE)
+    assert weight_bytes(keras.saving.load_model("pruned")) == weight_bytes(model)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [
+        ({"sparsity": 0.75, "block": (2, 2)}, {"sparsity": 0.5, "block": (2, 2)}),
+        ({"sparsity": 0.75}, {"pattern": "2:4"}),
+        ({"sparsity": 0.5}, {"sparsity": 0.5, "block": (4, 4), "method": "wanda"}),
+    ],
+)
+def test_a_file_with_zeros_of_its_own_is_told_what_was_removed(earlier, later):
+    model = mlp()
+    prune_model(model, Recipe(**earlier))
+    model.save("model.keras")
+    data = {"calibration": {"data": "samples.npz"}} if "method" in later else {}
+
+    text = str(prune_checkpoint("model.keras", "pruned.keras", Recipe(**later, **data)))
+
+    kernels = keras.saving.load_model("pruned.keras").get_weights()[::2]
+    assert sum(np.sum(kernel == 0) for kernel in kernels) > 288
+    assert "288 of 576 selected weights are removed" in text
+    assert "zero" not in text.lower()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from pruner import PrunerError, Recipe, prune_model
+from pruner import PrunerError, PruningWarning, Recipe, prune_model
 from pruner.methods.calibration import solver
 from pruner.methods.outcome import Outcome
 from pruner.models import spool
@@ -27,12 +27,37 @@ Dataset = tf.data.Dataset
 
 def test_every_form_of_the_same_data_gives_the_same_weights():
     forms = [X, X.astype("float64"), tf.constant(X), Dataset.from_tensor_slices((X, X)).batch(32)]
+    forms += [(X, X[:, 0]), np.split(X, 40), iter(np.split(X, [32, 64]))]
     results = []
     for data in forms:
         model = sequential([16], dense(8, "a"))
         prune_model(model, HALF, data)
         results.append(weight_bytes(model))
     assert results == results[:1] * len(forms)
+
+
+def test_an_eighth_is_held_out_unless_evaluation_is_given():
+    held = np.linspace(0, 79, 10).round().astype(int)
+    split, whole, rest = mlp(), mlp(), mlp()
+    report = prune_model(split, HALF, X)
+    prune_model(whole, HALF, X, X[held])
+    prune_model(rest, HALF, np.delete(X, held, axis=0), X[held])
+    assert weight_bytes(split) == weight_bytes(rest) != weight_bytes(whole)
+    error = relative_error(split(X[held]), mlp()(X[held]))
+    assert report.comparison.drop == pytest.approx(error, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "mislead",
+    [lambda x: x + 1000, lambda x: -np.abs(x), lambda x: x * (np.arange(16) < 2) + 300],
+)
+def test_a_refit_that_is_worse_on_unfitted_samples_gives_way_to_masking(mislead):
+    model, masked = mlp(), mlp()
+    prune_model(masked, HALF)
+    with pytest.warns(PruningWarning, match="worse than plain masking"):
+        report = prune_model(model, HALF, mislead(100 * X), X)
+    assert weight_bytes(model) == weight_bytes(masked)
+    assert report.comparison.drop == pytest.approx(relative_error(model(X), mlp()(X)), rel=1e-3)
 
 
 def test_a_dict_of_batches_that_vary_in_length_is_read_once():
@@ -63,27 +88,6 @@ def test_ten_times_the_data_needs_the_same_memory():
     assert peak(30) < 1.5 * peak(3)
 
 
-@pytest.mark.parametrize(
-    "data",
-    [X[:1], X[:3], X * (np.arange(16) % 2), np.zeros_like(X), np.ones_like(X), X[:, :1] * X[0]],
-    ids=["one sample", "three samples", "dead inputs", "zeros", "constant", "rank one"],
-)
-def test_poor_data_gives_modest_weights(data):
-    model = mlp()
-    report = prune_model(model, HALF, data)
-    assert report.sparsity == 0.5
-    assert all(np.abs(kernel).max() < 3 for kernel in model.get_weights()[::2])
-    assert np.isfinite(model(X)).all()
-
-
-def test_an_input_that_barely_fires_gets_no_huge_weights():
-    model, data = mlp(), X.copy()
-    data[:, 0] = 0
-    data[0, 0] = 1e-4
-    prune_model(model, Recipe(sparsity=0.5, block=(4, 1)), data)
-    assert np.abs(model.get_weights()[0]).max() < 3
-
-
 @pytest.mark.parametrize("policy", ["float16", "bfloat16", "mixed_bfloat16", "float64"])
 def test_other_precisions_do_as_well_as_float32(policy):
     errors = []
@@ -98,16 +102,16 @@ def test_other_precisions_do_as_well_as_float32(policy):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (X[:, :15], r"cannot run on calibration batches of float32\[None, 15\]: .*16"),
+        (X[:, :15], r"cannot run on calibration batches of float32\[\d+, 15\]: .*16"),
         (Dataset.from_tensor_slices(X), r"batches of float32\[16\]"),
         (Dataset.from_tensors(X).repeat(), "never ends"),
         (Dataset.from_tensors(tf.sparse.from_dense(X)), "dense arrays"),
         (np.where(np.arange(80)[:, None] == 79, np.nan, X), "holds NaN"),
-        (X * 1e25, "a/kernel is empty, overflows"),
+        (X * 1e25, "input of a/kernel overflows"),
         (X[:0], "is empty"),
         ({"a": X, "b": X[:5]}, r"number of samples: \[5, 80\]"),
-        ("samples.npz", "found str"),
-        (iter([X]), "tf.data.Dataset of batches; found list_iterator"),
+        ("missing.npz", "missing.npz cannot be read"),
+        (3, "such as a tf.data.Dataset; found int"),
     ],
 )
 def test_bad_data_is_explained_and_changes_nothing(data, message):

@@ -1,9 +1,12 @@
+import types
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from pruner import PruningWarning, Recipe, prune_model
+from pruner import PrunerError, PruningWarning, Recipe, prune_model
 from pruner.methods.calibration import observation
 from pruner.models.graph import replay
 from tests.pruner.methods.samples import correlated, dense, mlp, relative_error, sequential
@@ -136,8 +139,91 @@ def test_it_warns_if_no_layer_can_be_calibrated(monkeypatch):
 
 
 def test_the_model_still_trains_and_holds_nothing_of_the_run():
-    model, x = mlp(), correlated(8, 16)
+    model, x = mlp(), correlated(16, 16)
     prune_model(model, WANDA, x)
     assert all("call" not in vars(layer) for layer in model.layers)
     model.compile("sgd", "mse")
     assert np.isfinite(model.train_on_batch(x, x[:, :8]))
+
+
+@pytest.mark.parametrize("bind", [partial, types.MethodType])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_layer_with_a_call_of_its_own_keeps_it_and_falls_back(bind, fails):
+    model, x = mlp(), correlated(40, 16)
+    first = model.layers[0]
+    first.call = call = bind(lambda self, x, **_: keras.layers.Dense.call(self, 2 * x), first)
+    if fails:
+        with pytest.raises(PrunerError, match="cannot run"):
+            prune_model(model, HALF, x[:, :15])
+    else:
+        report = prune_model(model, HALF, x)
+        assert report["a/kernel"].method == "magnitude"
+        assert report["b/kernel"].method == "reconstruct"
+    assert vars(first)["call"] is call
+
+
+def test_a_call_that_is_set_on_the_model_or_on_a_layer_without_a_kernel_stays():
+    model = Custom(lambda m, x: x, norm=keras.layers.LayerNormalization(), head=dense(4, "head"))
+    calls = [lambda x: model.head(model.norm(x)), lambda x: 2 * x]
+    model.call, model.norm.call = calls
+    model(X)
+    assert prune_model(model, HALF, X)["head/kernel"].method == "reconstruct"
+    assert [vars(model)["call"], vars(model.norm)["call"]] == calls
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda x: keras.ops.split(x, 2, -1),
+        lambda x: keras.ops.unstack(keras.ops.reshape(x, [-1, 2, 5, 4]), axis=1),
+        lambda x: keras.ops.split(x, [4, 6], -1)[::-2],
+        lambda x: (lambda top: (keras.ops.cast(top[1], "float32"), top[0]))(keras.ops.top_k(x, 4)),
+    ],
+    ids=["split", "unstack", "one part unused", "top_k"],
+)
+def test_an_op_with_several_outputs(parts):
+    inputs = keras.Input([5, 8])
+    a, b = parts(inputs)
+    gate = dense(a.shape[-1], "gate")(b)
+    model = keras.Model(inputs, dense(4, "head")(a * gate))
+    before = model(X)
+    report = prune_model(model, Recipe(sparsity=0.5), X)
+    assert report["gate/kernel"].method == report["head/kernel"].method == "reconstruct"
+    fitted = np.delete(np.arange(40), np.linspace(0, 39, 5).round().astype(int))
+    error = relative_error(model(X[fitted]), before.numpy()[fitted])
+    assert report["head/kernel"].error == pytest.approx(error, rel=1e-3)
+
+
+def by_scatter(expert, x, chosen):
+    rows = tf.where(chosen)
+    return tf.scatter_nd(rows, expert(tf.gather_nd(x, rows)), tf.shape(x, tf.int64))
+
+
+def by_partition(expert, x, chosen):
+    sides = tf.cast(chosen, tf.int32)
+    rest, own = tf.dynamic_partition(x, sides, 2)
+    places = tf.dynamic_partition(tf.range(tf.shape(x)[0]), sides, 2)
+    return tf.dynamic_stitch(places, [0 * rest, expert(own)])
+
+
+@pytest.mark.parametrize(
+    ("route", "rare_rows", "options", "reason"),
+    [
+        (by_scatter, 0, {}, "no sample reaches it"),
+        (by_partition, 0, {"method": "wanda", "allocation": "global"}, "no sample reaches it"),
+        (by_scatter, 2, {}, "too few different rows"),
+    ],
+)
+def test_an_expert_that_gets_few_rows_or_none_falls_back_alone(route, rare_rows, options, reason):
+    def forward(m, x):
+        return m.head(route(m.usual, x, x[:, 0] < 50) + route(m.rare, x, x[:, 0] >= 50))
+
+    model = Custom(forward, usual=dense(8, "usual"), rare=dense(8, "rare"), head=dense(4, "head"))
+    x = correlated(80, 8)
+    x[1 : 1 + rare_rows, 0] = 60
+    model(x)
+    report = prune_model(model, Recipe(sparsity=0.5, **options), x)
+    assert report["rare/kernel"].method == "magnitude"
+    assert reason in report["rare/kernel"].note
+    method = options.get("method", "reconstruct")
+    assert report["usual/kernel"].method == report["head/kernel"].method == method
