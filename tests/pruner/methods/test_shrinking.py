@@ -160,7 +160,7 @@ def test_a_wrong_cut_is_never_returned(monkeypatch):
         return cut_model(model, {group: np.roll(own, 1) for group, own in kept.items()}, values)
 
     monkeypatch.setattr(channels, "cut_model", off_by_one)
-    with pytest.raises(PrunerError, match="differ by .* with the same units silenced"):
+    with pytest.raises(PrunerError, match=r"differ by .* with the same units silenced"):
         shrink_model(network(), Recipe(shrink=0.5))
 
 
