@@ -83,7 +83,9 @@ def subjects(data: Path, split: str) -> dict[str, Subject]:
             "sentence-transformers/all-MiniLM-L6-v2",
             {"data": train},
             sentences,
-            lambda dense, folder: stock.mean_cosine(dense, folder, stock.text_batches(dense, texts)),
+            lambda dense, folder: stock.mean_cosine(
+                dense, folder, stock.text_batches(dense, texts)
+            ),
             lambda folder: list(stock.text_batches(folder, texts, 64))[1::4],
             {"data": train, "samples": 4096},
         ),
@@ -148,7 +150,9 @@ def main():
         if not arguments.judge_only:
             report, seconds, peak = command.prune(recipe_for(subject, name), output)
             found = report["comparison"] or {}
-            figures = [f"{found[key]:.4g}" if found.get(key) else "" for key in ("pruned", "times_faster")]
+            figures = [
+                f"{found[key]:.4g}" if found.get(key) else "" for key in ("pruned", "times_faster")
+            ]
             own_account = [*figures, f"{seconds:.0f}", peak]
         (dense, before), speed = dense_of(model), ""
         if subject.timed_on and "shrink" in recipe_for(subject, name):

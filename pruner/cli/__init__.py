@@ -10,13 +10,14 @@ from typing import Annotated
 
 import typer
 
-from pruner.cli import export, pack, prune, serve
+from pruner.cli import compare, export, pack, prune, serve
 from pruner.cli.console import complain
 from pruner.errors import PrunerError, PruningWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(prune.prune)
 app.command()(prune.inspect)
+app.command()(compare.compare)
 app.command()(pack.pack)
 app.command()(pack.unpack)
 app.command()(export.export)

@@ -14,6 +14,8 @@ from pruner.ops._dispatch import fused
 from pruner.ops.pooling import Pooling, reduce_blocks, wide_type
 from pruner.weights.layout import CANONICAL, Grid, axes_in_order, view_shape
 
+_MOST_SELECTED_AXES = 8  # The limit of `tf.where`.
+
 
 def score_blocks(weights: tf.Tensor, grid: Grid, pooling: Pooling, name: str) -> tf.Tensor:
     """Pool magnitudes into scores of `grid.shape`, in at least float32.
@@ -79,7 +81,11 @@ def _zero(kept: tf.Tensor, weights: tf.Tensor, *, layout: str, block: tuple[int,
     # Selecting floats could pass half precision through float32 and flush denormals.
     mask = _expand(kept, weights, layout=layout, block=block)
     raw = bits(weights)
-    return tf.bitcast(tf.where(mask, raw, tf.zeros([], raw.dtype)), weights.dtype)
+    zero = tf.zeros([], raw.dtype)
+    if len(layout) > _MOST_SELECTED_AXES:
+        flat = tf.where(tf.reshape(mask, [-1]), tf.reshape(raw, [-1]), zero)
+        return tf.bitcast(tf.reshape(flat, tf.shape(raw)), weights.dtype)
+    return tf.bitcast(tf.where(mask, raw, zero), weights.dtype)
 
 
 def _storage_order(layout: str) -> str:

@@ -20,6 +20,7 @@ from pruner.recipes.options import (
     Share,
     ShareOrAuto,
 )
+from pruner.recipes.paths import user_path
 from pruner.recipes.schedule import Schedule
 from pruner.recipes.validation import choose, one_of
 from pruner.recipes.yaml_file import read_yaml
@@ -149,7 +150,7 @@ class Recipe(MaskDefaults):
         recipe = cls.checked(read_yaml(file), context=str(file))
 
         def beside_file(location: str) -> str:
-            return location if "://" in location else str(file.parent / Path(location).expanduser())
+            return location if "://" in location else str(file.parent / user_path(location))
 
         resolved: dict[str, Any] = {}
         if recipe.input:

@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 
 from pruner.errors import RecipeError
@@ -13,7 +14,7 @@ from pruner.methods.outcome import Outcome
 from pruner.methods.recovery import recover
 from pruner.methods.search import search
 from pruner.models.comparison import Judge
-from pruner.models.data import Samples, hold_out, load_samples
+from pruner.models.data import Samples, hold_out, load_samples, thinned
 from pruner.models.precision import full_precision
 from pruner.models.protocol import Model, Trainable
 from pruner.recipes.plan import Plan
@@ -23,6 +24,8 @@ from pruner.workflows.one_shot import Request
 from pruner.workflows.verdict import NOTABLE_DROP, check_goal, drop_warnings
 
 Prune = Callable[[Job], Outcome]
+
+_ENOUGH_SAMPLES, _ENOUGH_WINDOWS = 1024, 64
 
 
 class Result(NamedTuple):
@@ -102,12 +105,21 @@ def _load_parts(request: Request, model: Model, stack: ExitStack) -> _Parts:
 
 
 def _decide(job: Job, prune: Prune, parts: _Parts, judge: Judge | None) -> Outcome:
-    if not (isinstance(job, CalibratedJob) and parts.unfitted):
+    if not (isinstance(job, CalibratedJob) and parts.fitted and parts.unfitted):
         return prune(job).settled()
     recipe = job.plan.recipe
-    outcome = search(job, prune, judge, parts.unfitted) if judge and recipe.searches else prune(job)
-    if recipe.recover:
-        recover(job, outcome, parts.unfitted.inputs)
+    # Recovery gains from any number of samples, but statistics and checks soon have enough.
+    enough = _ENOUGH_WINDOWS if job.model.task == "language" else _ENOUGH_SAMPLES
+    with (
+        closing(thinned(parts.fitted, enough)) as fitted,
+        closing(thinned(parts.unfitted, enough // 4)) as unfitted,
+    ):
+        first = replace(job, batches=fitted.inputs) if recipe.recover else job
+        outcome = (
+            search(first, prune, judge, unfitted) if judge and recipe.searches else prune(first)
+        )
+        if recipe.recover:
+            recover(job, outcome, unfitted.inputs)
     return outcome
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import tensorflow as tf
 
+_SMALLEST_HALVED = 1024
 _ROUNDING = 1e-11  # a generous square of float32's precision
 
 
@@ -36,7 +37,7 @@ class Moments:
         share = x.shape[1] / self.count
         x, self.x = _centred(x, self.x, share)
         y, self.y = _centred(y, self.y, share)
-        self.xx += tf.matmul(x, x, transpose_a=True)
+        self.xx += _gram(x)
         self.xy += tf.matmul(x, y, transpose_a=True)
         self.yy += tf.reduce_sum(tf.square(y), axis=1, keepdims=True)
 
@@ -88,6 +89,16 @@ class Moments:
 
     def is_finite(self) -> bool:
         return math.isfinite(_total(self.mean_squares()) + _total(self.yy))
+
+
+def _gram(x: tf.Tensor) -> tf.Tensor:
+    """`xᵀx`, which is symmetric, so a large one is made from the blocks of its upper half."""
+    if min(x.shape[1:]) < _SMALLEST_HALVED:
+        return tf.matmul(x, x, transpose_a=True)
+    left, right = tf.split(x, [x.shape[2] // 2, -1], axis=2)
+    corner = tf.matmul(left, right, transpose_a=True)
+    upper, lower = [_gram(left), corner], [tf.linalg.matrix_transpose(corner), _gram(right)]
+    return tf.concat([tf.concat(upper, axis=2), tf.concat(lower, axis=2)], axis=1)
 
 
 def _centred(rows: tf.Tensor, mean: Any, share: float) -> tuple[tf.Tensor, tf.Tensor]:

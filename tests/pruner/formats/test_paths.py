@@ -15,11 +15,20 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from filelock import FileLock
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
-from pruner import PrunerError, PruningWarning, Recipe, pack, prune_checkpoint, unpack
+from pruner import (
+    PrunerError,
+    PruningWarning,
+    Recipe,
+    export_litert,
+    pack,
+    prune_checkpoint,
+    unpack,
+)
 from pruner.cli import main
 from pruner.formats import open_checkpoint
+from tests.mask_oracle import expected_mask
 from tests.pruner.formats.safetensors.samples import INDEX, files_in, sample_tensors, save_shards
 
 RECIPE = Recipe(sparsity=0.5)
@@ -81,6 +90,10 @@ def test_a_relative_folder_can_be_packed(source):
 def test_a_tilde_that_names_no_user_is_part_of_the_name():
     with pytest.raises(PrunerError, match="~nobody-here/x does not exist"):
         prune("~nobody-here/x", "out")
+    Path("recipe.yaml").write_text("{sparsity: 0.5, input: ~nobody-here/x}")
+    assert Recipe.from_yaml("recipe.yaml").input == "~nobody-here/x"
+    with pytest.raises(PrunerError, match="~nobody-here"):
+        export_litert("~nobody-here/a.keras", "out.tflite")
     prune("a.npz", "~pruned.npz")
     pack("~pruned.npz", "~packed.safetensors")
     unpack("~packed.safetensors", "~again.npz")
@@ -207,6 +220,16 @@ def test_a_damaged_bit_in_an_archives_weights_is_refused_on_opening():
         Path("a.keras").write_bytes(damaged)
         with pytest.raises(PrunerError, match="damaged"), open_checkpoint("a.keras"):
             pass
+
+
+@pytest.mark.parametrize("layout", ["oi" + "s" * 7, "sio" * 3, "io" * 6])
+def test_a_weight_may_have_any_number_of_axes(layout):
+    weight = np.random.default_rng(0).standard_normal([2] * len(layout), np.float32)
+    save_file({"fc.weight": weight}, "a.safetensors")
+    options = {"sparsity": 0.5, "block": (2, 1), "layout": layout}
+    prune_checkpoint("a.safetensors", "out.safetensors", Recipe(**options))
+    pruned = load_file("out.safetensors")["fc.weight"]
+    np.testing.assert_array_equal(pruned, weight * expected_mask(weight, **options))
 
 
 @pytest.fixture

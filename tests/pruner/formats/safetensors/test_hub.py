@@ -1,11 +1,12 @@
 import shutil
+from functools import partial
 
 import huggingface_hub
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.numpy import save_file
 
-from pruner import PrunerError, pack
+from pruner import PrunerError, Recipe, pack, prune_checkpoint
 from pruner.formats import open_checkpoint
 from tests.pruner.formats.safetensors.samples import files_in, sample_tensors, save_shards
 
@@ -91,10 +92,13 @@ def test_fetches_the_weights_that_the_config_names_and_a_pickled_part(hub):
         assert files_in(snapshot).keys() == expected
 
 
-def test_an_existing_output_is_refused_before_the_download(hub, tmp_path):
+@pytest.mark.parametrize(
+    "write", [pack, partial(prune_checkpoint, recipe=Recipe(sparsity=0.5))], ids=["pack", "prune"]
+)
+def test_an_existing_output_is_refused_before_the_download(hub, tmp_path, write):
     remote, snapshot = hub
     save_file(sample_tensors(), remote / "model.safetensors")
     (tmp_path / "out.safetensors").touch()
     with pytest.raises(PrunerError, match="--force"):
-        pack("hf://org/name", tmp_path / "out.safetensors")
+        write("hf://org/name", tmp_path / "out.safetensors")
     assert not snapshot.exists()
