@@ -24,10 +24,13 @@ schema: .venv/with-dev
 	$(BIN)/python -c "import json, pruner; print(json.dumps(pruner.Recipe.model_json_schema(), indent=2))" > configs/recipe.schema.json
 
 # Every figure in the docs, a page at a time. Run them one after another, on an idle machine.
-BENCHMARKS := masks formats scale packing ops training calibration inference api
+BENCHMARKS := masks formats roles scale packing ops window training calibration shrinking goals inference api
 GPT2 := hf://openai-community/gpt2
 SMOLLM2 := hf://HuggingFaceTB/SmolLM2-135M-Instruct
 FASHION := $(if $(DATA),--data "$(DATA)")
+PRETRAINED = $(BIN)/python -m benchmarks.pretrained "$(NEEDED_CORPORA)"
+RESNET = $(BIN)/python -m benchmarks.shrink_resnet "$(NEEDED_CORPORA)/imagenet-sample"
+NEEDED_CORPORA = $(or $(CORPORA),$(error give CORPORA=FOLDER, as docs/benchmarks.md describes))
 .NOTPARALLEL:
 .PHONY: $(BENCHMARKS:%=bench-%)
 
@@ -41,6 +44,9 @@ bench-formats: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.checkpoint $(SMOLLM2) --gigabytes 0.5 5
 	$(PEERS)/python -m benchmarks.checkpoint --gigabytes 0.5 --block 1x1 --dtype bfloat16
 
+bench-roles: .venv/with-dev
+	$(BIN)/python -m benchmarks.roles_survey
+
 bench-scale: .venv/with-dev
 	$(BIN)/python -m benchmarks.scale
 
@@ -51,6 +57,10 @@ bench-ops: .venv/with-dev
 	$(BIN)/python -m benchmarks.ops
 	TF_ENABLE_ONEDNN_OPTS=0 MALLOC_MMAP_THRESHOLD_=65536 $(BIN)/python -m benchmarks.ops --memory
 
+bench-window: .venv-peers/ready
+	$(PEERS)/python -m benchmarks.sliding_window
+	TF_ENABLE_ONEDNN_OPTS=0 MALLOC_MMAP_THRESHOLD_=65536 $(PEERS)/python -m benchmarks.sliding_window --memory
+
 bench-training: .venv-peers/ready .venv/with-dev
 	mkdir -p out && rm -f out/training.jsonl
 	$(PEERS)/python -m benchmarks.training_accuracy out/training.jsonl $(FASHION) --run tfmot
@@ -58,14 +68,30 @@ bench-training: .venv-peers/ready .venv/with-dev
 	$(BIN)/python -m benchmarks.training_cost $(FASHION)
 	$(BIN)/python -m benchmarks.training_cost $(FASHION) --jit
 
-bench-calibration: .venv-peers/ready .venv/with-dev demo
+bench-calibration: .venv/with-dev demo
+	$(PRETRAINED) $(foreach case,distilgpt2/4x4 minilm/4x1 distilbert/4x4 distilbert/2:4 vit/4x4 vit/2:4 t5/4x1 dinov2/4x1 smollm2/2:4,$(case) $(case)+magnitude)
 	$(BIN)/python -m benchmarks.calibration_images $(FASHION)
 	$(BIN)/python -m benchmarks.calibration_cost
-	$(if $(TOKENS),$(PEERS)/python -m benchmarks.calibration_language "$(TOKENS)",@echo "distilgpt2 skipped: give TOKENS=FILE.npz, as docs/calibration.md describes")
+	$(BIN)/python -m benchmarks.calibration_scaling
+
+bench-shrinking: .venv-peers/ready .venv/with-dev
+	$(PRETRAINED) $(foreach case,distilbert/quarter-mlp distilgpt2/half-mlp,$(case) $(case)+magnitude)
+	$(PRETRAINED) distilbert/quarter-mlp distilbert/quarter-mlp+magnitude --judge-only --split test
+	$(PEERS)/python -m benchmarks.shrink_peer "$(NEEDED_CORPORA)"
+	$(RESNET) magnitude calibrated
+	$(RESNET) magnitude calibrated --depth 50
+	$(BIN)/python -m benchmarks.shrink_training $(FASHION) --test
+	$(BIN)/python -m benchmarks.shrink_architectures
+
+bench-goals: .venv/with-dev
+	$(PRETRAINED) distilbert/twice+recover distilbert/thrice+recover distilgpt2/half-mlp+recover distilgpt2/4x4+recover minilm/4x1+recover
+	$(RESNET) goal recovered
 
 bench-inference: .venv/with-dev fashion-mnist
 	$(BIN)/python -m benchmarks.inference_litert
 	$(BIN)/python -m benchmarks.inference_layer
+	for v in 1.2.0 2.1.0 2.3.0; do $(BIN)/python -m pip install -q --no-deps --target out/litert-$$v ai-edge-litert==$$v; done
+	$(BIN)/python -m benchmarks.inference_runtimes out/litert-*
 
 bench-api: .venv/with-dev
 	$(BIN)/python -m benchmarks.api
@@ -79,9 +105,9 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@
 
-# The peers need an older Keras. TF Model Optimization asks for an absl-py that TensorFlow refuses.
+# The peers have an environment of their own. TF Model Optimization asks for an absl-py that TensorFlow refuses.
 .venv-peers/ready: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
-	$(PEERS)/pip install --quiet --requirement benchmarks/peers.txt --editable .
-	$(PEERS)/pip install --quiet --no-deps tensorflow-model-optimization==0.8.1
+	$(PEERS)/pip install --quiet --requirement benchmarks/peers.txt --editable '.[hf]'
+	$(PEERS)/pip install --quiet --no-deps tensorflow-model-optimization==0.8.1 torch-pruning==1.6.1
 	touch $@

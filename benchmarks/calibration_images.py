@@ -1,6 +1,7 @@
 """Accuracy of a convolutional Fashion-MNIST network, pruned to 4×4 blocks at 70% in one shot."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import keras
@@ -11,7 +12,8 @@ from benchmarks import fashion_mnist
 from benchmarks.timing import print_table
 from pruner import Recipe, prune_model
 
-SAMPLES = 512
+METHODS = ("magnitude", "wanda", "reconstruct")
+SAMPLES, RECOVERY_SAMPLES = 512, 16_384
 
 
 def network():
@@ -46,12 +48,15 @@ def main():
         return f"{np.mean(guesses == test_labels):.1%}"
 
     rows = [("dense", accuracy())]
-    for method in ("magnitude", "wanda", "reconstruct"):
+    rules = [{"match": ["first/*", "last/*"], "skip": True}]
+    runs = {method: ({"method": method}, SAMPLES) for method in METHODS}
+    runs["recover"] = {"recover": {"epochs": 4}}, RECOVERY_SAMPLES
+    for name, (settings, samples) in runs.items():
         model.set_weights(dense)
-        rules = [{"match": ["first/*", "last/*"], "skip": True}]
-        recipe = Recipe(sparsity=0.7, block=(4, 4), method=method, rules=rules)
-        prune_model(model, recipe, calibration=images[:SAMPLES])
-        rows.append((method, accuracy()))
+        recipe = Recipe(sparsity=0.7, block=(4, 4), rules=rules, **settings)
+        report = prune_model(model, recipe, images[:samples], evaluation=images[-2000:])
+        rows.append((name, accuracy()))
+        print(name, report.comparison, *report.remarks, file=sys.stderr)
     print_table(["Method", "Accuracy"], rows)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pruner.errors import PrunerError, PruningWarning
-from pruner.formats.output import staged_output
+from pruner.formats.output import check_suffix, staged_output
 from pruner.recipes.paths import user_path
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ def export_litert(
         )
     if Path(output).suffix.lower() != ".tflite":
         raise PrunerError(f"the output must end in .tflite, not {output}")
+    check_suffix(output, ".tflite")
     mode = _mode(int8, sparse_int8, full_integer, samples)
     sources = [_model_path(model)] if isinstance(model, str | os.PathLike) else []
     with staged_output(output, inputs=sources, force=force) as staged:

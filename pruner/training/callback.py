@@ -10,13 +10,13 @@ import tensorflow as tf
 
 from pruner._internals import batches_trained
 from pruner.errors import PrunerError, PruningWarning
+from pruner.models.keras.parts import frozen_networks
 from pruner.models.keras.weights import model_weights
 from pruner.recipes.recipe import Recipe
 from pruner.reporting.report import Report
 from pruner.training.blocks import BlockMasking
 from pruner.training.checks import check_trainable
 from pruner.training.masking import Masking
-from pruner.training.parts import frozen_networks
 from pruner.training.patches import LOG_KEY, FitPatches
 from pruner.training.progress import Epochs, FitProgress
 from pruner.training.timetable import Ramp, Timetable, schedule_of

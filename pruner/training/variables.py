@@ -10,13 +10,13 @@ import tensorflow as tf
 from pruner._internals import weight_average
 from pruner.errors import PrunerError, RecipeError
 from pruner.models.keras.channels import find_groups
+from pruner.models.keras.parts import optimizers_in, parts_of, students_of
 from pruner.models.keras.planning import plan_model
 from pruner.models.keras.weights import ModelWeight, model_weights
 from pruner.recipes.plan import Plan, make_plan
 from pruner.recipes.recipe import Recipe, Rule
 from pruner.recipes.shrinking import ShrinkPlan, plan_shrinking
 from pruner.training.checks import check_schedule_fits, ignored_settings, unmasked_averages
-from pruner.training.parts import optimizers_in, parts_of, students_of
 from pruner.weights.groups import Cut, Group
 from pruner.weights.keras_roles import with_unique_names
 from pruner.weights.name_roles import guess_tensor

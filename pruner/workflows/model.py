@@ -11,6 +11,7 @@ from pruner.errors import RecipeError
 from pruner.methods.outcome import Outcome
 from pruner.methods.shrinking import plan_dead_units
 from pruner.models.keras.model import KerasModel
+from pruner.models.keras.parts import optimizers_in
 from pruner.models.keras.planning import plan_model
 from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.build import warn_of
@@ -85,12 +86,13 @@ def shrink_model(
 
 def _apply(outcome: Outcome, live: KerasModel) -> None:
     """Change every weight, or none."""
+    optimizers = optimizers_in(live.model)
     with ExitStack() as undo:
         for name in outcome.changed:
             variable = live.weights[name].variable
             # The next `fit` would copy a dense average over the pruned weight.
-            average = weight_average(getattr(live.model, "optimizer", None), variable)
-            for holder in (variable,) if average is None else (variable, average):
+            averages = (weight_average(optimizer, variable) for optimizer in optimizers)
+            for holder in (variable, *(own for own in averages if own is not None)):
                 values = tf.convert_to_tensor(holder.value)
                 undo.callback(holder.assign, values)
                 holder.assign(outcome.updated(name, values))

@@ -20,12 +20,12 @@ _LONG_TEXT = 128  # tokens, which make one sample a batch of its own
 class Lessons:
     """Small batches in a seeded order, read from disk as they are needed."""
 
-    def __init__(self, batches: Spool) -> None:
+    def __init__(self, batches: Spool, fixed_size: int | None) -> None:
         self._batches = batches
         shapes = [tf.nest.flatten(batch)[0].shape for batch in batches]
         is_text = tf.nest.flatten(batches[0])[0].dtype.kind in "iu" and len(shapes[0]) == 2
         fewest = 1 if is_text and shapes[0][1] >= _LONG_TEXT else _FEWEST_SAMPLES
-        size = max(sum(shape[0] for shape in shapes) // _STEPS_AN_EPOCH, fewest)
+        size = fixed_size or max(sum(shape[0] for shape in shapes) // _STEPS_AN_EPOCH, fewest)
         self._parts = [
             (index, rows)
             for index, shape in enumerate(shapes)

@@ -43,8 +43,9 @@ def recover(job: CalibratedJob, outcome: Outcome, unfitted: Spool) -> None:
         for info in job.plan.tensors
         if info.name in student.weights
     }
+    lessons = Lessons(job.batches, job.model.intake.batch_size)
     with closing(Distillation(job.model, student, unfitted)) as distillation:
-        tuning = _Tuning(distillation, student, stored, Lessons(job.batches), clock, job.progress)
+        tuning = _Tuning(distillation, student, stored, lessons, clock, job.progress)
         rate = tuning.train(settings.epochs)
     if tuning.best is None:
         outcome.remarks.append("Recovery found no better weights, so it changed none")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from pruner.models.data.images import read_images
 from pruner.models.data.npz import read_npz
 from pruner.models.data.objects import read_object
 from pruner.models.data.request import Request
-from pruner.models.data.samples import Purpose, Samples
+from pruner.models.data.samples import Purpose, Samples, in_whole_batches
 from pruner.models.data.text_files import read_jsonl, read_txt
 from pruner.models.protocol import Model
 from pruner.recipes.data import DataFile
@@ -35,9 +36,12 @@ def load_samples(given: Any, model: Model, *, purpose: Purpose) -> Samples:
     else:
         request = Request(model, purpose, f"the {purpose} data")
         samples = read_object(given, request)
+    if size := model.intake.batch_size:
+        with closing(samples):
+            samples = in_whole_batches(samples, size)
     if not samples.count:
         samples.close()
-        raise request.error("is empty")
+        raise request.error(f"does not fill the model's batch of {size}" if size else "is empty")
     return samples
 
 

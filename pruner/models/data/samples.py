@@ -21,9 +21,17 @@ class Samples:
     """Batches as a model takes them. Each `Samples` has files of its own, until it is closed."""
 
     def __init__(
-        self, batches: Iterable[Batch], purpose: Purpose, batching: Batching | None = None
+        self,
+        batches: Iterable[Batch],
+        purpose: Purpose,
+        batching: Batching | None = None,
+        unit: int = 1,
     ) -> None:
-        """Without `batching`, parts of these samples keep the size of the largest batch."""
+        """Without `batching`, parts of these samples keep the size of the largest batch.
+
+        Any part has a multiple of `unit` samples.
+        """
+        self.unit = unit
         self.purpose = purpose
         self.inputs = Spool()
         self._labels = Spool()
@@ -56,17 +64,29 @@ class Samples:
 def hold_out(samples: Samples) -> tuple[Samples, Samples]:
     """The part to fit on, and about an eighth to judge by. One sample leaves none to judge by."""
     held = np.zeros(samples.count, bool)
-    if samples.count > 1:
-        wanted = min(max(samples.count // _ONE_HELD_OUT_IN, 1), _MOST_HELD_OUT)
-        held[evenly_spaced(samples.count, wanted)] = True
+    if samples.count > samples.unit:
+        held[_spaced(samples, min(samples.count // _ONE_HELD_OUT_IN, _MOST_HELD_OUT))] = True
     return _part(samples, ~held), _part(samples, held)
 
 
 def thinned(samples: Samples, most: int) -> Samples:
     """A copy of at most `most` evenly spaced samples."""
     chosen = np.zeros(samples.count, bool)
-    chosen[evenly_spaced(samples.count, most)] = True
+    chosen[_spaced(samples, most)] = True
     return _part(samples, chosen)
+
+
+def in_whole_batches(samples: Samples, size: int) -> Samples:
+    """A copy for a model that takes only batches of `size`. What fills none is left out."""
+
+    def batching(pieces: Iterable[Batch]) -> Iterator[Batch]:
+        return (batch for batch in in_batches_of(size, pieces) if batch.size == size)
+
+    return Samples(batching(samples), samples.purpose, batching, unit=size)
+
+
+def _spaced(samples: Samples, most: int) -> NDArray[np.intp]:
+    return evenly_spaced(samples.count, max(most // samples.unit, 1) * samples.unit)
 
 
 def _part(samples: Samples, chosen: NDArray[np.bool_]) -> Samples:
@@ -78,4 +98,4 @@ def _part(samples: Samples, chosen: NDArray[np.bool_]) -> Samples:
             if rows.any():
                 yield batch.rows(rows)
 
-    return Samples(samples.batching(pieces()), samples.purpose, samples.batching)
+    return Samples(samples.batching(pieces()), samples.purpose, samples.batching, samples.unit)

@@ -48,9 +48,12 @@ class KerasModel:
     @property
     def intake(self) -> Intake:
         declared = self._declared_inputs()
+        if declared is None:
+            return Intake()
+        names = tf.nest.map_structure(_name, declared)
         if isinstance(declared, dict):
-            return Intake({key: key for key in declared})
-        return Intake(declared if declared is None else tf.nest.map_structure(_name, declared))
+            names = {key: key for key in declared}
+        return Intake(names, batch_size=next(iter(tf.nest.flatten(declared)[0].shape), None))
 
     @property
     def task(self) -> Task:

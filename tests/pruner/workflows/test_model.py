@@ -73,3 +73,26 @@ def test_lora_gets_a_warning():
     model.get_layer("head").enable_lora(2)
     with pytest.warns(PruningWarning, match="LoRA"):
         prune_model(model, Recipe(sparsity=0.5))
+
+
+def test_averages_are_masked_wherever_the_model_holds_its_optimizers():
+    model = keras.Sequential([keras.Input([8]), keras.layers.Dense(8)])
+    optimizer = keras.optimizers.SGD(use_ema=True)
+    optimizer.apply([keras.ops.zeros_like(v) for v in model.weights], model.weights)
+    model.my_optimizers = {"only": [optimizer]}
+
+    prune_model(model, Recipe(sparsity=0.5))
+
+    optimizer.finalize_variable_values(model.weights)
+    assert np.mean(model.get_weights()[0] == 0) == 0.5
+
+
+def test_a_stateful_model_gets_only_batches_of_its_size_and_keeps_its_state():
+    layers = [keras.layers.GRU(8, stateful=True), keras.layers.Dense(8, name="head")]
+    model = keras.Sequential([keras.Input(batch_shape=[6, 3, 4]), *layers])
+    samples = np.random.default_rng(0).normal(size=(63, 3, 4)).astype("float32")
+
+    report = prune_model(model, Recipe(sparsity=0.5, recover={}), samples)
+
+    assert (report["head/kernel"].method, report.comparison.samples) == ("reconstruct", 6)
+    assert not model.layers[0].states[0].numpy().any()

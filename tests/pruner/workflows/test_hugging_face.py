@@ -1,0 +1,109 @@
+"""Whole runs on tiny Hugging Face folders, judged by stock transformers."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file
+
+from pruner import PrunerError, Recipe, prune_checkpoint
+from tests.pruner.models.transformers.folders import make_folder, sentences, stock_module
+
+pytestmark = pytest.mark.usefixtures("times_by_size")
+TEXT = {"data": "text.txt"}
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text("\n".join(sentences(256)))
+    (tmp_path / "images").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(32, 16, 16, 3))):
+        Image.fromarray(pixels.astype("uint8")).save(tmp_path / f"images/{number}.png")
+
+
+def stock_outputs(folder, texts=None):
+    module = stock_module(folder)
+    if module.main_input_name == "pixel_values":
+        torch.manual_seed(0)
+        batch = {"pixel_values": 2 * torch.rand(16, 3, 16, 16) - 1}
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        texts = texts or [" ".join(sentences(4, seed)) for seed in range(1, 17)]
+        padding = {"padding": True} if tokenizer.pad_token else {}
+        batch = tokenizer(texts, truncation=True, max_length=12, return_tensors="pt", **padding)
+        if module.config.is_encoder_decoder:
+            batch["decoder_input_ids"] = torch.roll(batch["input_ids"], 1, 1)
+    with torch.no_grad():
+        return module(**batch)[0].numpy()
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "llama", "t5", "vit"])
+def test_a_shrunk_folder_loads_whole_and_beats_magnitude(tmp_path, kind):
+    dense = make_folder(tmp_path / "dense", kind)
+    calibration = {"data": "images"} if kind == "vit" else TEXT
+    prune_checkpoint(dense, "blind", Recipe(shrink=0.5))
+
+    report = prune_checkpoint(dense, "small", Recipe(shrink=0.5, calibration=calibration))
+
+    before, blind, small = (stock_outputs(tmp_path / own) for own in ("dense", "blind", "small"))
+    assert np.linalg.norm(small - before) < np.linalg.norm(blind - before)
+    sizes = [stock_module(tmp_path / own).num_parameters() for own in ("dense", "small")]
+    assert report.comparison.times_smaller == sizes[0] / sizes[1] > 1.2
+    assert report.removed == sizes[0] - sizes[1]
+
+
+def test_only_pruned_tensors_change_and_they_keep_their_names_types_and_shards(tmp_path):
+    dense = make_folder(tmp_path / "whole", "llama", dtype=torch.bfloat16)
+    stock_module(dense).bfloat16().save_pretrained(dense, max_shard_size="5KB")
+    (dense / "model.safetensors").unlink(missing_ok=True)
+
+    report = prune_checkpoint(dense, "out", Recipe(pattern="2:4", calibration=TEXT, recover={}))
+
+    assert len(list(dense.glob("*.safetensors"))) > 1
+    for file in dense.iterdir():
+        if file.suffix != ".safetensors":
+            assert (tmp_path / "out" / file.name).read_bytes() == file.read_bytes()
+            continue
+        before, after = load_file(file), load_file(tmp_path / "out" / file.name)
+        assert {n: (t.shape, t.dtype) for n, t in after.items()} == {
+            n: (t.shape, t.dtype) for n, t in before.items()
+        }
+        for name in after:
+            if report[name].block:
+                assert ((after[name] == 0).reshape(-1, 4).sum(1) == 2).all()
+            elif report[name].role == "embedding":
+                assert torch.equal(after[name], before[name])
+
+
+def test_the_comparisons_accuracy_is_that_of_a_plain_script(tmp_path):
+    dense, texts = make_folder(tmp_path / "dense", "bert"), sentences(200, seed=1)
+    texts = [" ".join(text.split()[:10]) for text in texts]
+    labels = stock_outputs(dense, texts).argmax(axis=1)
+    lines = (json.dumps({"text": t, "label": int(n)}) for t, n in zip(texts, labels, strict=True))
+    (tmp_path / "dev.jsonl").write_text("\n".join(lines))
+    settings = {"calibration": TEXT, "evaluation": {"data": "dev.jsonl"}, "recover": {}}
+
+    report = prune_checkpoint(
+        dense, "out", Recipe(shrink="auto", goal={"speedup": 1.5}, **settings)
+    )
+
+    accuracy = np.mean(stock_outputs(tmp_path / "out", texts).argmax(axis=1) == labels)
+    assert (report.comparison.dense, report.comparison.pruned) == (1, accuracy)
+    assert report.comparison.times_faster >= 1.5
+
+
+def test_without_data_torch_is_not_needed_and_with_data_the_extra_is_named(tmp_path, monkeypatch):
+    dense = make_folder(tmp_path / "dense", "bert")
+    for name in [name for name in sys.modules if name.startswith("pruner.models.transformers")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "torch", None)
+
+    assert prune_checkpoint(dense, "plain", Recipe(sparsity=0.5)).comparison is None
+    with pytest.raises(PrunerError, match=r"pip install '\.\[hf\]'"):
+        prune_checkpoint(dense, "out", Recipe(sparsity=0.5, calibration=TEXT))
+    assert not (tmp_path / "out").exists()
