@@ -5,6 +5,7 @@ Each case is MODEL/RECIPE, such as distilbert/quarter-mlp. docs/benchmarks.md de
 
 import argparse
 import functools
+import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from benchmarks import command, stock
 from benchmarks.timing import print_table
 from pruner.formats import locate
 
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 OUT = Path("out/pretrained").resolve()
 BLOCKS = {"sparsity": 0.5, "block": "4x4", "pooling": "l2"}
 RECIPES = {
@@ -28,7 +30,7 @@ RECIPES = {
     "twice": {"shrink": "auto", "goal": {"speedup": 2}},
     "thrice": {"shrink": "auto", "goal": {"speedup": 3}},
 }
-RECOVER = {"epochs": 1, "minutes": 22}
+RECOVER = {"epochs": 1, "minutes": 20}
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def subjects(data: Path, split: str) -> dict[str, Subject]:
     windows = dict(np.load(wikitext / "gpt2-tokens.npz"))
     for name, ids in windows.items():
         np.savez(OUT / f"{name}.npz", input_ids=ids)
-    for file in (photographs / "test").glob("*.jpg"):
+    for file in sorted(photographs.glob("test/*.jpg"))[::2]:
         (OUT / f"images/{int(file.stem)}").mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, OUT / f"images/{int(file.stem)}/0.jpg")
     texts, _ = stock.read_labelled(labelled)
@@ -91,7 +93,7 @@ def subjects(data: Path, split: str) -> dict[str, Subject]:
         ),
         "vit": Subject(
             "google/vit-base-patch16-224",
-            {"data": photographs / "calibration", "samples": 64},
+            {"data": photographs / "calibration", "samples": 48},
             {"data": OUT / "images", "samples": 16},
             lambda _, folder: stock.image_accuracy(folder, OUT / "images"),
             rules=({"match": ["*patch_embeddings*", "classifier.*"], "skip": True},),
