@@ -70,7 +70,7 @@ def subjects(data: Path, split: str) -> dict[str, Subject]:
             {"data": train},
             {"data": labelled},
             lambda _, folder: stock.text_accuracy(folder, labelled),
-            lambda folder: list(stock.text_batches(folder, texts, 64))[1::4],
+            lambda folder: list(stock.text_batches(folder, texts, 16))[2::8],
             {"data": train, "samples": 8000},
         ),
         "distilgpt2": Subject(
@@ -88,7 +88,7 @@ def subjects(data: Path, split: str) -> dict[str, Subject]:
             lambda dense, folder: stock.mean_cosine(
                 dense, folder, stock.text_batches(dense, texts)
             ),
-            lambda folder: list(stock.text_batches(folder, texts, 64))[1::4],
+            lambda folder: list(stock.text_batches(folder, texts, 16))[2::8],
             {"data": train, "samples": 4096},
         ),
         "vit": Subject(

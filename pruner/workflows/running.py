@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pruner.errors import RecipeError
+from pruner.masks.arrays import as_tensor
+from pruner.masks.targets import score_target
 from pruner.methods.cut_check import checked_cut
 from pruner.methods.job import CalibratedJob, Job, Read
 from pruner.methods.magnitude import MagnitudePruning
@@ -21,10 +23,11 @@ from pruner.recipes.plan import Plan
 from pruner.reporting.comparison import Comparison
 from pruner.reporting.progress import Progress, begin_stage, progress_bar
 from pruner.workflows.one_shot import Request
-from pruner.workflows.verdict import NOTABLE_DROP, check_goal, drop_warnings
+from pruner.workflows.verdict import check_goal, drop_warnings
 
 Prune = Callable[[Job], Outcome]
 
+_NEGLIGIBLE_DROP = 0.01
 _ENOUGH_SAMPLES, _ENOUGH_WINDOWS = 1024, 64
 
 
@@ -59,6 +62,8 @@ def run(
         raise RecipeError(
             "recover trains the model, so it needs a Keras or Hugging Face one; leave it out"
         )
+    for name, target in plan.targets.items():
+        score_target(target, as_tensor(read(name)))  # Names a weight with NaN, before it is run.
     bar = nullcontext(progress) if progress else progress_bar("Reading samples")
     with bar as advance, full_precision(), ExitStack() as stack:
         parts = _load_parts(request, model, stack)
@@ -132,7 +137,7 @@ def _judged(outcome: Outcome, job: Job, model: Model, small: Model | None, judge
         comparison = _with(comparison, times_smaller=smaller, times_faster=outcome.times_faster)
     if recipe.searches and recipe.goal and recipe.goal.speedup is None:
         comparison = _with(comparison, chosen_on_these=True)
-    elif comparison.drop > NOTABLE_DROP and outcome.refitted and not small:
+    elif comparison.drop > _NEGLIGIBLE_DROP and outcome.refitted and not small:
         outcome, comparison = _no_worse_than_masking(outcome, comparison, model, judge)
     check_goal(recipe.goal, comparison)
     outcome.warnings += judge.warnings(comparison)
@@ -149,7 +154,7 @@ def _no_worse_than_masking(
         return outcome, comparison  # A threshold is for Wanda's scores, so sparsity would differ.
     masked = MagnitudePruning(outcome.plan, outcome.read).settled()
     plain = judge.compare(masked.applied_to(model), timed=False)
-    if comparison.drop - plain.drop <= NOTABLE_DROP:
+    if comparison.drop <= plain.drop:
         return outcome, comparison
     masked.warnings.append(
         f"refitting made the model worse than plain masking ({comparison}), so it is pruned by "

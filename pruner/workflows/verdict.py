@@ -5,7 +5,7 @@ from pruner.recipes.goals import Goal
 from pruner.recipes.recipe import Recipe
 from pruner.reporting.comparison import Comparison
 
-NOTABLE_DROP = 0.1
+_NOTABLE_DROP = 0.1
 
 
 def check_goal(goal: Goal | None, comparison: Comparison) -> None:
@@ -23,7 +23,7 @@ def check_goal(goal: Goal | None, comparison: Comparison) -> None:
 
 def drop_warnings(recipe: Recipe, comparison: Comparison, calibrated: bool) -> list[str]:
     """A drop that the goal allows is no surprise."""
-    if comparison.drop <= NOTABLE_DROP or (recipe.goal and recipe.goal.max_drop is not None):
+    if comparison.drop <= _NOTABLE_DROP or (recipe.goal and recipe.goal.max_drop is not None):
         return []
     remedies = {
         "calibration data": not calibrated,

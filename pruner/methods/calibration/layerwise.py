@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from pruner.masks import zero_blocks
-from pruner.masks.targets import score_target, select_by_size
+from pruner.masks.targets import select_by_size
 from pruner.methods.calibration.numbers import narrowed, widened
 from pruner.methods.calibration.observation import Observed, Observer, weighted
 from pruner.methods.job import CalibratedJob, Job
@@ -58,8 +58,6 @@ class Layer:
 def prune_layerwise(
     job: CalibratedJob, shares: Mapping[str, Any], choose: Callable[[Layer], Choice]
 ) -> Outcome:
-    for name, target in job.plan.targets.items():
-        score_target(target, job.tensor(name))  # Refuses NaN before the slow part.
     outcome = Outcome(job.plan, job.read)
     begin_stage(job.progress, "Calibrating")
     with closing(job.model.walk(job.plan.targets, job.batches)) as walk:
