@@ -79,7 +79,7 @@ bench-shrinking: .venv-peers/ready .venv/with-dev
 	$(PRETRAINED) distilbert/quarter-mlp distilbert/quarter-mlp+magnitude --judge-only --split test
 	$(PEERS)/python -m benchmarks.shrink_peer "$(NEEDED_CORPORA)"
 	$(RESNET) magnitude calibrated
-	$(RESNET) magnitude calibrated --depth 50
+	$(RESNET) magnitude calibrated --depth 50 --samples 250
 	$(BIN)/python -m benchmarks.shrink_training $(FASHION) --test
 	$(BIN)/python -m benchmarks.shrink_architectures
 

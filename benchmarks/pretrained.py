@@ -93,8 +93,8 @@ def subjects(data: Path, split: str) -> dict[str, Subject]:
         ),
         "vit": Subject(
             "google/vit-base-patch16-224",
-            {"data": photographs / "calibration", "samples": 48},
-            {"data": OUT / "images", "samples": 16},
+            {"data": photographs / "calibration", "samples": 40},
+            {"data": OUT / "images", "samples": 8},
             lambda _, folder: stock.image_accuracy(folder, OUT / "images"),
             rules=({"match": ["*patch_embeddings*", "classifier.*"], "skip": True},),
         ),

@@ -35,8 +35,10 @@ def main():
     parser.add_argument("images", type=Path)
     parser.add_argument("cases", nargs="*", default=list(recipes(18)))
     parser.add_argument("--depth", type=int, default=18)
+    parser.add_argument("--samples", type=int, default=500, help="calibration images")
     arguments = parser.parse_args()
     samples, _ = load_images(arguments.images / "calibration")
+    samples = samples[np.linspace(0, len(samples) - 1, arguments.samples).astype(int)]
     images, labels = load_images(arguments.images / "test")
     model = load_resnet(arguments.depth)
 
@@ -47,7 +49,7 @@ def main():
         calls = {
             own: partial(tf.function(own), tf.constant(images[:batch])) for own in (model, small)
         }
-        seconds = median_seconds(calls, rounds=15)
+        seconds = median_seconds(calls, rounds=15 if batch == 1 else 5)
         return f"{seconds[model] / seconds[small]:.2f}"
 
     def rows():
@@ -55,7 +57,7 @@ def main():
         for case in arguments.cases:
             recipe, started = Recipe(**recipes(arguments.depth)[case]), time.perf_counter()
             # Some evaluation data, or an eighth of the samples would be held out for it.
-            data = () if case == "magnitude" else (samples, samples[:32])
+            data = () if case == "magnitude" else (samples, samples[:8])
             small, report = shrink_model(model, recipe, *data)
             taken = f"{time.perf_counter() - started:.0f}"
             yield (

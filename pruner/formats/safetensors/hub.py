@@ -92,8 +92,9 @@ def _fetch_model(remote: _RemoteFolder) -> Path:
             + "Pickle-based weights, such as pytorch_model.bin, can run code: convert them first"
         )
     remote.fetch([*_with_shards(entry, folder), "*/*.safetensors"])
-    # A part that has only a pickle is copied as it is, and never opened.
-    if pickled := [part.name for part in parts if not any(part.glob("*.safetensors"))]:
+    # A part that has only a pickle is copied, and never opened. Pooling has no weights.
+    weighted = [part for part in parts if not part.name.endswith("Pooling")]
+    if pickled := [part.name for part in weighted if not any(part.glob("*.safetensors"))]:
         remote.fetch(f"{glob.escape(name)}/pytorch_model*.bin*" for name in pickled)
     return folder
 

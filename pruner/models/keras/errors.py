@@ -5,7 +5,7 @@ from pathlib import Path
 import keras
 
 from pruner.errors import PrunerError
-from pruner.models.errors import cause_of as cause_of
+from pruner.models.errors import cause_of
 
 
 def load_safely(path: Path, instead: str) -> keras.Model:

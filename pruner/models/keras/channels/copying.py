@@ -9,6 +9,7 @@ import keras
 
 from pruner._internals import own_weights
 from pruner.errors import PrunerError
+from pruner.models.errors import cause_of
 from pruner.models.keras.channels._internals import (
     graph_of,
     input_layer_of,
@@ -17,7 +18,6 @@ from pruner.models.keras.channels._internals import (
     stock_name,
 )
 from pruner.models.keras.channels.graphs import replay
-from pruner.models.keras.errors import cause_of
 
 
 def copy_model(
