@@ -16,11 +16,11 @@ from pruner.weights.groups import removed_indices
 _TOLERANCE = 1e-3
 
 
-def checked_cut(outcome: Outcome, model: Model) -> Model:
+def checked_cut(outcome: Outcome, model: Model) -> Shrinkable:
     """The narrower model, or an error if it does not compute what it should."""
     assert isinstance(model, Shrinkable)
-    small, inputs = outcome.applied_to(model), model.random_inputs()
     values, silenced = outcome.values(), {}
+    small, inputs = model.cut(outcome.kept_units, values), model.random_inputs()
     for name, indices in removed_indices(outcome.kept_units, ["reads"]).items():
         silenced[name] = zero_indices(as_tensor(values.get(name, outcome.read(name))), indices)
 

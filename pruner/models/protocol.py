@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from pruner.formats.protocol import Checkpoint
 from pruner.models.linear import LinearForm
 from pruner.models.spool import Spool
 from pruner.weights.groups import Group, KeptUnits
@@ -119,6 +121,9 @@ class Shrinkable(Model, Protocol):
 
     def cut(self, kept: KeptUnits, values: Values) -> Self:
         """The narrower model, made of `values` where they replace a full-size weight."""
+
+    def save(self, path: Path, original: Checkpoint, changed: Collection[str]) -> None:
+        """Write a cut model in the format of `original`. Only `changed` weights were refitted."""
 
     def random_inputs(self) -> Inputs:
         """A small seeded batch that the model can run on."""

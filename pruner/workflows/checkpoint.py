@@ -64,6 +64,8 @@ def prune_checkpoint(
             raise PrunerError("no output was given")
         if source.is_file():
             check_suffix(output, source.suffix)
+            if kind and source.suffix.lower() == ".keras" != Path(output).suffix:
+                raise PrunerError("for Keras to load it, the output must end in .keras")
         elif kind and (recipe.shrinks or not isinstance(checkpoint, Sharded)):
             check_suffix(output, "")  # Now, and not only after the slow part.
         resumable = isinstance(checkpoint, Sharded) and len(checkpoint.shards) > 1 and not kind

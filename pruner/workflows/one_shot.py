@@ -1,6 +1,6 @@
 """What a checkpoint and a live model share: the checks on a run, and the way to its outcome."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -79,10 +79,11 @@ class Request:
 
 
 def plan_cuts(recipe: Recipe, tensors: Sequence[TensorInfo], model: "Model") -> ShrinkPlan:
-    groups: Callable[[], Any] | None = getattr(model, "groups", None)
-    if groups is None:
+    from pruner.models.protocol import Shrinkable  # It needs TensorFlow, as any model does.
+
+    if not isinstance(model, Shrinkable):
         raise RecipeError(
             "shrink rebuilds a model with narrower layers, and a SavedModel's graph has its widths "
             "built in. Shrink the Keras model and export that, or prune blocks with `sparsity`"
         )
-    return plan_shrinking(recipe, tensors, groups())
+    return plan_shrinking(recipe, tensors, model.groups())

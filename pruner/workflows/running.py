@@ -18,7 +18,7 @@ from pruner.methods.search import search
 from pruner.models.comparison import Judge
 from pruner.models.data import Samples, hold_out, load_samples, thinned
 from pruner.models.precision import full_precision
-from pruner.models.protocol import Model, Trainable
+from pruner.models.protocol import Model, Shrinkable, Trainable
 from pruner.recipes.plan import Plan
 from pruner.reporting.comparison import Comparison
 from pruner.reporting.progress import Progress, begin_stage, progress_bar
@@ -33,7 +33,7 @@ _ENOUGH_SAMPLES, _ENOUGH_WINDOWS = 1024, 64
 
 class Result(NamedTuple):
     outcome: Outcome
-    small: Model | None
+    small: Shrinkable | None
     """The narrower model, if units were cut."""
 
 

@@ -42,6 +42,8 @@ class KerasModel:
         self.model = model
         self.weights = {weight.info.name: weight for weight in model_weights(model)}
         self._name_of = {id(weight.variable): name for name, weight in self.weights.items()}
+        self.stored_copies: set[str] = set()
+        """Tensors of its file that follow a weight, and are no weight themselves."""
         self._stand_ins = dict(stand_ins or {})
         self._runner = runner or Runner(lambda specs: self._graph(Trace(model, specs, {})))
 
@@ -87,6 +89,7 @@ class KerasModel:
 
     def with_values(self, values: Values) -> Self:
         """It shares the Keras model and its trace, so it works for any kind of model."""
+        self._check_has(values.keys() - self.stored_copies)
         stand_ins = {
             name: tf.Variable(tf.cast(values[name], weight.variable.dtype))
             for name, weight in self.weights.items()
@@ -99,6 +102,9 @@ class KerasModel:
 
     def cut(self, kept: KeptUnits, values: Values) -> Self:
         return type(self)(channels.cut_model(self.model, kept, values))
+
+    def save(self, path: Path, original: Checkpoint, changed: Collection[str]) -> None:
+        self.model.save(path, zipped=not original.files[0].is_dir())
 
     def random_inputs(self) -> Inputs:
         random = np.random.default_rng(0)
@@ -156,4 +162,6 @@ def _name(tensor: keras.KerasTensor) -> str:
 
 
 def open_keras(path: Path, checkpoint: Checkpoint) -> KerasModel:
-    return KerasModel(load_safely(path, instead=_FROM_PYTHON))
+    model = KerasModel(load_safely(path, instead=_FROM_PYTHON))
+    model.stored_copies = {info.name for info in checkpoint.tensors if info.follows}
+    return model

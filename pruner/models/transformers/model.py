@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from pruner.formats.protocol import Checkpoint
+from pruner.formats.safetensors.model_folder import ModelFolder
 from pruner.models.protocol import Activations, Inputs, Intake, Student, Task, Values, Walk
 from pruner.models.spool import Spool
 from pruner.models.transformers.feeding import CANNOT_RUN, arguments_for, random_batch
@@ -71,6 +72,17 @@ class TransformersModel:
         tensors |= cut_tensors({**self.network.stored, **tensors}, kept)
         network = self.network.changed(tensors, changes)
         return replace(self, network=network, config_changes=self.config_changes | changes)
+
+    def save(self, path: Path, original: Checkpoint, changed: Collection[str]) -> None:
+        """The folder keeps its stored names, types and shards."""
+        assert isinstance(original, ModelFolder)
+        stored, before = self.network.stored, {info.name: info for info in original.tensors}
+        shapes = {n: tuple(own.shape) for n, own in stored.items() if own.shape != before[n].shape}
+
+        def values_of(name: str) -> NDArray[Any]:
+            return to_numpy(stored[name]).astype(before[name].dtype, copy=False)
+
+        original.write_resized(path, shapes, {*changed, *shapes}, values_of, self.config_changes)
 
     def random_inputs(self) -> Inputs:
         return random_batch(self.network.module, self.intake.image_processor)
