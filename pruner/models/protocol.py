@@ -52,6 +52,8 @@ class Site:
     bias: str | None
     """A weight that adds one value to each output, in their order."""
     form: LinearForm
+    parts: int = 1
+    """The model splits its outputs into so many equal runs, as for a fused query, key and value."""
 
 
 Stage = tuple[Site, ...]

@@ -30,7 +30,7 @@ class Observed:
     energies: tf.Tensor
     """Each dense output's sum of squares: with its bias, and with a skip that has no gain."""
     gain: Any
-    """What the model multiplies each output by, and so how much an error in it counts."""
+    """How much an error in each output counts: usually what the model multiplies it by."""
 
     def for_fit(self, has_free_bias: bool) -> Moments:
         return self.moments if has_free_bias else self.moments.about_zero()
@@ -135,12 +135,17 @@ def _gather(job: Job, stage: Stage, batches: Iterable[tuple[Seen, Seen]]) -> dic
     joined = tf.concat(kernels, axis=2)
     biases = tf.concat([_bias_row(job, *pair) for pair in zip(stage, kernels, strict=True)], axis=2)
     moments, energies, gain = Moments(), tf.zeros(joined.shape[2], tf.float64), 1.0
-    for dense, pruned in batches:
-        if dense.gain is not None:
-            gain = tf.reshape(tf.cast(dense.gain, joined.dtype), [-1])
-        for x, y, full in _examples(stage[0].form, joined, dense, pruned, gain):
-            moments.add(x, y)
-            energies += tf.cast(tf.reduce_sum(tf.square(full + biases), [0, 1]), tf.float64)
+
+    def examples() -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
+        nonlocal energies, gain
+        for dense, pruned in batches:
+            if dense.gain is not None:
+                gain = tf.reshape(tf.cast(dense.gain, joined.dtype), [-1])
+            for x, y, full in _examples(stage[0].form, joined, dense, pruned, gain):
+                energies += tf.cast(tf.reduce_sum(tf.square(full + biases), [0, 1]), tf.float64)
+                yield x, y
+
+    moments.add_all(examples())
     if not moments.count:
         return dict.fromkeys(stage, Observed(moments, energies, gain))
     _check_finite(stage, moments.is_finite())
@@ -148,9 +153,18 @@ def _gather(job: Job, stage: Stage, batches: Iterable[tuple[Seen, Seen]]) -> dic
     observed, start = {}, 0
     for site, kernel in zip(stage, kernels, strict=True):
         stop = start + kernel.shape[2]
-        observed[site] = Observed(moments.columns(start, stop), energies[start:stop], gain)
+        own = moments.columns(start, stop)
+        evened = gain if site.parts == 1 else _evening_gain(own, site.parts)
+        observed[site] = Observed(own, energies[start:stop], evened)
         start = stop
     return observed
+
+
+def _evening_gain(moments: Moments, parts: int) -> tf.Tensor:
+    """Fused outputs differ in scale, and the smaller would otherwise lose most of the blocks."""
+    spreads = tf.sqrt(tf.reduce_mean(tf.reshape(moments.yy, [parts, -1]), axis=1))
+    gains = tf.math.divide_no_nan(tf.reduce_mean(spreads), spreads)
+    return tf.repeat(gains, moments.yy.shape[-1] // parts)
 
 
 def _too_poor(moments: Moments, form: LinearForm, distinct_share: float) -> str | None:

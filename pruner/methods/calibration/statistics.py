@@ -1,11 +1,13 @@
 """All that a least-squares fit needs to know of its data, gathered batch by batch."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import tensorflow as tf
 
+_ROWS_AT_ONCE = 2048
 _SMALLEST_HALVED = 1024
 _ROUNDING = 1e-11  # a generous square of float32's precision
 
@@ -40,6 +42,21 @@ class Moments:
         self.xx += _gram(x)
         self.xy += tf.matmul(x, y, transpose_a=True)
         self.yy += tf.reduce_sum(tf.square(y), axis=1, keepdims=True)
+
+    def add_all(self, examples: Iterable[tuple[tf.Tensor, tf.Tensor]]) -> None:
+        """Join small batches first: each `add` passes over `xx` however few its rows."""
+        waiting: list[tuple[tf.Tensor, tf.Tensor]] = []
+
+        def add_waiting() -> None:
+            self.add(*(tf.concat(own, axis=1) for own in zip(*waiting, strict=True)))
+            waiting.clear()
+
+        for x, y in examples:
+            waiting.append((x, y))
+            if sum(rows.shape[1] for rows, _ in waiting) >= min(x.shape[2], _ROWS_AT_ONCE):
+                add_waiting()
+        if waiting:
+            add_waiting()
 
     def columns(self, start: int, stop: int) -> Self:
         """The moments for some of the outputs."""

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from pruner.models.linear import Projection
 from pruner.models.protocol import Site, Stage
 from pruner.models.transformers.feeding import Arguments
 from pruner.models.transformers.forms import linear_form
 from pruner.models.transformers.network import Network
 from pruner.models.transformers.padding import Rows, rows_of
 from pruner.models.transformers.sums import Sequel, sequel_of
-from pruner.models.transformers.tracing import Call, Trace, Value
+from pruner.models.transformers.tracing import RETURN, Call, Trace, Value
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,18 @@ def _use_of(
         return "its inputs cannot be told from padding"
     bias = network.name_of.get(f"{path}.bias")
     bias = bias if bias and len(network.paths_of[bias]) == 1 else None
-    return Use(Site(name, bias, form), path, calls, [own for own in rows if own])
+    parts = _parts_of(calls[0].outputs[0]) if isinstance(form, Projection) else 1
+    site = Site(name, bias, form, parts)
+    return Use(site, path, calls, [own for own in rows if own])
+
+
+def _parts_of(output: Value) -> int:
+    while [reader.name for reader in output.readers] == [RETURN]:
+        output = output.readers[0].outputs[0]
+    if [reader.name for reader in output.readers] not in (["split"], ["chunk"]):
+        return 1
+    widths = [part.shape[-1] for part in output.readers[0].outputs]
+    return len(widths) if set(widths) == {output.shape[-1] / len(widths)} else 1
 
 
 def _with_sequel(use: Use, latest: dict[Value, int]) -> Use:

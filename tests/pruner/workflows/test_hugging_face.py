@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from pruner import PrunerError, Recipe, prune_checkpoint
 from tests.pruner.models.transformers.folders import make_folder, sentences, stock_module
@@ -107,3 +107,15 @@ def test_without_data_torch_is_not_needed_and_with_data_the_extra_is_named(tmp_p
     with pytest.raises(PrunerError, match=r"pip install '\.\[hf\]'"):
         prune_checkpoint(dense, "out", Recipe(sparsity=0.5, calibration=TEXT))
     assert not (tmp_path / "out").exists()
+
+
+def test_a_fused_value_that_is_small_loses_no_more_than_its_query_and_key(tmp_path):
+    dense, name = make_folder(tmp_path / "dense", "gpt2"), "transformer.h.0.attn.c_attn.weight"
+    weights = load_file(dense / "model.safetensors")
+    weights[name][:, 32:] /= 100
+    save_file(weights, dense / "model.safetensors", {"format": "pt"})
+
+    prune_checkpoint(dense, "out", Recipe(sparsity=0.5, calibration={**TEXT, "length": 16}))
+
+    zeros = load_file(tmp_path / "out/model.safetensors")[name].numpy() == 0
+    np.testing.assert_allclose(zeros.reshape(16, 3, 16).mean(axis=(0, 2)), 0.5, atol=0.1)
