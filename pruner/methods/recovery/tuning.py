@@ -22,8 +22,9 @@ from pruner.reporting.progress import Progress, begin_stage
 from pruner.weights.groups import removed_indices
 from pruner.weights.tensors import FLOAT_TYPES
 
-_FIRST_RATE, _RATE_FACTOR, _MOST_TRIALS = 2e-3, 3, 5
-_TRIAL_STEPS = range(8, 32)
+_FIRST_RATE, _RATE_FACTOR, _MOST_TRIALS = 2e-3, 3, 4
+_TRIAL_STEPS = range(8, 200)
+_SLACK = 1.15
 _TRIALS_SHARE = 0.35  # of `minutes`
 _CHECKS = 4
 _WARM_UP = 0.1
@@ -46,7 +47,7 @@ def recover(job: CalibratedJob, outcome: Outcome, unfitted: Spool) -> None:
     lessons = Lessons(job.batches, job.model.intake.batch_size)
     with closing(Distillation(job.model, student, unfitted)) as distillation:
         tuning = _Tuning(distillation, student, stored, lessons, clock, job.progress)
-        rate = tuning.train(settings.epochs)
+        tuning.train(settings.epochs)
     if tuning.best is None:
         outcome.remarks.append("Recovery found no better weights, so it changed none")
         return
@@ -55,7 +56,7 @@ def recover(job: CalibratedJob, outcome: Outcome, unfitted: Spool) -> None:
         outcome.refitted[name] = _at_full_size(values, job.tensor(name), removed.get(name, {}))
     outcome.remarks.append(
         f"Recovery took the outputs' divergence from {tuning.first:.3g} to {tuning.least:.3g}, "
-        f"with steps of {rate:.2%} of each tensor's size"
+        f"with steps of {tuning.best_rate:.2%} of each tensor's size"
     )
 
 
@@ -86,32 +87,36 @@ class _Tuning:
         before = clock.used()
         self.first = self.least = distillation.divergence()
         self._check_share = clock.used() - before
+        self.best_rate = 0.0
         self.best: dict[str, tf.Tensor] | None = None
 
-    def train(self, epochs: int) -> float:
+    def train(self, epochs: int) -> None:
         steps = epochs * len(self._lessons)
-        rate = self._find_rate(int(np.clip(steps // 10, _TRIAL_STEPS.start, _TRIAL_STEPS.stop)))
-        begin_stage(self._progress, "Recovering")
-        self._run(rate, steps, until=1, checks=_CHECKS)
-        return rate
+        rate = self._find_rate(int(np.clip(steps // 12, _TRIAL_STEPS.start, _TRIAL_STEPS.stop)))
+        for attempt in (rate, rate / _RATE_FACTOR**2):
+            begin_stage(self._progress, "Recovering")
+            before = self.least
+            self._run(attempt, steps, until=1, checks=_CHECKS)
+            if self.least < before:
+                break
 
     def _find_rate(self, steps: int) -> float:
-        """Move the rate up or down for as long as a short run ends better for it."""
-        ends: dict[int, float] = {}
-        level = 0
-        while len(ends) < _MOST_TRIALS and (used := self._clock.used()) < _TRIALS_SHARE:
-            begin_stage(self._progress, f"Trying step size {len(ends) + 1}")
-            until = used + _TRIALS_SHARE / 3
-            ends[level] = self._run(_FIRST_RATE * _RATE_FACTOR**level, steps, until, checks=1)
-            best = min(ends, key=lambda at: (ends[at], at))
-            ways = (1, -1) if ends[best] < self.first else (-1,)
-            untried = [best + way for way in ways if best + way not in ends]
-            if not untried:
+        """The largest rate at which a short run ends about as well as any.
+
+        The best rate for a short run is too small for a long one, which has time to settle.
+        """
+        rate, sound, too_large = _FIRST_RATE, None, False
+        for number in range(1, _MOST_TRIALS + 1):
+            if (used := self._clock.used()) >= _TRIALS_SHARE:
                 break
-            level = untried[0]
-        return float(
-            _FIRST_RATE * _RATE_FACTOR ** min(ends, key=lambda at: (ends[at], at), default=0)
-        )
+            begin_stage(self._progress, f"Trying step size {number}")
+            if self._run(rate, steps, used + _TRIALS_SHARE / 3, checks=1) <= _SLACK * self.least:
+                sound, rate = rate, rate * _RATE_FACTOR
+            else:
+                too_large, rate = True, rate / _RATE_FACTOR
+            if sound and too_large:
+                break
+        return sound or rate
 
     def _run(self, rate: float, steps: int, until: float, checks: int) -> float:
         """Train for `steps`, or `until` that share of the time. Return the last divergence."""
@@ -129,10 +134,10 @@ class _Tuning:
             done = max(step / steps, spent * (step + 1) / step)
             self._progress(min(round(done * steps), steps), steps)
             if int(done * checks) > checked:
-                checked, last = int(done * checks), self._check()
+                checked, last = int(done * checks), self._check(rate)
         return last
 
-    def _check(self) -> float:
+    def _check(self, rate: float) -> float:
         """Judge the weights as they would be stored, which half precision makes coarser."""
         exact = {n: w.read_value() for n, w in self._weights.items() if w.dtype != self._stored[n]}
         rounded = self._as_stored()
@@ -140,7 +145,7 @@ class _Tuning:
         divergence = self._distillation.divergence()
         self._assign(exact)
         if divergence < self.least:
-            self.least, self.best = divergence, rounded
+            self.least, self.best, self.best_rate = divergence, rounded, rate
         return divergence
 
     def _as_stored(self) -> dict[str, tf.Tensor]:

@@ -17,7 +17,7 @@ def task_of(model: keras.Layer) -> Task:
         return "embedding"
     loss = getattr(model, "loss", None)
     if "crossentropy" in str(getattr(loss, "name", loss)):
-        from_logits = not isinstance(loss, str) and getattr(loss, "from_logits", False)
+        from_logits = isinstance(loss, keras.Loss) and loss.get_config().get("from_logits")
         return "logits" if from_logits else "probabilities"
     return "other"
 
