@@ -1,10 +1,10 @@
-"""Well-known architectures with half of each free group cut, each checked and then reloaded.
+"""Well-known architectures at `shrink: 0.5`, each checked and then reloaded.
 
     python -m benchmarks.shrink_architectures [ResNet50 ...]
 
-The weights are random, and so is the choice of units. "Error" is the largest difference from the
-full-size model with those units silenced, over its largest output. "Reloaded" is the same for the
-saved model, in a process that cannot import pruner.
+The weights are random. "Error" is the largest difference between a random cut and the full-size
+model with those units silenced, over its largest output. "Reloaded" is the difference between
+the shrunk model and its saved file, in a process that cannot import pruner.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import numpy as np
 from keras import layers
 
 from benchmarks.timing import print_table
+from pruner import Recipe, shrink_model
 from pruner.models.keras.channels import cut_model, find_groups
 from tests.pruner.models.keras.channels import oracle
 
@@ -77,20 +78,21 @@ ARCHITECTURES: dict[str, Callable[[], keras.Model]] = {
 
 def measure(names: Iterable[str], folder: Path) -> dict[str, dict[str, float]]:
     rng = np.random.default_rng(0)
-    results, silenced = {}, {}
+    results, expected = {}, {}
     for name in names:
         model = oracle.randomize(ARCHITECTURES[name](), rng)
         groups = find_groups(model)
         kept = oracle.keep(groups, rng)
-        small = cut_model(model, kept, {})
         samples = oracle.samples_for(model, rng)
-        silenced[name] = oracle.run_silenced(model, kept, samples)
+        cut = oracle.run(cut_model(model, kept, {}), samples)
+        small, _ = shrink_model(model, Recipe(shrink=0.5))
+        expected[name] = oracle.run(small, samples)
         results[name] = {
             "free": len(kept),
             "whole": len(groups) - len(kept),
             "before": model.count_params(),
             "after": small.count_params(),
-            "error": oracle.relative_error(oracle.run(small, samples), silenced[name]),
+            "error": oracle.relative_error(cut, oracle.run_silenced(model, kept, samples)),
         }
         small.save(folder / f"{name}.keras")
         np.save(folder / f"{name}.in.npy", samples)
@@ -98,7 +100,7 @@ def measure(names: Iterable[str], folder: Path) -> dict[str, dict[str, float]]:
     subprocess.run([sys.executable, "-c", RELOAD, *results], cwd=folder, check=True)
     for name, result in results.items():
         outputs = np.load(folder / f"{name}.out.npy")
-        result["reloaded"] = oracle.relative_error([outputs], silenced[name])
+        result["reloaded"] = oracle.relative_error([outputs], expected[name])
     return results
 
 

@@ -34,14 +34,14 @@ class Intake:
     """The name of each input, in the structure of a batch, or None if that is not declared."""
     optional_names: tuple[str, ...] = ()
     """Further keys that a batch may have, if it is a dict."""
-    batch_size: int | None = None
-    """If the model takes no other."""
     tokenizer: Any = None
     """A Hugging Face tokenizer that pads on the right."""
     most_tokens: int | None = None
     image_processor: Any = None
     """A Hugging Face image processor."""
     label_names: tuple[str, ...] = ()
+    batch_size: int | None = None
+    """If the model takes no other."""
 
 
 @dataclass(frozen=True)

@@ -29,5 +29,6 @@ def test_exported_programs_run_under_jax_alone_and_a_wrong_result_shows(tmp_path
     expected = {name: "right" for name, _ in stablehlo_export.programs(4)} | {"tile_axis": "WRONG"}
     assert verdicts == expected, runner.stderr
     assert runner.returncode == 1
-    for op, _ in inspect.getmembers(ops, inspect.isfunction):
+    # sliding_window runs the caller's model, so it is no program of its own.
+    for op in dict(inspect.getmembers(ops, inspect.isfunction)).keys() - {"sliding_window"}:
         assert any(name.startswith(op) and name.endswith("gradient") for name in verdicts)

@@ -38,7 +38,7 @@ def written():
 
 
 def test_prune_writes_the_oracles_mask_and_inspect_sees_it(run):
-    assert "48 of 96 selected weights are zero" in run("prune", "r.yaml").out
+    assert "48 of 96 selected weights are removed" in run("prune", "r.yaml").out
     mask = expected_mask(WEIGHT, sparsity=0.5, block=(4, 2), layout="oi")
     np.testing.assert_array_equal(load_file("out.safetensors")["fc.weight"], WEIGHT * mask)
     report = json.loads(run("inspect", "out.safetensors", "--json").out)
@@ -53,7 +53,7 @@ def test_flags_override_the_recipe_and_json_is_all_that_is_printed(run):
 
 
 def test_a_dry_run_writes_nothing(run):
-    assert "would be zero" in run("prune", "r.yaml", "--dry-run").out
+    assert "would be removed" in run("prune", "r.yaml", "--dry-run").out
     assert not written()
 
 

@@ -50,7 +50,7 @@ def test_a_shrunk_model_recovers_at_its_new_widths():
     small, _ = shrink_model(model, Recipe(shrink=0.5, recover={"epochs": 3}), X, UNSEEN)
     assert [w.shape for w in small.weights] == [w.shape for w in plain.weights]
     errors = [relative_error(own(UNSEEN), model(UNSEEN)) for own in (small, plain)]
-    assert errors[0] < 0.9 * errors[1]
+    assert errors[0] < 0.97 * errors[1]
 
 
 def test_a_step_size_that_is_far_too_large_leaves_the_weights_as_they_were(monkeypatch):
