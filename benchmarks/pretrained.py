@@ -51,7 +51,7 @@ def subjects(data: Path, split: str) -> dict[str, Subject]:
     windows = dict(np.load(wikitext / "gpt2-tokens.npz"))
     for name, ids in windows.items():
         np.savez(OUT / f"{name}.npz", input_ids=ids)
-    for file in sorted(photographs.glob("test/*.jpg"))[::2]:
+    for file in sorted(photographs.glob("test/*.jpg"))[::5]:
         (OUT / f"images/{int(file.stem)}").mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, OUT / f"images/{int(file.stem)}/0.jpg")
     texts, _ = stock.read_labelled(labelled)
