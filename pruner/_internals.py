@@ -60,3 +60,10 @@ def keep_in_epoch_logs(model: Any, key: str) -> None:
 
 def reset_epoch_logs(model: Any) -> None:
     vars(model).pop("_get_metrics_result_or_logs", None)
+
+
+def keras_mask(tensor: Any) -> Any | None:
+    """The mask that a Keras layer has attached to its output."""
+    from keras.src.backend.common.masking import get_keras_mask
+
+    return get_keras_mask(tensor)

@@ -10,17 +10,18 @@ from pruner.errors import PrunerError
 from pruner.masks.arrays import as_tensor, on_host
 from pruner.masks.units import zero_indices
 from pruner.methods.outcome import Outcome
-from pruner.models.protocol import Model, Shrinkable
+from pruner.models.protocol import Inputs, Model, Shrinkable
 from pruner.weights.groups import removed_indices
 
 _TOLERANCE = 1e-3
 
 
-def checked_cut(outcome: Outcome, model: Model) -> Shrinkable:
-    """The narrower model, or an error if it does not compute what it should."""
+def checked_cut(outcome: Outcome, model: Model, inputs: Inputs = None) -> Shrinkable:
+    """The narrower model, or an error if it computes other outputs for `inputs` than it should."""
     assert isinstance(model, Shrinkable)
     values, silenced = outcome.values(), {}
-    small, inputs = model.cut(outcome.kept_units, values), model.random_inputs()
+    small = model.cut(outcome.kept_units, values)
+    inputs = _random_inputs(model) if inputs is None else inputs
     for name, indices in removed_indices(outcome.kept_units, ["reads"]).items():
         silenced[name] = zero_indices(as_tensor(values.get(name, outcome.read(name))), indices)
 
@@ -37,10 +38,23 @@ def checked_cut(outcome: Outcome, model: Model) -> Shrinkable:
     if not error <= 3 * _largest_error(nudged, expected):
         raise PrunerError(
             f"the cut model's outputs differ by {error:.1%} from those of the full-size one with "
-            "the same units silenced, so it was not kept. Keep the layers whole that pruner "
-            "misreads, with a rule that skips them; --dry-run lists the groups"
+            "the same units silenced, so it was not kept. If the model is random even in "
+            "inference, turn that off. Otherwise skip, in a rule, the layers that pruner "
+            "misreads; --dry-run lists the groups"
         )
     return small
+
+
+def _random_inputs(model: Shrinkable) -> Inputs:
+    inputs = model.random_inputs()
+    try:
+        model.run(inputs)
+    except PrunerError as error:
+        raise PrunerError(
+            "the model does not run on the small random batch that a cut is checked on; "
+            "give calibration or evaluation data"
+        ) from error
+    return inputs
 
 
 def _nudged(kernel: tf.Tensor) -> tf.Tensor:

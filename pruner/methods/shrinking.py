@@ -24,6 +24,9 @@ from pruner.reporting.progress import begin_stage
 from pruner.weights.groups import Group, removed_indices
 from pruner.weights.tensors import TensorInfo
 
+_NOTABLE_SHARE = 0.05
+_FILLED = "refitting filled zeros that the model had; prune the shrunk model's blocks again"
+
 
 def by_magnitude(job: Job) -> Outcome:
     outcome = Outcome(job.plan, job.read)
@@ -130,6 +133,9 @@ def _refit(
     if group not in outcome.kept_units:
         outcome.kept_units[group] = np.isinf(reader.costs(keep=widths_of(job)[group])[group])
     kernel = reader.refit(outcome.kept_units)
+    filled = tf.math.count_nonzero((reader.kernel == 0) & (kernel != 0))
+    if int(filled) > _NOTABLE_SHARE * int(tf.size(kernel)) and _FILLED not in outcome.warnings:
+        outcome.warnings.append(_FILLED)
     matrices = site.form.matrices(widened(kernel))
     bias, shift = refitted_bias(job, site, observed, matrices)
     for name, values in {site.kernel: kernel, **bias}.items():

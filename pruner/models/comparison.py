@@ -1,7 +1,8 @@
 """Measures pruned models against a dense one, on the same samples."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from itertools import chain
 
 import numpy as np
@@ -10,11 +11,13 @@ from pruner.errors import PrunerError
 from pruner.models import timing
 from pruner.models.data import Samples
 from pruner.models.data.batches import Batch
+from pruner.models.data.request import MASK, TOKENS
 from pruner.models.metric_choice import Wanted, choose_metric
-from pruner.models.metrics import Accuracy, Array, Perplexity
+from pruner.models.metrics import Accuracy, Array, Custom, Error, Perplexity, is_numeric
 from pruner.models.protocol import Model
 from pruner.reporting.comparison import WORST, Comparison
 
+_NOTABLE_ERROR = 0.1
 _FEWEST_TO_DOUBT = 16
 """With fewer samples, a sound model can score as low as guessing by bad luck."""
 
@@ -30,6 +33,7 @@ class Judge:
         self._shapes: list[list[tuple[int, ...]]] = []
         runs = self._runs(dense)
         first = next(runs)
+        self._has_side_outputs = any(map(is_numeric, first[1][1:]))
         self._metric = choose_metric(metric, dense.task, samples, first[1][0])
         with np.errstate(all="ignore"):
             self._dense_score = self._metric.score_dense(chain([first], runs))
@@ -69,6 +73,20 @@ class Judge:
             return [self._doubt(f"perplexity is {comparison.dense:,.0f}", f"{width:,}")]
         return []
 
+    def side_warnings(self, pruned: Callable[[], Model]) -> list[str]:
+        """Of harm to the outputs that the metric does not look at. `pruned` is made if needed."""
+        if not self._has_side_outputs or isinstance(self._metric, Error | Custom):
+            return []
+        with closing(Error()) as error, np.errstate(all="ignore"):
+            error.score_dense((batch, outputs[1:]) for batch, outputs in self._runs(self._dense))
+            worst = error.score((batch, outputs[1:]) for batch, outputs in self._runs(pruned()))
+        if worst <= _NOTABLE_ERROR:
+            return []
+        return [
+            f"{self._metric.name} is that of the model's first output, and another has a relative "
+            f"error of {worst:.2g}; the metric `error` judges them all"
+        ]
+
     def close(self) -> None:
         """Free what is kept of the dense model's outputs. The samples stay open."""
         self._metric.close()
@@ -90,4 +108,11 @@ class Judge:
                     f"the models cannot be compared: for one batch, the dense one's outputs have "
                     f"the shapes {self._shapes[index]}, and the pruned one's {shapes}"
                 )
-            yield batch, outputs
+            yield self._with_padding_marked(batch, outputs[0]), outputs
+
+    def _with_padding_marked(self, batch: Batch, output: Array) -> Batch:
+        find = self._dense.intake.real_positions
+        if find is None or output.ndim < 3 or (real := find(batch.inputs)) is None:
+            return batch
+        inputs = batch.inputs if isinstance(batch.inputs, dict) else {TOKENS: batch.inputs}
+        return Batch({**inputs, MASK: real}, batch.labels)

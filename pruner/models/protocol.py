@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
+import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
@@ -42,6 +43,8 @@ class Intake:
     label_names: tuple[str, ...] = ()
     batch_size: int | None = None
     """If the model takes no other."""
+    real_positions: Callable[[Inputs], NDArray[np.bool_] | None] | None = None
+    """For a model that works out its own padding: which rows of its main output are real."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The keys of a recipe that say what the result must reach, and how to train toward it."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -20,6 +20,8 @@ class Goal(StrictModel):
     def _not_empty(self) -> Self:
         if self.speedup is None and self.max_drop is None:
             raise ValueError("give a speedup, a max_drop or both")
+        if self.max_drop == 1:
+            raise ValueError("a max_drop of 1 would allow anything; write 1% or 0.01")
         return self
 
 
@@ -30,3 +32,8 @@ class Recover(StrictModel):
     """Passes over the samples."""
     minutes: Threshold | None = Field(default=None, gt=0)
     """The most time to spend."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _true_means_the_defaults(cls, given: Any) -> Any:
+        return {} if given is True else given

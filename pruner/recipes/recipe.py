@@ -131,6 +131,9 @@ class Recipe(MaskDefaults):
             raise ValueError(
                 f"shrink and {min(others)} exclude each other; shrink first, then prune the result"
             )
+        blocks = {self.block, *(rule.block or self.block for rule in self.rules)}
+        if self.shrinks and blocks != {(1, 1)}:
+            raise ValueError("shrink cuts whole units, so it takes no block; see `multiple`")
         return self
 
     @model_validator(mode="after")

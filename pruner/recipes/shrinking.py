@@ -36,6 +36,8 @@ def plan_shrinking(
         rules = [_rule_for(group, recipe) for group in tied]
         if reason := _reason_to_keep(tied, rules, recipe):
             whole |= {group: group.obstacle or reason for group in tied}
+            if any(rule and rule.shrink for rule in rules):
+                warnings.append(f"a rule shrinks {tied[0].name}, but it stays whole: {reason}")
             continue
         multiple = next((r.multiple for r in rules if r and r.multiple), recipe.multiple)
         possible = _possible_widths(tied[0], multiple)

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from pruner._internals import weight_average
-from pruner.errors import RecipeError
+from pruner.errors import PrunerError, RecipeError
 from pruner.methods.outcome import Outcome
 from pruner.methods.shrinking import plan_dead_units
 from pruner.models.keras.model import KerasModel
@@ -41,6 +41,7 @@ def prune_model(
         )
     live, request = KerasModel(model), Request.of(recipe, IN_PYTHON, calibration, evaluation)
     outcome = run(request, plan_model(recipe, live.weights), live.read, live).outcome.settled()
+    _note_constraints(outcome, live)
     # First, because a warning can be set to raise.
     report = warn_of(outcome.report())
     _apply(outcome, live)
@@ -67,6 +68,11 @@ def shrink_model(
         calibration: As for `prune_model`. With it, the layers that read a cut are refitted.
         evaluation: As for `prune_model`.
     """
+    if not isinstance(model, keras.Layer):
+        raise PrunerError(
+            f"expected a Keras 3 model, not {type(model).__name__}; for a file or a Hugging Face "
+            "folder, call pruner.prune_checkpoint(input, output, recipe)"
+        )
     live = KerasModel(model)
     tensors = [weight.info for weight in live.weights.values()]
     if recipe is None:
@@ -81,7 +87,16 @@ def shrink_model(
     request = Request.of(recipe, IN_PYTHON, calibration, evaluation)
     outcome, small = run(request, plan, live.read, live)
     assert isinstance(small, KerasModel)
+    _note_constraints(outcome, live)
     return small.model, warn_of(outcome.report())
+
+
+def _note_constraints(outcome: Outcome, live: KerasModel) -> None:
+    if constrained := [n for n in outcome.refitted if live.weights[n].variable.constraint]:
+        outcome.warnings.append(
+            f"{constrained[0]} was refitted without regard to its constraint, "
+            "which holds again only after a step of training"
+        )
 
 
 def _apply(outcome: Outcome, live: KerasModel) -> None:

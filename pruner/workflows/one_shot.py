@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pruner.errors import RecipeError
+from pruner.recipes.data import DataFile
 from pruner.recipes.methods import METHODS
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.shrinking import ShrinkPlan, plan_shrinking
@@ -46,6 +47,18 @@ class Request:
     @property
     def has_samples(self) -> bool:
         return self.calibration is not None or self.evaluation is not None
+
+    @property
+    def evaluates_on_calibration(self) -> bool:
+        """As far as can be told without reading them: the same object, or the same file."""
+        first, second = (
+            data.data if isinstance(data, DataFile) else data
+            for data in (self.calibration, self.evaluation)
+        )
+        return first is not None and (
+            first is second
+            or (isinstance(first, str) and isinstance(second, str) and first == second)
+        )
 
     @property
     def model_is_for(self) -> str | None:

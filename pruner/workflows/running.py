@@ -23,7 +23,7 @@ from pruner.recipes.plan import Plan
 from pruner.reporting.comparison import Comparison
 from pruner.reporting.progress import Progress, begin_stage, progress_bar
 from pruner.workflows.one_shot import Request
-from pruner.workflows.verdict import check_goal, drop_warnings
+from pruner.workflows.verdict import check_goal, drop_warnings, goal_warnings
 
 Prune = Callable[[Job], Outcome]
 
@@ -77,8 +77,14 @@ def run(
             judge = stack.enter_context(closing(Judge(model, parts.judged, metric)))
 
         outcome = _decide(job, prune, parts, judge)
+        if request.evaluates_on_calibration:
+            outcome.warnings.append(
+                "the evaluation data is the calibration data, so the comparison is too hopeful; "
+                "leave `evaluation` out, and a part is held out instead"
+            )
         begin_stage(advance, "Comparing")
-        small = checked_cut(outcome, model) if outcome.kept_units else None
+        example = (parts.fitted or parts.judged).inputs[0]
+        small = checked_cut(outcome, model, example) if outcome.kept_units else None
         if judge is None:
             outcome.remarks.append("Quality was not measured: one sample leaves none to hold out")
             return Result(outcome, small)
@@ -141,6 +147,8 @@ def _judged(outcome: Outcome, job: Job, model: Model, small: Model | None, judge
         outcome, comparison = _no_worse_than_masking(outcome, comparison, model, judge)
     check_goal(recipe.goal, comparison)
     outcome.warnings += judge.warnings(comparison)
+    outcome.warnings += judge.side_warnings(lambda: small or outcome.applied_to(model))
+    outcome.warnings += goal_warnings(recipe.goal, comparison)
     outcome.warnings += drop_warnings(recipe, comparison, isinstance(job, CalibratedJob))
     outcome.findings["comparison"] = comparison
     return outcome

@@ -1,5 +1,7 @@
 """What a comparison means for its run: a goal that was missed, or a drop to warn of."""
 
+import math
+
 from pruner.errors import PrunerError
 from pruner.recipes.goals import Goal
 from pruner.recipes.recipe import Recipe
@@ -19,6 +21,16 @@ def check_goal(goal: Goal | None, comparison: Comparison) -> None:
             f"the goal of {' and '.join(missed)} was missed, so nothing was changed or written. "
             f"The best result: {comparison}"
         )
+
+
+def goal_warnings(goal: Goal | None, comparison: Comparison) -> list[str]:
+    counts_hits = comparison.metric in ("accuracy", "agreement")
+    if not (goal and goal.max_drop and counts_hits and comparison.samples * goal.max_drop < 1):
+        return []
+    return [
+        f"a drop of {100 * goal.max_drop:g}% may not show in only {comparison.samples:,} samples; "
+        f"give at least {math.ceil(1 / goal.max_drop):,} as evaluation data"
+    ]
 
 
 def drop_warnings(recipe: Recipe, comparison: Comparison, calibrated: bool) -> list[str]:

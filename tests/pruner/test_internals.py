@@ -77,3 +77,9 @@ def test_epoch_logs():
     assert "_get_metrics_result_or_logs" in vars(model).keys() & set(dir(keras.Model))
     _internals.reset_epoch_logs(model)
     assert "_get_metrics_result_or_logs" not in vars(model)
+
+
+def test_keras_mask():
+    embedded = keras.layers.Embedding(3, 2, mask_zero=True)(tf.constant([[1, 0]]))
+    assert _internals.keras_mask(embedded).numpy().tolist() == [[True, False]]
+    assert _internals.keras_mask(embedded + 1) is None

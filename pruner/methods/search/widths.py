@@ -19,6 +19,7 @@ from pruner.methods.search.ladder import Dial, Ladder
 from pruner.methods.search.probe import Probe
 from pruner.models import timing
 from pruner.models.protocol import Model, Shrinkable
+from pruner.recipes.recipe import Recipe
 from pruner.recipes.shrinking import ShrinkPlan, tied_groups
 from pruner.reporting.progress import begin_stage
 from pruner.weights.groups import Group, removed_indices
@@ -92,7 +93,8 @@ class Widths:
             names = [group.cuts_that("produces")[0].tensor for group in tied]
             share = round(1 - widths[tied[0]] / tied[0].width, 6)
             own = self._plan.recipe.rule_for(names[0])
-            multiple = {"multiple": own.multiple} if own and own.multiple else {}
+            step = (own and own.multiple) or self._plan.recipe.multiple
+            multiple = {} if step == Recipe().multiple else {"multiple": step}
             rules.append(
                 {"match": names if len(names) > 1 else names[0], "shrink": share, **multiple}
             )

@@ -77,14 +77,16 @@ class Runner:
 
     def __init__(self, trace: Callable[[Any], Graph]) -> None:
         self._trace = trace
-        self._specs: Any = None
+        self._traced: dict[object, tuple[Any, Stretch]] = {}
 
     def __call__(self, inputs: Inputs, stand_ins: StandIns) -> list[NDArray[Any]]:
-        specs = common_specs([inputs], self._specs)
-        if specs != self._specs:
+        arrays = tf.nest.flatten(inputs)
+        types = tuple(array.dtype for array in arrays)
+        known, _ = self._traced.get(types, (None, None))
+        if (specs := common_specs([inputs], known)) != known:
             graph = self._trace(specs)
-            self._specs, self._stretch = specs, Stretch(graph, graph.inputs, graph.outputs)
-        return [np.asarray(y) for y in self._stretch(tf.nest.flatten(inputs), stand_ins)]
+            self._traced[types] = specs, Stretch(graph, graph.inputs, graph.outputs)
+        return [np.asarray(y) for y in self._traced[types][1](arrays, stand_ins)]
 
 
 def common_specs(batches: Iterable[Inputs], specs: Any = None) -> Any:
@@ -96,4 +98,6 @@ def common_specs(batches: Iterable[Inputs], specs: Any = None) -> Any:
 
 
 def _common_spec(a: tf.TensorSpec, b: tf.TensorSpec) -> tf.TensorSpec:
+    if a.dtype != b.dtype:
+        raise PrunerError(f"the batches mix {a.dtype.name} and {b.dtype.name}; give them one type")
     return a.most_specific_common_supertype([b])

@@ -1,6 +1,7 @@
 """A Keras model, as the methods see it."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -51,11 +52,12 @@ class KerasModel:
     def intake(self) -> Intake:
         declared = self._declared_inputs()
         if declared is None:
-            return Intake()
+            return Intake(real_positions=self._real_positions)
         names = tf.nest.map_structure(_name, declared)
         if isinstance(declared, dict):
             names = {key: key for key in declared}
-        return Intake(names, batch_size=next(iter(tf.nest.flatten(declared)[0].shape), None))
+        size = next(iter(tf.nest.flatten(declared)[0].shape), None)
+        return Intake(names, batch_size=size, real_positions=self._real_positions)
 
     @property
     def task(self) -> Task:
@@ -129,6 +131,17 @@ class KerasModel:
     @cached_property
     def _teacher(self) -> Student:
         return self.student(())
+
+    def _real_positions(self, inputs: Inputs) -> NDArray[np.bool_] | None:
+        return next(iter(self._mask_runner(inputs, {})), None)
+
+    @cached_property
+    def _mask_runner(self) -> Runner:
+        def graph(specs: Any) -> Graph:
+            trace = Trace(self.model, specs, {})
+            return replace(self._graph(trace), outputs=trace.masks)
+
+        return Runner(graph)
 
     def _declared_inputs(self) -> Any:
         if isinstance(self.model, keras.Sequential):

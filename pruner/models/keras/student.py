@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from pruner.models.graph.graph import StandIns, common_specs
 from pruner.models.keras.forms import linear_form
-from pruner.models.keras.tracing import calling, infer
+from pruner.models.keras.tracing import calling, infer, widened_outputs
 from pruner.models.keras.weights import ModelWeight
 from pruner.models.protocol import Activations, Inputs
 
@@ -62,7 +62,7 @@ class KerasStudent:
                     stack.enter_context(_noting_input(name, weight.layer, states))
             # In this scope the model reads the replacements, and its own state cannot change.
             stack.enter_context(keras.StatelessScope(replaced))
-            return Activations(infer(self._model, inputs), states)
+            return Activations(widened_outputs(infer(self._model, inputs)), states)
 
 
 def _noting_input(

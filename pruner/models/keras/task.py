@@ -25,4 +25,7 @@ def task_of(model: keras.Layer) -> Task:
 def _first_output_layer(model: keras.Model) -> keras.Operation:
     if isinstance(model, keras.Sequential):
         return model.layers[-1]
-    return next(op for op in model.operations if op.name == model.output_names[0])
+    # Keras lists the outputs of a dict in the order of its sorted keys.
+    keys = list(model.output) if isinstance(model.output, dict) else [""]
+    at = sorted(keys).index(keys[0])
+    return next(op for op in model.operations if op.name == model.output_names[at])

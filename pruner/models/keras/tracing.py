@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from pruner._internals import keras_mask
 from pruner.errors import PrunerError
 from pruner.models.errors import cause_of
 from pruner.models.keras.weights import ModelWeight
@@ -54,7 +55,9 @@ class Trace:
         with ExitStack() as stack:
             for name, weight in self._watched.items():
                 stack.enter_context(self._watching(name, weight))
-            self.outputs = infer(self._model, tf.nest.pack_sequence_as(self._specs, inputs))
+            outputs = infer(self._model, tf.nest.pack_sequence_as(self._specs, inputs))
+        self.outputs = widened_outputs(outputs)
+        self.masks = [mask for mask in map(keras_mask, outputs[:1]) if mask is not None]
 
     def _watching(self, name: str, weight: ModelWeight) -> AbstractContextManager[None]:
         graph, call = tf.compat.v1.get_default_graph(), weight.layer.call
@@ -74,14 +77,16 @@ class Trace:
 
 
 def infer(model: keras.Layer, inputs: Any) -> list[tf.Tensor]:
-    """The model's outputs outside training, with half precision as float32."""
+    """The model's outputs outside training."""
     has_mode = "training" in inspect.signature(model.call).parameters
-    outputs = tf.nest.flatten(model(inputs, **({"training": False} if has_mode else {})))
-    return [
-        tf.cast(y, wide_type(y.dtype)) if y.dtype.is_floating else y
-        for y in outputs
-        if isinstance(y, tf.Tensor)
-    ]
+    result = model(inputs, **({"training": False} if has_mode else {}))
+    # In the order in which they were declared, which flattening a dict would not keep.
+    outputs = tf.nest.flatten(list(result.values()) if isinstance(result, Mapping) else result)
+    return [y for y in outputs if isinstance(y, tf.Tensor)]
+
+
+def widened_outputs(outputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    return [tf.cast(y, wide_type(y.dtype)) if y.dtype.is_floating else y for y in outputs]
 
 
 @contextmanager
