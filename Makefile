@@ -76,7 +76,7 @@ bench-calibration: .venv/with-dev demo
 
 bench-shrinking: .venv-peers/ready .venv/with-dev
 	$(PRETRAINED) $(foreach case,distilbert/quarter-mlp distilgpt2/half-mlp,$(case) $(case)+magnitude)
-	$(PRETRAINED) distilbert/quarter-mlp distilbert/quarter-mlp+magnitude --judge-only --split test
+	$(PRETRAINED) distilbert/quarter-mlp --judge-only --split test
 	$(PEERS)/python -m benchmarks.shrink_peer "$(NEEDED_CORPORA)"
 	$(RESNET) magnitude calibrated
 	$(RESNET) magnitude calibrated --depth 50 --samples 250

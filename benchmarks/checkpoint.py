@@ -37,7 +37,7 @@ def copy_and_sync() -> Job:
 def pruner_job(allocation: str, block: object = BLOCK, ray: str | None = None) -> Job:
     import tensorflow as tf
 
-    import pruner.methods.magnitude
+    import pruner.workflows.writing
 
     tf.function(tf.abs, jit_compile=True)(1.0)  # Loading the compiler is part of start-up.
     recipe = pruner.Recipe(sparsity=SPARSITY, block=block, allocation=allocation)
