@@ -2,8 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,7 @@ class TransformersStudent:
             if cotangent is not None and tensor.requires_grad
         ]
         if pairs:
-            with contained("the model's gradients cannot be computed"):
+            with contained("the model's gradients cannot be computed"), _quick_products():
                 torch.autograd.backward(*zip(*pairs, strict=True))
         return {name: to_tensorflow(w.grad) for name, w in weights.items() if w.grad is not None}
 
@@ -81,6 +81,20 @@ def activations_of(
 ) -> Activations:
     with torch.no_grad():
         return _in_tensorflow(*_forward(network, readout, inputs, weights))
+
+
+@contextmanager
+def _quick_products() -> Iterator[None]:
+    """Let a CPU round the operands of products to bfloat16, which training tolerates.
+
+    That also selects oneDNN, which on AMD's processors is twice as fast without any rounding.
+    """
+    setting = torch.backends.mkldnn.matmul
+    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        setting.fp32_precision = before
 
 
 def _is_trainable(network: Network, name: str) -> bool:
@@ -107,7 +121,7 @@ def _forward(
     module, arguments = network.module, arguments_for(network.module, inputs)
     by_path = {path: tensor for name, tensor in weights.items() for path in network.paths_of[name]}
     last_mask = output_mask_name(arguments)
-    with contained(CANNOT_RUN), ExitStack() as hooks:
+    with contained(CANNOT_RUN), _quick_products(), ExitStack() as hooks:
         head, positions = module.get_output_embeddings(), None
         if isinstance(head, torch.nn.Linear) and head.out_features >= LARGE_VOCABULARY:
             tokens = arguments.get("decoder_input_ids", arguments.get("input_ids"))
