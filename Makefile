@@ -40,6 +40,7 @@ bench-masks: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.masks
 
 bench-formats: .venv-peers/ready
+	$(PEERS)/python -m benchmarks.whole_command
 	$(PEERS)/python -m benchmarks.checkpoint $(GPT2) --torch
 	$(PEERS)/python -m benchmarks.checkpoint $(SMOLLM2) --gigabytes 0.5 5
 	$(PEERS)/python -m benchmarks.checkpoint --gigabytes 0.5 --block 1x1 --dtype bfloat16

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import print_table, seconds
-from pruner.formats import locate, open_checkpoint
+from pruner.formats import locate
 from pruner.formats.safetensors.header import read_header, write_header
 
 SIDE = 4096
@@ -45,23 +45,10 @@ def pruner_job(allocation: str, block: object = BLOCK, ray: str | None = None) -
 
 
 def torch_job() -> Job:
-    import torch
-    from safetensors.torch import load_file, save_file
-    from torch.ao.pruning import WeightNormSparsifier
+    from benchmarks import torch_ao
 
     def prune(source: Path, output: Path) -> None:
-        with open_checkpoint(source) as checkpoint:
-            kernels = [info.name for info in checkpoint.tensors if info.role == "kernel"]
-        tensors = load_file(source)
-        for name in kernels:
-            model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
-            model[0].weight = torch.nn.Parameter(tensors[name].flatten(1), requires_grad=False)
-            sparsifier = WeightNormSparsifier(SPARSITY, BLOCK, BLOCK[0] * BLOCK[1], norm=1)
-            sparsifier.prepare(model, [{"tensor_fqn": "0.weight"}])
-            sparsifier.step()
-            sparsifier.squash_mask()
-            tensors[name] = model[0].weight.data.reshape(tensors[name].shape)
-        save_file(tensors, output)
+        torch_ao.prune(source, output)
         sync(output)
 
     return prune
@@ -136,7 +123,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", help="of the random files")
     parser.add_argument("--block", default=BLOCK, help="such as 1x1")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--torch", action="store_true", help="also run the torch.ao script")
+    parser.add_argument("--torch", action="store_true", help="also run torch.ao, on GPT-2")
     arguments = parser.parse_args()
     contenders = {
         "copy and sync": copy_and_sync,

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar, cast
 
 import tensorflow as tf
@@ -60,11 +60,12 @@ compilations = Compilations(limit=512)
 direct_calls = DirectCalls()
 
 
-def fused(kernel: Kernel) -> Kernel:
+def fused(kernel: Kernel, repaid_by: int = 0) -> Kernel:
     """Run `kernel(*tensors, **constants)` in the fastest way that its arguments allow.
 
     The kernel must accept unknown sizes, and its keyword arguments must be hashable. While a
-    caller's graph is being traced, it simply becomes part of that graph.
+    caller's graph is being traced, it simply becomes part of that graph. A shape is compiled
+    once its calls have brought `repaid_by` elements in all.
     """
 
     @functools.wraps(kernel)
@@ -72,10 +73,9 @@ def fused(kernel: Kernel) -> Kernel:
         if not tf.executing_eagerly():
             return kernel(*tensors, **constants)
         settings = tuple(constants.items())
-        if _worth_compiling(tensors):
-            program = compilations.get(
-                (kernel, settings), lambda *args: kernel(*args, **constants), tensors
-            )
+        name, size = (kernel, settings), _compilable_size(tensors)
+        if size and size * next(_calls(name, tuple(tuple(t.shape) for t in tensors))) >= repaid_by:
+            program = compilations.get(name, lambda *args: kernel(*args, **constants), tensors)
             if program is not None:
                 return program(*tensors)
         return _generic(kernel, settings, tuple((t.dtype, t.ndim) for t in tensors))(*tensors)
@@ -83,10 +83,15 @@ def fused(kernel: Kernel) -> Kernel:
     return cast(Kernel, call)
 
 
-def _worth_compiling(tensors: tuple[tf.Tensor, ...]) -> bool:
-    return any(
-        t.shape.num_elements() >= SMALLEST_COMPILED and t.dtype != tf.string for t in tensors
-    )
+def _compilable_size(tensors: tuple[tf.Tensor, ...]) -> int:
+    """The elements of the largest tensor, or 0 if it is too small ever to be compiled for."""
+    size = max((t.shape.num_elements() for t in tensors if t.dtype != tf.string), default=0)
+    return size if size >= SMALLEST_COMPILED else 0
+
+
+@functools.lru_cache(maxsize=1024)
+def _calls(name: Hashable, shapes: Hashable) -> Iterator[int]:
+    return itertools.count(1)
 
 
 @functools.lru_cache(maxsize=128)

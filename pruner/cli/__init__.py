@@ -1,5 +1,7 @@
 """The `pruner` command. Each subcommand imports TensorFlow only once it needs it."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -44,6 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # No log level hides its banner.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or it takes all GPU memory.
+    atexit.register(gc.freeze)  # Or Python spends most of a second on collecting TensorFlow.
     if isinstance(sys.stdout, io.TextIOWrapper):
         # On Windows, a pipe has the encoding of the locale, which lacks most characters.
         sys.stdout.reconfigure(errors="backslashreplace")

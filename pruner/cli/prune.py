@@ -1,5 +1,8 @@
 """`pruner prune` and `pruner inspect`."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -53,6 +56,7 @@ def prune(
         with (
             page_writer(page, [recipe_file, source], output, force) as write_page,
             progress_bar("Pruning") as advance,
+            _rare_collections(),
         ):
             report = prune_checkpoint(
                 source, output, recipe, force=force, dry_run=dry_run, progress=advance, ray=ray
@@ -86,6 +90,17 @@ def inspect(
         report = Report(tensors=tuple(rows))
         write_page(report)
     _print(report, as_json, every_tensor=True)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Importing TensorFlow makes a million objects and no garbage, which is slow to look for."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _print(

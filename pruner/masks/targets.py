@@ -1,17 +1,19 @@
 """Scoring and selection for the targets of a plan."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from pruner.masks.allocation import allocate
 from pruner.masks.arrays import as_tensor, on_host
 from pruner.masks.blocks import score_blocks
 from pruner.masks.lifelines import lifelines
-from pruner.masks.ranking import ScoresOf
+from pruner.masks.ranking import ScoresOf, survey_of
 from pruner.masks.selection import select_blocks, threshold_of
-from pruner.recipes.plan import Target
+from pruner.recipes.plan import Plan, Target
 
 
 def select_by_size(target: Target, sizes: tf.Tensor, share: Any) -> tuple[tf.Tensor, float | None]:
@@ -32,6 +34,15 @@ def score_target(target: Target, weights: tf.Tensor) -> tf.Tensor:
 
 def scores_from(read: Callable[[str], Any]) -> ScoresOf:
     return lambda target: score_target(target, as_tensor(read(target.name)))
+
+
+def shares_by_magnitude(plan: Plan, read: Callable[[str], Any]) -> dict[str, Any]:
+    """Allocate in this process. Scores are kept if that takes less memory than pruning will."""
+    scores_of, budget = scores_from(read), plan.budget
+    if budget and sum(t.grid.blocks for t in budget) <= max(t.grid.weights for t in budget):
+        by_name = cache(lambda name: scores_of(plan.targets[name]))
+        return allocate(plan, survey_of(lambda target: by_name(target.name)))
+    return allocate(plan, survey_of(scores_of))
 
 
 def _pooled(target: Target, weights: tf.Tensor) -> tf.Tensor:

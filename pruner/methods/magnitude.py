@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from pruner.masks import allocate, survey_of, zero_blocks
+from pruner.masks import zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
-from pruner.masks.targets import scores_from, select_by_size
+from pruner.masks.targets import select_by_size, shares_by_magnitude
 from pruner.methods.calibration.layerwise import Choice, Layer, prune_layerwise
 from pruner.methods.job import CalibratedJob, Job, Read
 from pruner.methods.outcome import Outcome
@@ -19,7 +19,7 @@ from pruner.reporting.build import describe
 
 def prune(job: Job) -> Outcome:
     if isinstance(job, CalibratedJob):  # The same masks, and each layer's error as well.
-        return prune_layerwise(job, _shares(job.plan, job.read), _choose)
+        return prune_layerwise(job, shares_by_magnitude(job.plan, job.read), _choose)
     return MagnitudePruning(job.plan, job.read)
 
 
@@ -66,15 +66,11 @@ class MagnitudePruning(Outcome):
         """Choose the blocks to keep, and note the choice in `rows`."""
         with self._allocating:
             if self._shares is None:
-                self._shares = _shares(self.plan, self.read)
+                self._shares = shares_by_magnitude(self.plan, self.read)
         kept, threshold = select_by_size(target, weights, self._shares.get(target.name))
         row = describe(target, on_host(kept), threshold=threshold, method="magnitude")
         self.rows[target.name] = row
         return kept
-
-
-def _shares(plan: Plan, read: Read) -> dict[str, Any]:
-    return allocate(plan, survey_of(scores_from(read)))
 
 
 def _choose(layer: Layer) -> Choice:

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from pruner.masks import allocate, survey_of
-from pruner.masks.targets import score_target, scores_from
+from pruner.masks.targets import score_target, shares_by_magnitude
 from pruner.methods.calibration.numbers import widened
 from pruner.methods.calibration.observation import affordable_stages, mean_squares, weighted
 from pruner.methods.job import CalibratedJob
@@ -17,7 +17,7 @@ from pruner.recipes.plan import Target
 def calibrated_shares(job: CalibratedJob) -> dict[str, Any]:
     """The share of blocks to remove from each target."""
     if job.plan.recipe.allocation != "global":
-        return allocate(job.plan, survey_of(scores_from(job.read)))
+        return shares_by_magnitude(job.plan, job.read)
 
     inputs: dict[str, tuple[LinearForm, tf.Tensor]] = {}
     with closing(job.model.walk(job.plan.targets, job.batches)) as walk:

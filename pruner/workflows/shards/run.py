@@ -1,8 +1,9 @@
 """Hands a checkpoint's shards to workers, and gathers their summaries and report rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from pruner.formats.safetensors.sharded import Sharded
 from pruner.formats.staging import journal_folder
 from pruner.masks import allocate
 from pruner.masks.ranking import Question
+from pruner.masks.targets import shares_by_magnitude
 from pruner.recipes.plan import Plan, Target
 from pruner.reporting.build import final_report
 from pruner.reporting.progress import WeightCounter
@@ -35,7 +37,7 @@ def write_shards(
 
     try:
         with checkpoint.copying(staged) as destinations:
-            shares = _shares(checkpoint.shard_of, plan, workers, journal)
+            shares = _shares(checkpoint, plan, cluster, journal)
             tasks = []
             for shard, destination in destinations.items():
                 if (finished := journal.rows(destination)) is not None:
@@ -61,19 +63,26 @@ def write_shards(
 
 
 def _shares(
-    shard_of: Mapping[str, Shard], plan: Plan, workers: Workers, journal: Journal
+    checkpoint: Sharded, plan: Plan, cluster: Workers | None, journal: Journal
 ) -> dict[str, float]:
-    def survey(question: Question, targets: Sequence[Target]) -> Iterator[Any]:
-        groups: dict[Shard, list[Target]] = {}
-        for target in targets:
-            groups.setdefault(shard_of[target.name], []).append(target)
-        return workers(Summarise(shard, own, question) for shard, own in groups.items())
-
     if (shares := journal.shares()) is None:
-        shares = {name: float(share) for name, share in allocate(plan, survey).items()}
+        if cluster:
+            found = allocate(plan, partial(_survey, checkpoint, cluster))
+        else:
+            found = shares_by_magnitude(plan, checkpoint.read)
+        shares = {name: float(share) for name, share in found.items()}
         if plan.budget:  # Otherwise they cost nothing.
             journal.note_shares(shares)
     return shares
+
+
+def _survey(
+    checkpoint: Sharded, cluster: Workers, question: Question, targets: Sequence[Target]
+) -> Iterator[Any]:
+    groups: dict[Shard, list[Target]] = {}
+    for target in targets:
+        groups.setdefault(checkpoint.shard_of[target.name], []).append(target)
+    return cluster(Summarise(shard, own, question) for shard, own in groups.items())
 
 
 def _part_of(plan: Plan, shard: Shard) -> Plan:

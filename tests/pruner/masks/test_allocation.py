@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from pruner import Recipe
 from pruner.masks import allocate, ranking, score_blocks, survey_of
+from pruner.masks.targets import shares_by_magnitude
 from pruner.methods.magnitude import MagnitudePruning
 from pruner.recipes.plan import make_plan
 from pruner.weights.tensors import TensorInfo
@@ -102,3 +103,12 @@ def test_a_compiled_ramp_allocates_as_an_eager_one(kind):
     for progress in tf.constant([0, 0.4, 1], tf.float64):
         eager, traced = shares(tensors, progress), compiled(tensors, progress)
         np.testing.assert_allclose([traced["a"], traced["b"]], [eager["a"], eager["b"]])
+
+
+@pytest.mark.parametrize(("block", "is_read_once"), [((4, 4), True), ((1, 1), False)])
+def test_global_keeps_scores_only_if_they_are_small(block, is_read_once):
+    arrays, reads = nonzero_arrays({"a": (16, 16), "b": (16, 16)}), []
+    plan = plan_for(arrays, sparsity=0.5, block=block, allocation="global")
+    shares = shares_by_magnitude(plan, lambda name: reads.append(name) or arrays[name])
+    assert float(sum(shares.values())) == 1
+    assert (reads == ["a", "b"]) == is_read_once
