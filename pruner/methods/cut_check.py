@@ -35,7 +35,8 @@ def checked_cut(outcome: Outcome, model: Model, inputs: Inputs = None) -> Shrink
         return small
     # In half precision, a different order of sums shows more. So does any nudge to the weights.
     nudged = outputs_with({name: _nudged(kernel) for name, kernel in silenced.items()})
-    if not error <= 3 * _largest_error(nudged, expected):
+    is_random = _largest_error(outputs_with(silenced), expected) > _TOLERANCE
+    if is_random or not error <= 3 * _largest_error(nudged, expected):
         raise PrunerError(
             f"the cut model's outputs differ by {error:.1%} from those of the full-size one with "
             "the same units silenced, so it was not kept. If the model is random even in "

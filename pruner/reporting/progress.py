@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import rich.progress
 from rich.console import Console
@@ -42,8 +42,9 @@ class _Bar:
 def progress_bar(stage: str) -> Iterator[Progress]:
     """A bar with the time left. It shows only on a terminal, and leaves nothing."""
     console = Console(stderr=True)
-    hidden = not console.is_terminal
-    with rich.progress.Progress(console=console, transient=True, disable=hidden) as display:
+    display = rich.progress.Progress(console=console, transient=True)
+    # Not `disable=True`, with which rich 13 still prints an empty line.
+    with display if console.is_terminal else nullcontext():
         yield _Bar(display, stage)
 
 

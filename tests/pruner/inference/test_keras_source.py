@@ -1,5 +1,6 @@
 """Ordinary Keras models export, and are left as they were."""
 
+import importlib
 import warnings
 
 import keras
@@ -159,7 +160,8 @@ def test_recurrent_layers_export_where_keras_sees_a_gpu(make, monkeypatch):
     model = sequential((3, 4), make())
     choice = getattr(model.layers[0], "use_cudnn", None)
     with monkeypatch.context() as patch:
-        patch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+        rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
+        patch.setattr(rnn, "_is_gpu_available", lambda: True)
         pruner.export_litert(model, "m.tflite")
     assert getattr(model.layers[0], "use_cudnn", None) == choice
     assert_file_matches(model, batch=1)
