@@ -163,7 +163,7 @@ def test_an_interrupt_after_the_first_layer_leaves_the_model_as_it_was(monkeypat
 def test_a_terminal_shows_progress_and_a_pipe_does_not(monkeypatch, capsys):
     prune_model(mlp(), WANDA, X)
     assert capsys.readouterr() == ("", "")
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     prune_model(mlp(), WANDA, X)
     assert "Calibrating" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 from pruner import PrunerError, PruningWarning, Recipe, compare, prune_model, shrink_model
@@ -49,10 +50,12 @@ def test_the_first_key_is_judged_and_harm_to_another_output_is_told():
 
 
 def test_a_model_that_is_random_in_inference_is_named_so():
-    inputs = keras.Input([16])
-    hidden = layers.Dropout(0.5)(dense(24, "a")(inputs), training=True)
+    class Sampling(layers.Layer):
+        def call(self, mean):
+            return mean + tf.random.normal(tf.shape(mean))
+
     with pytest.raises(PrunerError, match="random even in inference"):
-        shrink_model(keras.Model(inputs, dense(4, "b")(hidden)), HALF)
+        shrink_model(sequential([16], dense(24, "a"), dense(4, "b"), Sampling()), HALF)
 
 
 def pruned():
