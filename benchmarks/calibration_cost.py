@@ -2,13 +2,14 @@
 
 import resource
 import statistics
+import warnings
 from functools import partial
 
 import keras
 import tensorflow as tf
 
 from benchmarks.timing import print_table, seconds
-from pruner import Recipe, prune_model
+from pruner import PruningWarning, Recipe, prune_model
 
 WIDTH, TOKENS = 256, 256
 DEPTHS, ROUNDS = (4, 40), 3
@@ -49,5 +50,6 @@ def time_rows():
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", PruningWarning)  # Random weights lose much, and no matter.
     print_table(["Data, MiB", "Peak memory, MiB"], map(memory_row, (3, 30)))
     print_table(["Depth", "Layers", "Seconds", "Times the first"], time_rows())

@@ -39,7 +39,7 @@ def scores_from(read: Callable[[str], Any]) -> ScoresOf:
 def shares_by_magnitude(plan: Plan, read: Callable[[str], Any]) -> dict[str, Any]:
     """Allocate in this process. Scores are kept if that takes less memory than pruning will."""
     scores_of, budget = scores_from(read), plan.budget
-    if budget and sum(t.grid.blocks for t in budget) <= max(t.grid.weights for t in budget):
+    if budget and sum(t.grid.blocks for t in budget) <= max(t.size for t in plan.tensors):
         by_name = cache(lambda name: scores_of(plan.targets[name]))
         return allocate(plan, survey_of(lambda target: by_name(target.name)))
     return allocate(plan, survey_of(scores_of))
