@@ -13,7 +13,7 @@ from benchmarks.timing import print_table
 from pruner import Recipe, prune_model
 
 METHODS = ("magnitude", "wanda", "reconstruct")
-SAMPLES, RECOVERY_SAMPLES = 512, 16_384
+SAMPLES, RECOVERY_SAMPLES = 512, 58_000
 
 
 def network():

@@ -40,7 +40,7 @@ class ExportReport:
             name = printable(weight.name or "")
             weights.add_row(name, _shape(weight), weight.dtype, zeros, weight.encoding)
         exports = {"dense": self.dense}
-        gain = "The file stores every weight, so it is the dense export"
+        gain = "The file stores every weight, so there is no sparse one to compare"
         if any(weight.encoding != "dense" for weight in self.weights):
             exports["sparse"] = self.sparse
             gain = (

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from pruner.recipes.options import Integer, Share, Threshold
 from pruner.recipes.validation import StrictModel
@@ -15,6 +15,13 @@ class Goal(StrictModel):
     """How many times as fast the shrunk model must be, on this machine and these samples."""
     max_drop: Share | None = None
     """The most that the comparison's metric may worsen: 0.01 or 1%."""
+
+    @field_validator("speedup", mode="before")
+    @classmethod
+    def _may_end_in_x(cls, given: Any) -> Any:
+        if isinstance(given, str) and "%" in given:
+            raise ValueError("give a ratio, such as 1.3 for 30% faster")
+        return given.strip().rstrip("xX×") if isinstance(given, str) else given
 
     @model_validator(mode="after")
     def _not_empty(self) -> Self:

@@ -1,12 +1,14 @@
 """Recipes: what to prune, and by how much."""
 
 import os
+import warnings
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
+from pruner.errors import PruningWarning
 from pruner.recipes.data import Calibration, Evaluation, Location
 from pruner.recipes.goals import Goal, Recover
 from pruner.recipes.methods import METHODS
@@ -39,6 +41,13 @@ MethodName = Annotated[
     BeforeValidator(lambda name: choose(name, METHODS)),
     WithJsonSchema({"enum": list(METHODS), "type": "string"}),
 ]
+
+_EXAMPLES = {
+    "calibration": "{data: samples.npz}",
+    "evaluation": "{data: dev.npz}",
+    "goal": "{max_drop: 1%}",
+    "recover": "{epochs: 1}",
+}
 
 
 class Rule(Amount):
@@ -150,7 +159,12 @@ class Recipe(MaskDefaults):
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
         """Read a recipe, resolving its `input` and its data against its folder."""
         file = Path(path)
-        recipe = cls.checked(read_yaml(file), context=str(file))
+        given: Any = read_yaml(file)
+        recipe = cls.checked(given, context=str(file))
+        for key, example in _EXAMPLES.items():
+            if given.get(key, example) is None:
+                message = f"{file}: {key} is empty, so it does nothing; write `{key}: {example}`"
+                warnings.warn(message, PruningWarning, stacklevel=2)
 
         def beside_file(location: str) -> str:
             return location if "://" in location else str(file.parent / user_path(location))
@@ -159,8 +173,8 @@ class Recipe(MaskDefaults):
         if recipe.input:
             resolved["input"] = beside_file(recipe.input)
         for key in ("calibration", "evaluation"):
-            if given := getattr(recipe, key):
-                resolved[key] = given.model_copy(update={"data": beside_file(given.data)})
+            if own := getattr(recipe, key):
+                resolved[key] = own.model_copy(update={"data": beside_file(own.data)})
         return recipe.model_copy(update=resolved)
 
 

@@ -39,9 +39,7 @@ def render(report: Report, every_tensor: bool = False, wrote: str | None = None)
     body = _groups(report) if report.groups else _tensors(report, every_tensor)
     lines = [Text(totals(report), "bold"), *map(printable, [wrote] if wrote else [])]
     if report.rules:
-        body += [
-            Text("To repeat this without the search, put these rules in place of auto:", "dim")
-        ]
+        body += [Text("To repeat this without the search, replace the line with auto by:", "dim")]
         body += map(printable, rules_as_yaml(report).splitlines())
     lines += map(printable, report.remarks)
     if report.comparison:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from pruner.errors import PrunerError
@@ -58,8 +59,11 @@ def prune_checkpoint(
         model = kind.open(source, checkpoint) if kind and recipe.shrinks else None
         tensors = checkpoint.tensors
         plan = plan_cuts(recipe, tensors, model) if model else make_plan(recipe, tensors)
+        missing = request.missing_files()
         if dry_run:
-            return warn_of(dry_run_report(plan))
+            return warn_of(dry_run_report(replace(plan, warnings=(*plan.warnings, *missing))))
+        if missing:
+            raise PrunerError(missing[0])
         if output is None:
             raise PrunerError("no output was given")
         if source.is_file():

@@ -1,5 +1,6 @@
 """What a checkpoint and a live model share: the checks on a run, and the way to its outcome."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pruner.errors import RecipeError
 from pruner.recipes.data import DataFile
 from pruner.recipes.methods import METHODS
+from pruner.recipes.paths import user_path
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.shrinking import ShrinkPlan, plan_shrinking
 from pruner.weights.tensors import TensorInfo
@@ -66,6 +68,15 @@ class Request:
         needs = {"shrink": self.recipe.shrinks, **self._needing_calibration()}
         needs |= {"calibration": self.calibration is not None, "evaluation": self.has_samples}
         return next((key for key, needed in needs.items() if needed), None)
+
+    def missing_files(self) -> list[str]:
+        """A sentence for each of the recipe's data files that does not exist."""
+        given = {"calibration": self.calibration, "evaluation": self.evaluation}
+        return [
+            f"{purpose} data {file.data} cannot be read: No such file or directory"
+            for purpose, file in given.items()
+            if isinstance(file, DataFile) and not os.path.lexists(user_path(file.data))
+        ]
 
     def function(self) -> str:
         """The name of the method's function, if it has all that it needs."""

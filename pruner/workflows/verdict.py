@@ -11,15 +11,16 @@ _NOTABLE_DROP = 0.1
 
 
 def check_goal(goal: Goal | None, comparison: Comparison) -> None:
-    missed = []
+    missed, hint = [], ""
     if goal and goal.speedup and (comparison.times_faster or 0) < goal.speedup:
         missed.append(f"a speedup of {goal.speedup:g}")
     if goal and goal.max_drop is not None and comparison.drop > goal.max_drop:
         missed.append(f"a drop of at most {100 * goal.max_drop:g}%")
+        hint = ". Removing less, more calibration samples or `recover` may lower the drop"
     if missed:
         raise PrunerError(
             f"the goal of {' and '.join(missed)} was missed, so nothing was changed or written. "
-            f"The best result: {comparison}"
+            f"The best result: {comparison}{hint}"
         )
 
 
@@ -27,8 +28,9 @@ def goal_warnings(goal: Goal | None, comparison: Comparison) -> list[str]:
     counts_hits = comparison.metric in ("accuracy", "agreement")
     if not (goal and goal.max_drop and counts_hits and comparison.samples * goal.max_drop < 1):
         return []
+    samples = "1 sample" if comparison.samples == 1 else f"{comparison.samples:,} samples"
     return [
-        f"a drop of {100 * goal.max_drop:g}% may not show in only {comparison.samples:,} samples; "
+        f"a drop of {100 * goal.max_drop:g}% may not show in only {samples}; "
         f"give at least {math.ceil(1 / goal.max_drop):,} as evaluation data"
     ]
 

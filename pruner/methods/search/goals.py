@@ -111,7 +111,7 @@ def _to_speed(
         raise PrunerError(
             f"goal.speedup: {speedup:g} is out of reach. With every group at its narrowest, the "
             f"model is {most:.2f} times as fast on these samples; the rest of its time goes to "
-            "what stays whole, which --dry-run lists"
+            "what stays whole, which --dry-run lists, and to the fixed cost of each call"
         )
 
     def rank(trial: _Trial) -> tuple[float, float]:

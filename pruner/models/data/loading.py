@@ -50,7 +50,9 @@ def _read_file(path: Path, request: Request) -> Samples:
         path.stat()
         reader = read_images if path.is_dir() else _READERS.get(path.suffix.lower())
         if reader is None:
-            raise request.error(f"must be a folder of images, or end in {', '.join(_READERS)}")
+            hint = "; save an array with np.savez" * (path.suffix.lower() == ".npy")
+            ends = ", ".join(_READERS)
+            raise request.error(f"must be a folder of images, or end in {ends}{hint}")
         return reader(path, request)
     except OSError as error:
         raise request.error(f"cannot be read: {error.strerror or error}") from error

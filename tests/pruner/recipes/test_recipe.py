@@ -4,7 +4,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from pruner import PrunerError, Recipe
+from pruner import PrunerError, PruningWarning, Recipe
 from pruner.recipes.yaml_file import read_yaml
 
 ROOT = Path(__file__).parents[3]
@@ -128,3 +128,17 @@ def test_shipped_recipes_fit_the_schema_and_survive_a_round_trip(path):
 def test_a_bare_calibration_path_is_told_its_key():
     with pytest.raises(ValueError, match=r"calibration: \{data: samples\.npz\}"):
         Recipe(sparsity=0.5, calibration="samples.npz")
+
+
+@pytest.mark.parametrize("key", ["calibration", "evaluation", "goal", "recover"])
+def test_a_key_that_was_left_empty_is_pointed_out(key, tmp_path):
+    (tmp_path / "r.yaml").write_text(f"shrink: 0.5\n{key}:\n")
+    with pytest.warns(PruningWarning, match=f"{key} is empty, so it does nothing"):
+        assert getattr(Recipe.from_yaml(tmp_path / "r.yaml"), key) is None
+
+
+def test_a_speedup_is_a_ratio_that_may_end_in_x():
+    for text in ("2.5x", "2.5 X", "2.5×"):
+        assert Recipe(shrink="auto", goal={"speedup": text}).goal.speedup == 2.5
+    with pytest.raises(ValueError, match="give a ratio"):
+        Recipe(shrink="auto", goal={"speedup": "30%"})

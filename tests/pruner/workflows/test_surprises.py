@@ -6,7 +6,15 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from pruner import PrunerError, PruningWarning, Recipe, compare, prune_model, shrink_model
+from pruner import (
+    PrunerError,
+    PruningWarning,
+    Recipe,
+    compare,
+    prune_checkpoint,
+    prune_model,
+    shrink_model,
+)
 from tests.pruner.methods.samples import correlated, dense, mlp, sequential
 
 pytestmark = pytest.mark.usefixtures("times_by_size")
@@ -96,3 +104,13 @@ def test_the_rules_of_a_search_carry_its_multiple():
     small, report = shrink_model(model, Recipe(shrink="auto", goal={"speedup": 1.3}, multiple=5), X)
     assert shrink_model(model, Recipe(rules=report.rules))[0].count_params() == small.count_params()
     assert report.rules[0]["multiple"] == 5
+
+
+def test_missing_data_is_a_warning_in_a_dry_run_and_otherwise_an_error(tmp_path):
+    mlp().save(tmp_path / "m.keras")
+    recipe = Recipe(sparsity=0.5, calibration={"data": tmp_path / "none.npz"})
+    with pytest.warns(PruningWarning, match=r"none\.npz cannot be read"):
+        prune_checkpoint(tmp_path / "m.keras", None, recipe, dry_run=True)
+    with pytest.raises(PrunerError, match=r"none\.npz cannot be read"):
+        prune_checkpoint(tmp_path / "m.keras", tmp_path / "out.keras", recipe)
+    assert not (tmp_path / "out.keras").exists()
