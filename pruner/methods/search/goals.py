@@ -20,6 +20,7 @@ _TIMINGS = 7
 _RUNS = 4
 _SPARE_SPEED = 0.015  # so that the next measurement, too, meets the goal
 _FAST_ENOUGH = 0.02
+_MARGIN_A_MISS = 0.04
 
 
 @dataclass
@@ -117,26 +118,26 @@ def _to_speed(
     def rank(trial: _Trial) -> tuple[float, float]:
         return max(speedup - (trial.candidate.times_faster or 0), 0), trial.harm
 
-    def climb(ladder: Ladder) -> None:
+    def first_rung(ladder: Ladder) -> int:
+        begin_stage(job.progress, "Timing widths")
         aim = speedup * (1 + _SPARE_SPEED)
-        times = {0: 1.0, ladder.top: 1 / most}
+        known = {0: 1 - aim, ladder.top: 1 - aim / most}
 
         def time_saved(rung: int) -> float:
             """Time, unlike speed, falls about in step with a ladder's savings."""
-            times[rung] = 1 / judge.times_faster(space.shaped(ladder.settings(rung)))
-            job.progress(len(times) - 2, _TIMINGS)
-            return 1 - aim * times[rung]
+            job.progress(len(known) - 2, _TIMINGS)
+            return 1 - aim / judge.times_faster(space.shaped(ladder.settings(rung)))
 
-        for _ in range(2):
-            begin_stage(job.progress, "Timing widths")
-            known = {rung: 1 - aim * time for rung, time in times.items()}
-            rung = min(ladder.bracket(time_saved, known, _TIMINGS, _FAST_ENOUGH)[1], ladder.top)
+        return min(ladder.bracket(time_saved, known, _TIMINGS, _FAST_ENOUGH)[1], ladder.top)
+
+    # The estimates can be wrong, and the result must be no worse than an even one.
+    ladders = [even] if space.has_one_dial else [space.best_ladder(timed=True), even]
+    for ladder in ladders:
+        rung = first_rung(ladder)
+        for misses in range(1, _RUNS // len(ladders) + 1):
             reached = trials.make(ladder.settings(rung), rank).times_faster or 0
             if reached >= speedup or rung == ladder.top:
-                return
-            times = {at: time for at, time in times.items() if at in (0, ladder.top)}
-            times[rung], aim = 1 / reached, aim * (1 + _SPARE_SPEED)
-
-    if not space.has_one_dial:
-        climb(space.best_ladder(timed=True))
-    climb(even)  # The estimates can be wrong, and the result must be no worse than this.
+                break
+            # Timings that misled once would do so again, so each miss buys a wider margin.
+            wanted = 1 / (speedup * (1 + misses * _MARGIN_A_MISS))
+            rung = ladder.toward_top(rung, (1 / reached - wanted) / (1 / reached - 1 / most))

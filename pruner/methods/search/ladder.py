@@ -39,6 +39,12 @@ class Ladder:
     def settings(self, rung: int) -> list[int]:
         return list(np.bincount(self._turned[:rung], minlength=self._dials))
 
+    def toward_top(self, rung: int, share: float) -> int:
+        """A higher rung, which gains at least `share` of the savings that are left."""
+        start, stop = self.savings[rung], self.savings[self.top]
+        found = np.searchsorted(self.savings, start + share * (stop - start))
+        return int(np.clip(found, rung + 1, self.top))
+
     def bracket(
         self,
         excess: Callable[[int], float],
