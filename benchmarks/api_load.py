@@ -20,7 +20,6 @@ from benchmarks.api_client import JSON, NPY, SERVE, connect, from_npy, post, ser
 from benchmarks.timing import print_table
 
 CLIENTS = 16
-COMPILED_SIDE = 1448  # A mask this large is compiled on its first request.
 rng = np.random.default_rng(0)
 ORACLES = {
     "masks": lambda x, **options: pruner.compute_mask(x, **options),
@@ -43,13 +42,13 @@ class Case(NamedTuple):
         return f"/v1/{self.route}", body, NPY | JSON
 
 
-def case(index: int, side: int = 512) -> Case:
-    """A request whose shape no other index has. One in four has sides longer than `side`."""
+def case(index: int) -> Case:
+    """A request whose shape no other index has. One in four is large enough to be compiled."""
     turn, kind = divmod(index, 4)
     a, b = (2 + n for n in divmod(turn, 25))
     mask = {"sparsity": 0.8, "block": rng.choice([1, 2, 4, 16], 2).tolist()}
     route, shape, options = (
-        ("masks", (side + a, side + b), mask),
+        ("masks", (512 + a, 512 + b), mask),
         ("masks", (a, b), mask),
         ("patches", (1, a, b, 4, 2), {"ksizes": 2, "strides": 1, "padding": "SAME"}),
         ("tile", (a, b, 2), {"reps": rng.integers(1, 9, 3).tolist()}),
@@ -63,7 +62,7 @@ def memory_over_shapes(requests: int) -> None:
         process = psutil.Process(server.process.pid)
         for done in range(1, requests + 1):
             with closing(connect(server.port)) as connection:
-                response, content = post(connection, *case(done, COMPILED_SIDE).as_npy())
+                response, content = post(connection, *case(done).as_npy())
             assert response.status == 200, content
             if done == 1 or done % (requests // 8) == 0:
                 rows.append([done, process.memory_info().rss >> 20])

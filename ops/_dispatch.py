@@ -4,6 +4,8 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import tensorflow as tf
@@ -13,6 +15,9 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 # Below this many elements, fusing saves less than a millisecond and compiling costs a hundred.
 SMALLEST_COMPILED = 1 << 18
 _CALLS_BEFORE_TRACING = 8
+# Compiling a shape takes as long as this many elements take without it.
+_REPAYING_ELEMENTS = 1 << 22
+_may_compile = ContextVar("may_compile", default=True)
 
 
 class Compilations:
@@ -60,12 +65,11 @@ compilations = Compilations(limit=512)
 direct_calls = DirectCalls()
 
 
-def fused(kernel: Kernel, repaid_by: int = 0) -> Kernel:
+def fused(kernel: Kernel) -> Kernel:
     """Run `kernel(*tensors, **constants)` in the fastest way that its arguments allow.
 
     The kernel must accept unknown sizes, and its keyword arguments must be hashable. While a
-    caller's graph is being traced, it simply becomes part of that graph. A shape is compiled
-    once its calls have brought `repaid_by` elements in all.
+    caller's graph is being traced, it simply becomes part of that graph.
     """
 
     @functools.wraps(kernel)
@@ -73,9 +77,10 @@ def fused(kernel: Kernel, repaid_by: int = 0) -> Kernel:
         if not tf.executing_eagerly():
             return kernel(*tensors, **constants)
         settings = tuple(constants.items())
-        name, size = (kernel, settings), _compilable_size(tensors)
-        if size and size * next(_calls(name, tuple(tuple(t.shape) for t in tensors))) >= repaid_by:
-            program = compilations.get(name, lambda *args: kernel(*args, **constants), tensors)
+        if _worth_compiling(tensors):
+            program = compilations.get(
+                (kernel, settings), lambda *args: kernel(*args, **constants), tensors
+            )
             if program is not None:
                 return program(*tensors)
         return _generic(kernel, settings, tuple((t.dtype, t.ndim) for t in tensors))(*tensors)
@@ -83,15 +88,20 @@ def fused(kernel: Kernel, repaid_by: int = 0) -> Kernel:
     return cast(Kernel, call)
 
 
-def _compilable_size(tensors: tuple[tf.Tensor, ...]) -> int:
-    """The elements of the largest tensor, or 0 if it is too small ever to be compiled for."""
-    size = max((t.shape.num_elements() for t in tensors if t.dtype != tf.string), default=0)
-    return size if size >= SMALLEST_COMPILED else 0
+@contextmanager
+def expecting(elements: int) -> Iterator[None]:
+    """Say how many elements, now and later, come in the shapes that this thread is about to use."""
+    token = _may_compile.set(elements >= _REPAYING_ELEMENTS)
+    try:
+        yield
+    finally:
+        _may_compile.reset(token)
 
 
-@functools.lru_cache(maxsize=1024)
-def _calls(name: Hashable, shapes: Hashable) -> Iterator[int]:
-    return itertools.count(1)
+def _worth_compiling(tensors: tuple[tf.Tensor, ...]) -> bool:
+    return _may_compile.get() and any(
+        t.shape.num_elements() >= SMALLEST_COMPILED and t.dtype != tf.string for t in tensors
+    )
 
 
 @functools.lru_cache(maxsize=128)

@@ -1,7 +1,6 @@
 """From weights to a score per block, and from kept blocks back to weights."""
 
 import math
-from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -16,8 +15,6 @@ from pruner.ops.pooling import Pooling, reduce_blocks, wide_type
 from pruner.weights.layout import CANONICAL, Grid, axes_in_order, view_shape
 
 _MOST_SELECTED_AXES = 8  # The limit of `tf.where`.
-# Compiling a shape takes as long as several million weights take without it.
-_fused = partial(fused, repaid_by=1 << 21)
 
 
 def score_blocks(weights: tf.Tensor, grid: Grid, pooling: Pooling, name: str) -> tf.Tensor:
@@ -56,7 +53,7 @@ def from_view(view: tf.Tensor, like: tf.Tensor, layout: str, letters: str = CANO
     return _transpose(tf.reshape(view, [shape[axis] for axis in axes]), np.argsort(axes).tolist())
 
 
-@_fused
+@fused
 def _score(
     weights: tf.Tensor, *, layout: str, block: tuple[int, ...], pooling: Pooling
 ) -> tf.Tensor:
@@ -68,7 +65,7 @@ def _score(
     return _transpose(scores, list(dims))
 
 
-@_fused
+@fused
 def _expand(
     kept: tf.Tensor, weights: tf.Tensor, *, layout: str, block: tuple[int, ...]
 ) -> tf.Tensor:
@@ -79,7 +76,7 @@ def _expand(
     return from_view(mask, weights, layout, letters)
 
 
-@_fused
+@fused
 def _zero(kept: tf.Tensor, weights: tf.Tensor, *, layout: str, block: tuple[int, ...]) -> tf.Tensor:
     # Selecting floats could pass half precision through float32 and flush denormals.
     mask = _expand(kept, weights, layout=layout, block=block)

@@ -1,5 +1,6 @@
 """Scoring and selection for the targets of a plan."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from pruner.masks.blocks import score_blocks
 from pruner.masks.lifelines import lifelines
 from pruner.masks.ranking import ScoresOf, survey_of
 from pruner.masks.selection import select_blocks, threshold_of
+from pruner.ops._dispatch import expecting
 from pruner.recipes.plan import Plan, Target
 
 
@@ -38,11 +40,24 @@ def scores_from(read: Callable[[str], Any]) -> ScoresOf:
 
 def shares_by_magnitude(plan: Plan, read: Callable[[str], Any]) -> dict[str, Any]:
     """Allocate in this process. Scores are kept if that takes less memory than pruning will."""
-    scores_of, budget = scores_from(read), plan.budget
-    if budget and sum(t.grid.blocks for t in budget) <= max(t.size for t in plan.tensors):
-        by_name = cache(lambda name: scores_of(plan.targets[name]))
-        return allocate(plan, survey_of(lambda target: by_name(target.name)))
-    return allocate(plan, survey_of(scores_of))
+    totals = weights_by_shape(plan)
+
+    def scores_of(name: str) -> tf.Tensor:
+        target = plan.targets[name]
+        with expecting(totals[target.info.shape]):
+            return score_target(target, as_tensor(read(name)))
+
+    blocks = sum(target.grid.blocks for target in plan.budget)
+    fits = any(blocks <= info.size for info in plan.tensors)
+    scores = cache(scores_of) if fits else scores_of
+    return allocate(plan, survey_of(lambda target: scores(target.name)))
+
+
+def weights_by_shape(plan: Plan) -> Counter[tuple[int, ...]]:
+    totals: Counter[tuple[int, ...]] = Counter()
+    for target in plan.targets.values():
+        totals[target.info.shape] += target.info.size
+    return totals
 
 
 def _pooled(target: Target, weights: tf.Tensor) -> tf.Tensor:

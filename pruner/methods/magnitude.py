@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from pruner.masks import zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
-from pruner.masks.targets import select_by_size, shares_by_magnitude
+from pruner.masks.targets import select_by_size, shares_by_magnitude, weights_by_shape
 from pruner.methods.calibration.layerwise import Choice, Layer, prune_layerwise
 from pruner.methods.job import CalibratedJob, Job, Read
 from pruner.methods.outcome import Outcome
+from pruner.ops._dispatch import expecting
 from pruner.recipes.plan import Plan, Target
 from pruner.reporting.build import describe
 
@@ -39,6 +40,7 @@ class MagnitudePruning(Outcome):
         super().__init__(plan, read)
         self._shares, self._on_pruned = shares, on_pruned
         self._allocating = threading.Lock()
+        self._weights_by_shape = weights_by_shape(plan)
 
     @property
     def changed(self) -> Collection[str]:
@@ -47,10 +49,11 @@ class MagnitudePruning(Outcome):
     def pruned(self, name: str) -> NDArray[Any]:
         target = self.plan.targets[self.plan.followers.get(name, name)]
         weights = as_tensor(self.read(target.name))
-        kept = self.select(target, weights)
-        if name != target.name:
-            weights = as_tensor(self.read(name))
-        values = on_host(zero_blocks(kept, weights, target.grid))
+        with expecting(self._weights_by_shape[target.info.shape]):
+            kept = self.select(target, weights)
+            if name != target.name:
+                weights = as_tensor(self.read(name))
+            values = on_host(zero_blocks(kept, weights, target.grid))
         if self._on_pruned:
             self._on_pruned(name)
         return values

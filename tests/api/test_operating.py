@@ -176,7 +176,7 @@ def test_a_process_obeys_its_variables_and_finishes_its_requests_on_sigterm():
     with serving(*SERVE, **variables) as server, client_for(server.port) as client:
         assert client.get("/metrics").status_code == 401
         client.headers.update(token)
-        for rows in (4096, 4098):
+        for rows in (512, 514):
             weights = np.arange(rows * 512, dtype=np.float32).reshape(rows, 512)
             mask = from_npy(post_npy(client, "masks", weights, sparsity=0.5).content)
             assert np.array_equal(mask, weights >= weights.size // 2)

@@ -9,9 +9,10 @@ from pruner import Recipe
 from pruner.masks import allocate, ranking, score_blocks, survey_of
 from pruner.masks.targets import shares_by_magnitude
 from pruner.methods.magnitude import MagnitudePruning
+from pruner.ops import _dispatch
 from pruner.recipes.plan import make_plan
 from pruner.weights.tensors import TensorInfo
-from tests.mask_oracle import blocks_of
+from tests.mask_oracle import blocks_of, expected_mask
 
 
 def plan_for(arrays, **recipe):
@@ -112,3 +113,13 @@ def test_global_keeps_scores_only_if_they_are_small(block, is_read_once):
     shares = shares_by_magnitude(plan, lambda name: reads.append(name) or arrays[name])
     assert float(sum(shares.values())) == 1
     assert (reads == ["a", "b"]) == is_read_once
+
+
+@pytest.mark.parametrize(("copies", "programs"), [(1, 0), (16, 2)])
+def test_only_a_shape_that_recurs_is_compiled_and_masks_are_the_same(copies, programs, monkeypatch):
+    monkeypatch.setattr(_dispatch, "compilations", _dispatch.Compilations(limit=512))
+    (weights,) = nonzero_arrays({"w": (513, 515)}).values()
+    options = {"sparsity": 0.8, "block": (8, 4)}
+    masks = masks_for({f"w{n}": weights for n in range(copies)}, **options)
+    np.testing.assert_array_equal(masks["w0"], expected_mask(weights, **options))
+    assert len(_dispatch.compilations) == programs
