@@ -58,8 +58,8 @@ class Judge:
             times_faster=self.times_faster(pruned) if timed else None,
         )
 
-    def times_faster(self, pruned: Model) -> float:
-        before, after = timing.time_in_turns([self._dense, pruned], self._samples.inputs)
+    def times_faster(self, pruned: Model, seconds: float = 15) -> float:
+        before, after = timing.time_in_turns([self._dense, pruned], self._samples.inputs, seconds)
         return before / after
 
     def warnings(self, comparison: Comparison) -> list[str]:

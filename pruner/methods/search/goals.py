@@ -17,6 +17,7 @@ from pruner.reporting.progress import begin_stage
 from pruner.reporting.report import Candidate
 
 _TIMINGS = 7
+_DECIDING_SECONDS = 45  # Longer than usual, or one lucky timing would pass for a goal that is met.
 _RUNS = 4
 _SPARE_SPEED = 0.015  # so that the next measurement, too, meets the goal
 _FAST_ENOUGH = 0.02
@@ -45,11 +46,11 @@ class _Trials:
         outcome = self._space.outcome(settings)
         begin_stage(self._job.progress, f"Measuring candidate {len(self._made) + 1}")
         model = outcome.applied_to(self._job.model)
-        comparison = self._judge.compare(model, timed=bool(outcome.kept_units))
+        speed = self._judge.times_faster(model, _DECIDING_SECONDS) if outcome.kept_units else None
         candidate = Candidate(
             removed=outcome.share_removed(),
-            times_faster=comparison.times_faster,
-            drop=comparison.drop,
+            times_faster=speed,
+            drop=self._judge.compare(model, timed=False).drop,
         )
         trial = _Trial(settings, candidate, self._probe.harm_of(model))
         self._made.append(trial)

@@ -176,7 +176,7 @@ def test_a_search_or_a_gate_without_data_says_what_to_pass():
 def test_a_reachable_speedup_is_met_although_early_timings_were_too_hopeful(monkeypatch, error):
     model, truly = sequential([16], dense(512, "a", "tanh"), dense(8, "b")), Judge.times_faster
 
-    def hopeful(judge, other):
+    def hopeful(judge, other, *seconds):
         is_calibrated = not np.array_equal(other.read("b/bias"), model.get_weights()[-1])
         return truly(judge, other) * (1 if is_calibrated else error)
 
