@@ -161,8 +161,9 @@ class Recipe(MaskDefaults):
         file = Path(path)
         given: Any = read_yaml(file)
         recipe = cls.checked(given, context=str(file))
+        is_a_dump = given.keys() == cls.model_fields.keys()
         for key, example in _EXAMPLES.items():
-            if given.get(key, example) is None:
+            if given.get(key, example) is None and not is_a_dump:
                 message = f"{file}: {key} is empty, so it does nothing; write `{key}: {example}`"
                 warnings.warn(message, PruningWarning, stacklevel=2)
 

@@ -89,6 +89,7 @@ def test_divergence_is_kullback_leibler_for_logits_and_for_probabilities():
 
 def test_a_saved_model_is_refused(tmp_path):
     network().export(str(tmp_path / "saved"), verbose=False)
-    recipe = Recipe(**SPARSE, recover={}, calibration={"data": "never-read.npz"})
+    (tmp_path / "never-read.npz").touch()
+    recipe = Recipe(**SPARSE, recover={}, calibration={"data": tmp_path / "never-read.npz"})
     with pytest.raises(PrunerError, match="needs a Keras or Hugging Face one"):
         prune_checkpoint(tmp_path / "saved", tmp_path / "out", recipe)
