@@ -85,7 +85,7 @@ bench-shrinking: .venv-peers/ready .venv/with-dev
 	$(BIN)/python -m benchmarks.shrink_architectures
 
 bench-goals: .venv/with-dev
-	$(PRETRAINED) distilbert/twice distilbert/twice+recover distilgpt2/half-mlp+recover distilgpt2/4x4+recover minilm/4x1+recover
+	$(PRETRAINED) distilbert/twice distilbert/twice+brief distilbert/twice+recover distilgpt2/half-mlp+recover distilgpt2/4x4+recover minilm/4x1+recover
 	! $(PRETRAINED) distilbert/thrice  # It is refused, with the most that is possible.
 	$(RESNET) recovered
 

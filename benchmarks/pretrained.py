@@ -120,13 +120,15 @@ def subjects(data: Path, split: str) -> dict[str, Subject]:
 
 
 def recipe_for(subject: Subject, name: str) -> dict:
-    """`name` is one of RECIPES, perhaps with +magnitude or +recover."""
+    """`name` is one of RECIPES, perhaps with +magnitude, +recover, or +brief for its defaults."""
     base, _, extra = name.partition("+")
     recipe = {"input": f"hf://{subject.name}", "rules": subject.rules, **RECIPES[base]}
     if extra != "magnitude":
         recipe |= {"calibration": subject.calibration, "evaluation": subject.evaluation}
     if extra == "recover":
         recipe |= {"calibration": subject.for_recovery, "recover": RECOVER}
+    if extra == "brief":
+        recipe |= {"recover": {"epochs": 1}}
     return recipe
 
 

@@ -56,7 +56,7 @@ def recover(job: CalibratedJob, outcome: Outcome, unfitted: Spool) -> None:
         outcome.refitted[name] = _at_full_size(values, job.tensor(name), removed.get(name, {}))
     outcome.remarks.append(
         f"Recovery took the outputs' divergence from {tuning.first:.3g} to {tuning.least:.3g}, "
-        f"with steps of {tuning.best_rate:.2%} of each tensor's size"
+        f"with steps of {100 * tuning.best_rate:.2g}% of each tensor's size"
     )
 
 
