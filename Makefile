@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo fashion-mnist test lint schema bench
+.PHONY: demo fashion-mnist test test-quick lint schema bench
 
 demo: .venv/with-demo
 	$(BIN)/python -m examples.digits.demo
@@ -13,6 +13,9 @@ fashion-mnist: .venv/with-litert
 
 test: .venv/with-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+test-quick: .venv/with-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow"
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

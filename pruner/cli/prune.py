@@ -86,7 +86,7 @@ def inspect(
     ):
         for row in inspect_tensors(checkpoint):
             rows.append(row)
-            advance(len(rows), len(checkpoint.tensors))
+            advance(len(rows), len(checkpoint.tensors), "Reading")
         report = Report(tensors=tuple(rows))
         write_page(report)
     _print(report, as_json, every_tensor=True)

@@ -7,10 +7,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from pruner.data import load_samples, thinned
+from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
 from pruner.inference.interpreter import Arrays
-from pruner.models.data import load_samples, thinned
-from pruner.models.protocol import Inputs, Model
+from pruner.models.protocol import Model
 
 CHECKED = 8
 _MOST_SAMPLES = 512

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
 from pruner.inference.examples import read_batches
 from pruner.inference.interpreter import Arrays
@@ -16,7 +17,6 @@ from pruner.inference.layer import BlockSparseDense
 from pruner.inference.source import SIGNATURE, traced_inputs
 from pruner.models.keras.model import KerasModel
 from pruner.models.keras.weights import model_weights
-from pruner.models.protocol import Inputs
 
 
 class KerasSource:

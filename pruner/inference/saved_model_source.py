@@ -11,7 +11,7 @@ from pruner.errors import PrunerError
 from pruner.inference.examples import read_batches
 from pruner.inference.interpreter import Arrays
 from pruner.inference.source import SIGNATURE, traced_inputs
-from pruner.models.saved_model import SavedModel, load_checked
+from pruner.models.saved_model.model import SavedModel, load_checked
 
 
 class SavedModelSource:

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from pruner.data.runnable import Inputs
 from pruner.inference.interpreter import Arrays
-from pruner.models.protocol import Inputs
 
 SIGNATURE = "serving_default"
 

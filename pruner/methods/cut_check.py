@@ -6,11 +6,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
 from pruner.masks.arrays import as_tensor, on_host
 from pruner.masks.units import zero_indices
 from pruner.methods.outcome import Outcome
-from pruner.models.protocol import Inputs, Model, Shrinkable
+from pruner.models.protocol import Model, Shrinkable
 from pruner.weights.groups import removed_indices
 
 _TOLERANCE = 1e-3
@@ -20,7 +21,7 @@ def checked_cut(outcome: Outcome, model: Model, inputs: Inputs = None) -> Shrink
     """The narrower model, or an error if it computes other outputs for `inputs` than it should."""
     assert isinstance(model, Shrinkable)
     values, silenced = outcome.values(), {}
-    small = model.cut(outcome.kept_units, values)
+    small = model.with_values(values).cut(outcome.kept_units)
     inputs = _random_inputs(model) if inputs is None else inputs
     for name, indices in removed_indices(outcome.kept_units, ["reads"]).items():
         silenced[name] = zero_indices(as_tensor(values.get(name, outcome.read(name))), indices)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from pruner.models.protocol import Task
+from pruner.data.runnable import Task
 
 _LEAST_PROBABILITY = 1e-12
 

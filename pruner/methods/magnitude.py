@@ -11,17 +11,17 @@ from pruner.masks import zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
 from pruner.masks.targets import select_by_size, shares_by_magnitude, weights_by_shape
 from pruner.methods.calibration.layerwise import Choice, Layer, prune_layerwise
-from pruner.methods.job import CalibratedJob, Job, Read
+from pruner.methods.context import CalibrationContext, Context, Read
 from pruner.methods.outcome import Outcome
 from pruner.ops._dispatch import expecting
 from pruner.recipes.plan import Plan, Target
 from pruner.reporting.build import describe
 
 
-def prune(job: Job) -> Outcome:
-    if isinstance(job, CalibratedJob):  # The same masks, and each layer's error as well.
-        return prune_layerwise(job, shares_by_magnitude(job.plan, job.read), _choose)
-    return MagnitudePruning(job.plan, job.read)
+def prune(context: Context) -> Outcome:
+    if isinstance(context, CalibrationContext):  # The same masks, and each layer's error as well.
+        return prune_layerwise(context, shares_by_magnitude(context.plan, context.read), _choose)
+    return MagnitudePruning(context.plan, context.read)
 
 
 class MagnitudePruning(Outcome):

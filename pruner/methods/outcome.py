@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pruner.masks import zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
-from pruner.methods.job import Read
+from pruner.methods.context import Read
 from pruner.models.protocol import Model, Shrinkable, Values
 from pruner.recipes.plan import Plan, Target
 from pruner.recipes.shrinking import ShrinkPlan
@@ -76,7 +76,7 @@ class Outcome:
     def applied_to(self, model: Model) -> Model:
         """The resulting model. `model` stays as it is."""
         if self.kept_units and isinstance(model, Shrinkable):
-            return model.cut(self.kept_units, self.values())
+            return model.with_values(self.values()).cut(self.kept_units)
         return model.with_values(self.values())
 
     def share_removed(self) -> float:

@@ -12,15 +12,15 @@ from pruner.methods.calibration.numbers import narrowed, widened
 from pruner.methods.calibration.sharing import calibrated_shares
 from pruner.methods.calibration.solver import LeastSquares
 from pruner.methods.calibration.statistics import Moments
-from pruner.methods.job import CalibratedJob
+from pruner.methods.context import CalibrationContext
 from pruner.methods.outcome import Outcome
 from pruner.recipes.options import MaskOptions
 
 _NO_BETTER = "only masked: a refit was no better"
 
 
-def prune(job: CalibratedJob) -> Outcome:
-    return prune_layerwise(job, calibrated_shares(job), choose)
+def prune(context: CalibrationContext) -> Outcome:
+    return prune_layerwise(context, calibrated_shares(context), choose)
 
 
 def choose(layer: Layer) -> Choice:

@@ -2,12 +2,12 @@
 
 from pruner.methods.calibration.layerwise import Choice, Layer, prune_layerwise
 from pruner.methods.calibration.sharing import calibrated_shares
-from pruner.methods.job import CalibratedJob
+from pruner.methods.context import CalibrationContext
 from pruner.methods.outcome import Outcome
 
 
-def prune(job: CalibratedJob) -> Outcome:
-    return prune_layerwise(job, calibrated_shares(job), choose)
+def prune(context: CalibrationContext) -> Outcome:
+    return prune_layerwise(context, calibrated_shares(context), choose)
 
 
 def choose(layer: Layer) -> Choice:

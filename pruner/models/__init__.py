@@ -48,7 +48,7 @@ KINDS = [
     Kind(
         "a SavedModel",
         lambda path: path.name == "saved_model.pb" or _holding("saved_model.pb*")(path),
-        "pruner.models.saved_model:open_saved_model",
+        "pruner.models.saved_model.model:open_saved_model",
     ),
 ]
 

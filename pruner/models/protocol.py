@@ -3,52 +3,23 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
-import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from pruner.data.disk_list import DiskList
+from pruner.data.runnable import Inputs, Runnable
 from pruner.formats.protocol import Checkpoint
 from pruner.models.linear import LinearForm
-from pruner.models.spool import Spool
 from pruner.weights.groups import Group, KeptUnits
-
-Inputs = Any
-"""A batch: NumPy arrays in the structure that the model takes.
-
-In a dict of token ids, `attention_mask` is 0 where there is padding.
-"""
 
 Values = Mapping[str, NDArray[Any]]
 """New values for some weights, in their stored shapes and types."""
 
-Task = Literal["logits", "probabilities", "language", "embedding", "other"]
-"""What the last axis of a model's first output holds. For a language, logits of the next token."""
-
 
 @dataclass(frozen=True)
-class Intake:
-    """How a model takes its samples."""
-
-    names: Any = None
-    """The name of each input, in the structure of a batch, or None if that is not declared."""
-    optional_names: tuple[str, ...] = ()
-    """Further keys that a batch may have, if it is a dict."""
-    tokenizer: Any = None
-    """A Hugging Face tokenizer that pads on the right."""
-    most_tokens: int | None = None
-    image_processor: Any = None
-    """A Hugging Face image processor."""
-    label_names: tuple[str, ...] = ()
-    batch_size: int | None = None
-    """If the model takes no other."""
-    real_positions: Callable[[Inputs], NDArray[np.bool_] | None] | None = None
-    """For a model that works out its own padding: which rows of its main output are real."""
-
-
-@dataclass(frozen=True)
-class Site:
+class LinearOp:
     """A kernel that the model applies as a matrix product."""
 
     kernel: str
@@ -59,11 +30,11 @@ class Site:
     """The model splits its outputs into so many equal runs, as for a fused query, key and value."""
 
 
-Stage = tuple[Site, ...]
+ParallelOps = tuple[LinearOp, ...]
 """Sites that multiply the same rows, as query, key and value do, and so share statistics."""
 
 
-class Seen(NamedTuple):
+class LayerInputs(NamedTuple):
     """What reaches a stage in one batch, without any padding."""
 
     inputs: Sequence[tf.Tensor]
@@ -74,18 +45,18 @@ class Seen(NamedTuple):
     """What it first multiplies each output by, as a batch norm or a layer scale does."""
 
 
-class Walk(Protocol):
+class SequentialPass(Protocol):
     """One pass from a model's inputs to its outputs, dense and pruned side by side."""
 
     @property
-    def stages(self) -> Sequence[Stage]:
+    def order(self) -> Sequence[ParallelOps]:
         """In the order in which the model reaches them."""
 
     @property
     def obstacles(self) -> Mapping[str, str]:
         """For each kernel that was asked for and is in no stage, the reason."""
 
-    def observe(self, stage: Stage) -> Iterator[tuple[Seen, Seen]]:
+    def observe(self, stage: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
         """Yield what `stage` sees of each batch, in the dense model and in the pruned one.
 
         Stages come in order, and the weights of all earlier ones are then final.
@@ -97,22 +68,13 @@ class Walk(Protocol):
     def close(self) -> None: ...
 
 
-class Model(Protocol):
+class Model(Runnable, Protocol):
     """No method of a model changes it, or the files that it came from."""
-
-    @property
-    def intake(self) -> Intake: ...
-
-    @property
-    def task(self) -> Task: ...
 
     @property
     def parameters(self) -> int: ...
 
-    def run(self, inputs: Inputs) -> list[NDArray[Any]]:
-        """The outputs for a batch, the main one first, computed as its users would."""
-
-    def walk(self, kernels: Collection[str], batches: Spool) -> Walk:
+    def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
         """Find the sites of `kernels`, and stand before the first of them."""
 
     def with_values(self, values: Values) -> Self:
@@ -124,8 +86,8 @@ class Shrinkable(Model, Protocol):
     def groups(self) -> list[Group]:
         """Every group, with those that must stay whole, or an error that says why it has none."""
 
-    def cut(self, kept: KeptUnits, values: Values) -> Self:
-        """The narrower model, made of `values` where they replace a full-size weight."""
+    def cut(self, kept: KeptUnits) -> Self:
+        """The narrower model that has only the kept units."""
 
     def save(self, path: Path, original: Checkpoint, changed: Collection[str]) -> None:
         """Write a cut model in the format of `original`. Only `changed` weights were refitted."""

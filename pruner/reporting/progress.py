@@ -1,5 +1,6 @@
-"""The progress of long runs, from Python and from the command line."""
+"""The progress of long runs, as events that a terminal, a server or a caller's function gets."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -7,48 +8,66 @@ from contextlib import contextmanager, nullcontext
 import rich.progress
 from rich.console import Console
 
-Progress = Callable[[int, int], None]
-"""Takes the amount of work that is done, and the total."""
+ProgressCallback = Callable[..., object]
+"""`callback(done, total)` or `callback(done, total, stage)`. Any thread may call it."""
+
+
+class Progress:
+    """Sends a run's progress to a callback. Each stage counts its own work from zero.
+
+    A callback with a parameter named `stage` also gets the stage's name, and is called with a
+    `total` of 0 when a stage begins, since the amount of work is not known by then.
+    """
+
+    def __init__(self, callback: ProgressCallback | None = None) -> None:
+        self._callback, self._stage = callback, ""
+        self._takes_stage = bool(callback and "stage" in _parameter_names(callback))
+
+    def begin(self, stage: str) -> None:
+        self._stage = stage
+        if self._takes_stage:
+            self.update(0, 0)
+
+    def update(self, done: int, total: int) -> None:
+        if self._callback:
+            self._callback(done, total, **({"stage": self._stage} if self._takes_stage else {}))
+
+
+def _parameter_names(callback: ProgressCallback) -> list[str]:
+    try:
+        return list(inspect.signature(callback).parameters)
+    except ValueError:  # Some built-in functions have no signature.
+        return []
 
 
 class WeightCounter:
-    """Tells `progress` how many weights are done, as any thread names the tensors that are."""
+    """Reports how many weights are done, as any thread names the tensors that it has finished."""
 
-    def __init__(self, sizes: Mapping[str, int], progress: Progress | None) -> None:
-        self._waiting, self._progress = dict(sizes), progress or (lambda *_: None)
+    def __init__(self, sizes: Mapping[str, int], progress: Progress) -> None:
+        self._waiting, self._progress = dict(sizes), progress
         self._done, self._total = 0, sum(sizes.values())
         self._lock = threading.Lock()
-        self._progress(0, self._total)
+        progress.update(0, self._total)
 
     def add(self, *names: str) -> None:
         with self._lock:
             if added := sum(self._waiting.pop(name, 0) for name in names):
                 self._done += added
-                self._progress(self._done, self._total)
-
-
-class _Bar:
-    def __init__(self, display: rich.progress.Progress, stage: str) -> None:
-        self._display, self._task = display, display.add_task(stage, total=None)
-
-    def __call__(self, done: int, total: int) -> None:
-        self._display.update(self._task, completed=done, total=total)
-
-    def begin(self, stage: str) -> None:
-        self._display.reset(self._task, description=stage)
+                self._progress.update(self._done, self._total)
 
 
 @contextmanager
-def progress_bar(stage: str) -> Iterator[Progress]:
-    """A bar with the time left. It shows only on a terminal, and leaves nothing."""
+def progress_bar(first_stage: str) -> Iterator[Callable[[int, int, str], None]]:
+    """Yield a callback that draws a bar with the time left, if standard error is a terminal."""
     console = Console(stderr=True)
     display = rich.progress.Progress(console=console, transient=True)
+    task = display.add_task(first_stage, total=None)
+
+    def draw(done: int, total: int, stage: str) -> None:
+        if stage != display.tasks[0].description:
+            display.reset(task, description=stage)
+        display.update(task, completed=done, total=total or None)
+
     # Not `disable=True`, with which rich 13 still prints an empty line.
     with display if console.is_terminal else nullcontext():
-        yield _Bar(display, stage)
-
-
-def begin_stage(progress: Progress | None, stage: str) -> None:
-    """Start a bar again under a new name. A caller's own function just sees the count restart."""
-    if isinstance(progress, _Bar):
-        progress.begin(stage)
+        yield draw

@@ -14,9 +14,9 @@ from pruner.models import kind_of
 from pruner.recipes.plan import make_plan
 from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.build import dry_run_report, warn_of
-from pruner.reporting.progress import Progress
+from pruner.reporting.progress import Progress, ProgressCallback
 from pruner.reporting.report import Report
-from pruner.workflows.one_shot import IN_A_RECIPE, Request, plan_cuts
+from pruner.workflows.run_config import IN_A_RECIPE, RunConfig, plan_cuts
 from pruner.workflows.shards.cluster import ray_workers
 from pruner.workflows.shards.journal import resume_key
 
@@ -28,7 +28,7 @@ def prune_checkpoint(
     *,
     force: bool = False,
     dry_run: bool = False,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
     ray: str | None = None,
 ) -> Report:
     """Write a copy of a checkpoint with whole blocks set to zero, or whole units cut out.
@@ -42,24 +42,24 @@ def prune_checkpoint(
         recipe: What to prune. Its own `input` and `output` are not used here.
         force: Replace an existing output.
         dry_run: Only report the plan, and write nothing. Weights are read only for `shrink`.
-        progress: Called, from any thread, with the work that is done and its total. A run
-            of several stages, such as a search, counts each from zero.
+        progress: Called, from any thread, with the work that is done and its total. Each stage
+            of a run counts from zero. If it has a parameter `stage`, that gets the stage's name.
         ray: The address of a Ray cluster, "HOST:PORT" or "auto", that prunes safetensors shards.
     """
     check_is_recipe(recipe)
     if output is not None and not dry_run:
         check_output(output, force=force)  # Before any download.
-    source, request = locate(input), Request.of(recipe, IN_A_RECIPE)
+    source, config = locate(input), RunConfig.of(recipe, IN_A_RECIPE)
     with open_checkpoint(source) as checkpoint:
-        kind = kind_of(source, request.model_is_for) if request.model_is_for else None
-        request.function()
+        kind = kind_of(source, config.model_is_for) if config.model_is_for else None
+        config.function()
         if ray is not None:
-            _check_ray_fits(request, checkpoint, source)
+            _check_ray_fits(config, checkpoint, source)
 
         model = kind.open(source, checkpoint) if kind and recipe.shrinks else None
         tensors = checkpoint.tensors
         plan = plan_cuts(recipe, tensors, model) if model else make_plan(recipe, tensors)
-        missing = request.missing_files()
+        missing = config.missing_files()
         if dry_run:
             return warn_of(dry_run_report(replace(plan, warnings=(*plan.warnings, *missing))))
         if missing:
@@ -84,14 +84,14 @@ def prune_checkpoint(
 
             if kind and model is None:
                 model = kind.open(source, checkpoint)
-            result = run(request, plan, checkpoint.read, model, progress)
-            report = write_result(result, checkpoint, staged, progress, cluster)
+            result = run(config, plan, checkpoint.read, model, progress)
+            report = write_result(result, checkpoint, staged, Progress(progress), cluster)
     return warn_of(report)
 
 
-def _check_ray_fits(request: Request, checkpoint: Checkpoint, source: Path) -> None:
+def _check_ray_fits(config: RunConfig, checkpoint: Checkpoint, source: Path) -> None:
     if not isinstance(checkpoint, Sharded):
         raise PrunerError(f"Ray prunes only safetensors checkpoints, and {source} is none")
-    if request.model_is_for or request.method != "magnitude":
-        cause = request.model_is_for or f"method: {request.method}"
+    if config.model_is_for or config.method != "magnitude":
+        cause = config.model_is_for or f"method: {config.method}"
         raise PrunerError(f"Ray prunes shard by shard, by magnitude, so it cannot serve {cause}")

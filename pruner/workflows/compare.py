@@ -8,13 +8,13 @@ from typing import Any
 
 import keras
 
+from pruner.data import load_samples
 from pruner.errors import PrunerError, PruningWarning, RecipeError
+from pruner.evaluation.evaluator import Evaluator
+from pruner.evaluation.metric_choice import checked_metric
 from pruner.formats import locate, open_checkpoint
 from pruner.models import KINDS, kind_of
-from pruner.models.comparison import Judge
-from pruner.models.data import load_samples
 from pruner.models.keras.model import KerasModel
-from pruner.models.metric_choice import checked_metric
 from pruner.models.protocol import Model
 from pruner.reporting.comparison import Comparison
 
@@ -39,9 +39,9 @@ def compare(
     with ExitStack() as stack:
         before, after = _opened(dense, stack), _opened(pruned, stack)
         samples = stack.enter_context(closing(load_samples(data, before, purpose="evaluation")))
-        judge = stack.enter_context(closing(Judge(before, samples, wanted)))
-        comparison = judge.compare(after, timed=before.parameters != after.parameters)
-    for message in judge.warnings(comparison):
+        evaluator = stack.enter_context(closing(Evaluator(before, samples, wanted)))
+        comparison = evaluator.compare(after, timed=before.parameters != after.parameters)
+    for message in evaluator.warnings(comparison):
         warnings.warn(message, PruningWarning, stacklevel=2)
     return comparison
 

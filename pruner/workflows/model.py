@@ -16,7 +16,7 @@ from pruner.models.keras.planning import plan_model
 from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.build import warn_of
 from pruner.reporting.report import Report
-from pruner.workflows.one_shot import IN_PYTHON, Request, plan_cuts
+from pruner.workflows.run_config import IN_PYTHON, RunConfig, plan_cuts
 from pruner.workflows.running import run
 
 
@@ -39,8 +39,8 @@ def prune_model(
             "shrink makes a new model with narrower layers; "
             "call small, report = pruner.shrink_model(model, recipe)"
         )
-    live, request = KerasModel(model), Request.of(recipe, IN_PYTHON, calibration, evaluation)
-    outcome = run(request, plan_model(recipe, live.weights), live.read, live).outcome.settled()
+    live, config = KerasModel(model), RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
+    outcome = run(config, plan_model(recipe, live.weights), live.read, live).outcome.settled()
     _note_constraints(outcome, live)
     # First, because a warning can be set to raise.
     report = warn_of(outcome.report())
@@ -84,8 +84,8 @@ def shrink_model(
         if not recipe.shrinks:
             raise RecipeError("give the recipe a `shrink`, or call prune_model to remove blocks")
         plan = plan_cuts(recipe, tensors, live)
-    request = Request.of(recipe, IN_PYTHON, calibration, evaluation)
-    outcome, small = run(request, plan, live.read, live)
+    config = RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
+    outcome, small = run(config, plan, live.read, live)
     assert isinstance(small, KerasModel)
     _note_constraints(outcome, live)
     return small.model, warn_of(outcome.report())

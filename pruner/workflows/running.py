@@ -6,26 +6,26 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
+from pruner.data import Samples, hold_out, load_samples, thinned
 from pruner.errors import RecipeError
+from pruner.evaluation.evaluator import Evaluator
 from pruner.masks.arrays import as_tensor
 from pruner.masks.targets import score_target
+from pruner.methods.context import CalibrationContext, Context, Read
 from pruner.methods.cut_check import checked_cut
-from pruner.methods.job import CalibratedJob, Job, Read
 from pruner.methods.magnitude import MagnitudePruning
 from pruner.methods.outcome import Outcome
 from pruner.methods.recovery import recover
 from pruner.methods.search import search
-from pruner.models.comparison import Judge
-from pruner.models.data import Samples, hold_out, load_samples, thinned
 from pruner.models.precision import full_precision
 from pruner.models.protocol import Model, Shrinkable, Trainable
 from pruner.recipes.plan import Plan
 from pruner.reporting.comparison import Comparison
-from pruner.reporting.progress import Progress, begin_stage, progress_bar
-from pruner.workflows.one_shot import Request
+from pruner.reporting.progress import Progress, ProgressCallback, progress_bar
+from pruner.workflows.run_config import RunConfig
 from pruner.workflows.verdict import check_goal, drop_warnings, goal_warnings
 
-Prune = Callable[[Job], Outcome]
+Prune = Callable[[Context], Outcome]
 
 _NEGLIGIBLE_DROP = 0.01
 _ENOUGH_SAMPLES, _ENOUGH_WINDOWS = 1024, 64
@@ -47,13 +47,17 @@ class _Parts(NamedTuple):
 
 
 def run(
-    request: Request, plan: Plan, read: Read, model: Model | None, progress: Progress | None = None
+    config: RunConfig,
+    plan: Plan,
+    read: Read,
+    model: Model | None,
+    progress: ProgressCallback | None = None,
 ) -> Result:
     """Decide what becomes of each weight, and change none. `model` is there if it is needed."""
-    prune: Prune = pkgutil.resolve_name(request.function())
-    if model is None or not request.has_samples:
-        outcome = prune(Job(plan, read))
-        remedy = request.remedy.format(key="evaluation")
+    prune: Prune = pkgutil.resolve_name(config.function())
+    if model is None or not config.has_samples:
+        outcome = prune(Context(plan, read))
+        remedy = config.remedy.format(key="evaluation")
         outcome.remarks.append(f"Quality was not measured; to measure it, {remedy}")
         return Result(
             outcome, checked_cut(outcome, model) if model and outcome.kept_units else None
@@ -65,48 +69,50 @@ def run(
     for name, target in plan.targets.items():
         score_target(target, as_tensor(read(name)))  # Names a weight with NaN, before it is run.
     bar = nullcontext(progress) if progress else progress_bar("Reading samples")
-    with bar as advance, full_precision(), ExitStack() as stack:
-        parts = _load_parts(request, model, stack)
-        job = Job(plan, read)
+    with bar as callback, full_precision(), ExitStack() as stack:
+        advance = Progress(callback)
+        advance.begin("Reading samples")
+        parts = _load_parts(config, model, stack)
+        context = Context(plan, read)
         if parts.fitted:
-            job = CalibratedJob(plan, read, model, parts.fitted.inputs, advance)
-        judge = None
+            context = CalibrationContext(plan, read, model, parts.fitted.inputs, advance)
+        evaluator = None
         if parts.judged.count:  # First, so that samples which do not fit are refused early.
-            begin_stage(advance, "Running the dense model")
+            advance.begin("Running the dense model")
             metric = plan.recipe.evaluation.metric if plan.recipe.evaluation else None
-            judge = stack.enter_context(closing(Judge(model, parts.judged, metric)))
+            evaluator = stack.enter_context(closing(Evaluator(model, parts.judged, metric)))
 
-        outcome = _decide(job, prune, parts, judge)
-        if request.evaluates_on_calibration:
+        outcome = _decide(context, prune, parts, evaluator)
+        if config.evaluates_on_calibration:
             outcome.warnings.append(
                 "the evaluation data is the calibration data, so the comparison is too hopeful; "
                 "leave `evaluation` out, and a part is held out instead"
             )
-        begin_stage(advance, "Comparing")
+        advance.begin("Comparing")
         example = (parts.fitted or parts.judged).inputs[0]
         small = checked_cut(outcome, model, example) if outcome.kept_units else None
-        if judge is None:
+        if evaluator is None:
             outcome.remarks.append("Quality was not measured: one sample leaves none to hold out")
             return Result(outcome, small)
-        return Result(_judged(outcome, job, model, small, judge), small)
+        return Result(_judged(outcome, context, model, small, evaluator), small)
 
 
-def _load_parts(request: Request, model: Model, stack: ExitStack) -> _Parts:
+def _load_parts(config: RunConfig, model: Model, stack: ExitStack) -> _Parts:
     def split(samples: Samples) -> tuple[Samples, Samples]:
         with closing(samples):
             rest, held = hold_out(samples)
         return stack.enter_context(closing(rest)), stack.enter_context(closing(held))
 
     fitted = unfitted = judged = None
-    if request.calibration is not None:
-        fitted = load_samples(request.calibration, model, purpose="calibration")
+    if config.calibration is not None:
+        fitted = load_samples(config.calibration, model, purpose="calibration")
         stack.callback(fitted.close)
-    if request.evaluation is not None:
-        judged = load_samples(request.evaluation, model, purpose="evaluation")
+    if config.evaluation is not None:
+        judged = load_samples(config.evaluation, model, purpose="evaluation")
         stack.callback(judged.close)
     elif fitted:
         fitted, judged = split(fitted)
-    recipe = request.recipe
+    recipe = config.recipe
     if fitted and (recipe.recover or recipe.searches):
         fitted, unfitted = split(fitted)
     assert judged
@@ -115,53 +121,57 @@ def _load_parts(request: Request, model: Model, stack: ExitStack) -> _Parts:
     return _Parts(fitted, unfitted, judged)
 
 
-def _decide(job: Job, prune: Prune, parts: _Parts, judge: Judge | None) -> Outcome:
-    if not (isinstance(job, CalibratedJob) and parts.fitted and parts.unfitted):
-        return prune(job).settled()
-    recipe = job.plan.recipe
+def _decide(context: Context, prune: Prune, parts: _Parts, evaluator: Evaluator | None) -> Outcome:
+    if not (isinstance(context, CalibrationContext) and parts.fitted and parts.unfitted):
+        return prune(context).settled()
+    recipe = context.plan.recipe
     # Recovery gains from any number of samples, but statistics and checks soon have enough.
-    enough = _ENOUGH_WINDOWS if job.model.task == "language" else _ENOUGH_SAMPLES
+    enough = _ENOUGH_WINDOWS if context.model.task == "language" else _ENOUGH_SAMPLES
     with (
         closing(thinned(parts.fitted, enough)) as fitted,
         closing(thinned(parts.unfitted, enough // 4)) as unfitted,
     ):
-        first = replace(job, batches=fitted.inputs) if recipe.recover else job
+        first = replace(context, batches=fitted.inputs) if recipe.recover else context
         outcome = (
-            search(first, prune, judge, unfitted) if judge and recipe.searches else prune(first)
+            search(first, prune, evaluator, unfitted)
+            if evaluator and recipe.searches
+            else prune(first)
         )
         if recipe.recover:
-            recover(job, outcome, unfitted.inputs)
+            recover(context, outcome, unfitted.inputs)
     return outcome
 
 
-def _judged(outcome: Outcome, job: Job, model: Model, small: Model | None, judge: Judge) -> Outcome:
-    recipe = job.plan.recipe
+def _judged(
+    outcome: Outcome, context: Context, model: Model, small: Model | None, evaluator: Evaluator
+) -> Outcome:
+    recipe = context.plan.recipe
     is_timed = small is not None and outcome.times_faster is None
-    comparison = judge.compare(small or outcome.applied_to(model), timed=is_timed)
+    comparison = evaluator.compare(small or outcome.applied_to(model), timed=is_timed)
     if small and not is_timed:  # A second timing of the same shapes could only add noise.
         smaller = model.parameters / small.parameters
         comparison = _with(comparison, times_smaller=smaller, times_faster=outcome.times_faster)
     if recipe.searches and recipe.goal and recipe.goal.speedup is None:
         comparison = _with(comparison, chosen_on_these=True)
     elif comparison.drop > _NEGLIGIBLE_DROP and outcome.refitted and not small:
-        outcome, comparison = _no_worse_than_masking(outcome, comparison, model, judge)
+        outcome, comparison = _no_worse_than_masking(outcome, comparison, model, evaluator)
     check_goal(recipe.goal, comparison)
-    outcome.warnings += judge.warnings(comparison)
-    outcome.warnings += judge.side_warnings(lambda: small or outcome.applied_to(model))
+    outcome.warnings += evaluator.warnings(comparison)
+    outcome.warnings += evaluator.side_warnings(lambda: small or outcome.applied_to(model))
     outcome.warnings += goal_warnings(recipe.goal, comparison)
-    outcome.warnings += drop_warnings(recipe, comparison, isinstance(job, CalibratedJob))
+    outcome.warnings += drop_warnings(recipe, comparison, isinstance(context, CalibrationContext))
     outcome.findings["comparison"] = comparison
     return outcome
 
 
 def _no_worse_than_masking(
-    outcome: Outcome, comparison: Comparison, model: Model, judge: Judge
+    outcome: Outcome, comparison: Comparison, model: Model, evaluator: Evaluator
 ) -> tuple[Outcome, Comparison]:
     """Each layer's refit was better on its own samples, which these may be unlike."""
     if any(target.options.threshold is not None for target in outcome.plan.targets.values()):
         return outcome, comparison  # A threshold is for Wanda's scores, so sparsity would differ.
     masked = MagnitudePruning(outcome.plan, outcome.read).settled()
-    plain = judge.compare(masked.applied_to(model), timed=False)
+    plain = evaluator.compare(masked.applied_to(model), timed=False)
     if comparison.drop <= plain.drop:
         return outcome, comparison
     masked.warnings.append(

@@ -19,16 +19,17 @@ def write_result(
     result: Result,
     checkpoint: Checkpoint,
     path: Path,
-    progress: Progress | None,
+    progress: Progress,
     cluster: Workers | None,
 ) -> Report:
     outcome, small = result
+    progress.begin("Writing" if outcome.kept_units or outcome.kept else "Pruning")
     if small is not None:
         small.save(path, checkpoint, outcome.changed_with_copies)
         return outcome.report()
     changed, is_lazy = outcome.changed_with_copies, isinstance(outcome, MagnitudePruning)
     # Any other outcome has done its work, and has told its progress.
-    counter = WeightCounter(changed, progress if is_lazy else None)
+    counter = WeightCounter(changed, progress if is_lazy else Progress())
     if is_lazy and isinstance(checkpoint, Sharded):
         report = write_shards(checkpoint, path, outcome.plan, counter, cluster)
         return report.model_copy(update={"remarks": tuple(outcome.remarks)})

@@ -8,4 +8,4 @@ def times_by_size(monkeypatch):
     def time_in_turns(models, batches, seconds=None):
         return [300 + model.parameters for model in models]
 
-    monkeypatch.setattr("pruner.models.timing.time_in_turns", time_in_turns)
+    monkeypatch.setattr("pruner.evaluation.timing.time_in_turns", time_in_turns)

@@ -7,11 +7,12 @@ import pytest
 import tensorflow as tf
 
 from pruner import PrunerError, Recipe, prune_checkpoint
+from pruner.data.runnable import InputSpec
 from pruner.masks.targets import select_by_size
 from pruner.methods.outcome import Outcome
 from pruner.models import KINDS, Kind
 from pruner.models.linear import Projection
-from pruner.models.protocol import Intake, Seen, Site
+from pruner.models.protocol import LayerInputs, LinearOp
 from pruner.recipes.methods import METHODS, Method
 
 RANDOM = np.random.default_rng(0)
@@ -19,19 +20,19 @@ KERNEL = RANDOM.normal(size=(16, 8)).astype("float32")
 X = (RANDOM.normal(size=(256, 4)) @ RANDOM.normal(size=(4, 16))).astype("float32")
 
 
-def keep_the_smallest(job):
-    outcome = Outcome(job.plan, job.read)
-    for name, target in job.plan.targets.items():
-        kept, _ = select_by_size(target, 1 / job.tensor(name), target.options.sparsity)
+def keep_the_smallest(context):
+    outcome = Outcome(context.plan, context.read)
+    for name, target in context.plan.targets.items():
+        kept, _ = select_by_size(target, 1 / context.tensor(name), target.options.sparsity)
         outcome.keep(target, kept, method="smallest")
     return outcome
 
 
 class Product:
-    """The model `x @ kernel`. With a single stage, it is its own walk."""
+    """The model `x @ kernel`. It has one linear op, so it serves as its own sequential pass."""
 
-    intake = Intake("x")
-    stages = ((Site("kernel", None, Projection(1, 16, "...i->...i", "io", True)),),)
+    input_spec = InputSpec("x")
+    order = ((LinearOp("kernel", None, Projection(1, 16, "...i->...i", "io", True)),),)
 
     task = "other"
     parameters = KERNEL.size
@@ -47,12 +48,12 @@ class Product:
         other.kernel = values["kernel"]
         return other
 
-    def walk(self, kernels, batches):
+    def sequential_pass(self, kernels, batches):
         self.batches = batches
         return self
 
     def observe(self, stage):
-        return ((Seen([tf.constant(x)]),) * 2 for x in self.batches)
+        return ((LayerInputs([tf.constant(x)]),) * 2 for x in self.batches)
 
     def substitute(self, name, values):
         pass

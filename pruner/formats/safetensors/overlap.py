@@ -11,11 +11,11 @@ from threading import Event
 _FLUSH_SECONDS = 0.1
 _WORKERS = 2  # TensorFlow has threads of its own; a second caller only fills its gaps.
 
-Job = tuple[int, Callable[[], object]]
+Context = tuple[int, Callable[[], object]]
 """The bytes that a piece of work holds while it runs, and the work."""
 
 
-def run_overlapped(jobs: Iterable[Job], budget: int) -> None:
+def run_overlapped(jobs: Iterable[Context], budget: int) -> None:
     """Run jobs side by side while they hold at most `budget` bytes together."""
     pending: deque[tuple[int, Future[object]]] = deque()
     held = 0

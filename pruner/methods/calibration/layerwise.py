@@ -11,12 +11,11 @@ from pruner.masks import zero_blocks
 from pruner.masks.targets import select_by_size
 from pruner.methods.calibration.numbers import narrowed, widened
 from pruner.methods.calibration.observation import Observed, Observer, weighted
-from pruner.methods.job import CalibratedJob, Job
+from pruner.methods.context import CalibrationContext, Context
 from pruner.methods.outcome import Outcome
 from pruner.models.linear import LinearForm
-from pruner.models.protocol import Site
+from pruner.models.protocol import LinearOp
 from pruner.recipes.plan import Plan, Target
-from pruner.reporting.progress import begin_stage
 
 
 class Choice(NamedTuple):
@@ -56,32 +55,35 @@ class Layer:
 
 
 def prune_layerwise(
-    job: CalibratedJob, shares: Mapping[str, Any], choose: Callable[[Layer], Choice]
+    context: CalibrationContext, shares: Mapping[str, Any], choose: Callable[[Layer], Choice]
 ) -> Outcome:
-    outcome = Outcome(job.plan, job.read)
-    begin_stage(job.progress, "Calibrating")
-    with closing(job.model.walk(job.plan.targets, job.batches)) as walk:
-        observer = Observer(job, walk)
+    outcome = Outcome(context.plan, context.read)
+    context.progress.begin("Calibrating")
+    with closing(context.model.sequential_pass(context.plan.targets, context.batches)) as walk:
+        observer = Observer(context, walk)
         for name, seen in observer:
-            target, share, biases = job.plan.targets[name], shares.get(name), {}
+            target, share, biases = context.plan.targets[name], shares.get(name), {}
             if isinstance(seen, str):
-                kept, threshold = select_by_size(target, job.tensor(name), share)
+                kept, threshold = select_by_size(target, context.tensor(name), share)
                 outcome.keep(target, kept, threshold=threshold, method="magnitude")
                 outcome.notes[name] = f"by magnitude: {seen}"
             else:
-                biases = _prune_site(job, outcome, choose, share, *seen)
+                biases = _prune_site(context, outcome, choose, share, *seen)
             for changed in (name, *biases):
-                walk.substitute(changed, outcome.updated(changed, job.tensor(changed)))
+                walk.substitute(changed, outcome.updated(changed, context.tensor(changed)))
     outcome.warnings += observer.warnings()
     return outcome
 
 
-def layer_at(job: Job, site: Site, observed: Observed, share: Any) -> Layer:
-    target, has_free_bias = job.plan.targets[site.kernel], free_bias(job.plan, site) is not None
-    return Layer(target, share, job.tensor(site.kernel), site.form, observed, has_free_bias)
+def layer_at(context: Context, site: LinearOp, observed: Observed, share: Any) -> Layer:
+    target, has_free_bias = (
+        context.plan.targets[site.kernel],
+        free_bias(context.plan, site) is not None,
+    )
+    return Layer(target, share, context.tensor(site.kernel), site.form, observed, has_free_bias)
 
 
-def free_bias(plan: Plan, site: Site) -> str | None:
+def free_bias(plan: Plan, site: LinearOp) -> str | None:
     """The site's bias, unless it is pruned itself or a rule says to leave it alone."""
     if site.bias is None or site.bias not in plan.skipped:
         return None
@@ -90,31 +92,31 @@ def free_bias(plan: Plan, site: Site) -> str | None:
 
 
 def refitted_bias(
-    job: Job, site: Site, observed: Observed, matrices: tf.Tensor
+    context: Context, site: LinearOp, observed: Observed, matrices: tf.Tensor
 ) -> tuple[dict[str, tf.Tensor], Any]:
     """The new bias that goes with `matrices`, under its name if it is free, and its change."""
-    if (name := free_bias(job.plan, site)) is None:
+    if (name := free_bias(context.plan, site)) is None:
         return {}, 0.0
-    shift, old = observed.moments.mean_residual(matrices), job.tensor(name)
+    shift, old = observed.moments.mean_residual(matrices), context.tensor(name)
     return {name: narrowed(widened(old) + tf.reshape(shift, old.shape), old.dtype)}, shift
 
 
 def _prune_site(
-    job: Job,
+    context: Context,
     outcome: Outcome,
     choose: Callable[[Layer], Choice],
     share: Any,
-    site: Site,
+    site: LinearOp,
     observed: Observed,
 ) -> dict[str, tf.Tensor]:
     """Note the method's choice in `outcome`, and return the bias that was refitted with it."""
-    layer, name = layer_at(job, site, observed, share), site.kernel
+    layer, name = layer_at(context, site, observed, share), site.kernel
     choice = choose(layer)
     outcome.keep(layer.target, choice.kept, threshold=choice.threshold, method=choice.method)
     matrices, shift = layer.matrices(choice), 0.0
     bias: dict[str, tf.Tensor] = {}
     if choice.fitted is not None:
-        bias, shift = refitted_bias(job, site, observed, matrices)
+        bias, shift = refitted_bias(context, site, observed, matrices)
         outcome.refitted |= {name: choice.fitted, **bias}
     outcome.errors[name] = observed.relative_error(matrices, shift)
     if note := choice.note or ("bias refitted" if bias else None):

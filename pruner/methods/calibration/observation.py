@@ -10,9 +10,9 @@ import tensorflow as tf
 from pruner.errors import PrunerError
 from pruner.methods.calibration.numbers import widened
 from pruner.methods.calibration.statistics import Moments
-from pruner.methods.job import CalibratedJob, Job
+from pruner.methods.context import CalibrationContext, Context
 from pruner.models.linear import LinearForm
-from pruner.models.protocol import Seen, Site, Stage, Walk
+from pruner.models.protocol import LayerInputs, LinearOp, ParallelOps, SequentialPass
 
 MOST_FEATURES = 16_384
 """A layer's statistics grow with the square of its inputs: 1 GiB a matrix at this size."""
@@ -48,29 +48,29 @@ class Observed:
 class Observer:
     """Goes through a walk's kernels. Between two of them, the caller may change the first."""
 
-    def __init__(self, job: CalibratedJob, walk: Walk) -> None:
-        self._job, self._walk = job, walk
+    def __init__(self, context: CalibrationContext, walk: SequentialPass) -> None:
+        self._context, self._walk = context, walk
         self._stages, self._obstacles = affordable_stages(walk)
-        self._sizes = {info.name: info.size for info in job.plan.tensors}
+        self._sizes = {info.name: info.size for info in context.plan.tensors}
         self._starved: dict[str, str] = {}
-        self._distinct_share = job.distinct_share  # Now, while nothing else reads the batches.
+        self._distinct_share = context.distinct_share  # Now, while nothing else reads the batches.
 
-    def __iter__(self) -> Iterator[tuple[str, tuple[Site, Observed] | str]]:
+    def __iter__(self) -> Iterator[tuple[str, tuple[LinearOp, Observed] | str]]:
         """Yield each kernel's name with what it sees, or with the reason why that is not known."""
         # These go first, so that the layers after them can make up for them.
         yield from self._obstacles.items()
-        job, done = self._job, self._size_of(self._obstacles)
+        context, done = self._context, self._size_of(self._obstacles)
         total = done + sum(self._size_of(site.kernel for site in stage) for stage in self._stages)
         for stage in self._stages:
             size = self._size_of(site.kernel for site in stage)
             batches = self._counting(self._walk.observe(stage), done, size, total)
-            for site, observed in _gather(job, stage, batches).items():
+            for site, observed in _gather(context, stage, batches).items():
                 if reason := _too_poor(observed.moments, site.form, self._distinct_share):
                     self._starved[site.kernel] = reason
                 yield site.kernel, reason or (site, observed)
             done += size
-            job.progress(done, total)
-        job.progress(total, total)
+            context.progress.update(done, total)
+        context.progress.update(total, total)
 
     def warnings(self) -> list[str]:
         reached = [site.kernel for stage in self._stages for site in stage]
@@ -86,22 +86,22 @@ class Observer:
         ]
 
     def _counting(
-        self, batches: Iterable[tuple[Seen, Seen]], done: int, size: int, total: int
-    ) -> Iterator[tuple[Seen, Seen]]:
+        self, batches: Iterable[tuple[LayerInputs, LayerInputs]], done: int, size: int, total: int
+    ) -> Iterator[tuple[LayerInputs, LayerInputs]]:
         for number, batch in enumerate(batches, start=1):
             yield batch
             # Gathering is about half of the work.
-            share = min(number / len(self._job.batches), 1)  # A model may split its batches.
-            self._job.progress(done + int(size * share) // 2, total)
+            share = min(number / len(self._context.batches), 1)  # A model may split its batches.
+            self._context.progress.update(done + int(size * share) // 2, total)
 
     def _size_of(self, names: Iterable[str]) -> int:
         return sum(self._sizes[name] for name in names)
 
 
-def affordable_stages(walk: Walk) -> tuple[list[Stage], dict[str, str]]:
+def affordable_stages(walk: SequentialPass) -> tuple[list[ParallelOps], dict[str, str]]:
     """The stages whose statistics fit in memory, and why each other kernel has none."""
     stages, obstacles = [], dict(walk.obstacles)
-    for stage in walk.stages:
+    for stage in walk.order:
         form = stage[0].form
         if form.groups * form.features**2 <= MOST_FEATURES**2:
             stages.append(stage)
@@ -111,7 +111,7 @@ def affordable_stages(walk: Walk) -> tuple[list[Stage], dict[str, str]]:
     return stages, obstacles
 
 
-def mean_squares(walk: Walk, stage: Stage) -> tf.Tensor | None:
+def mean_squares(walk: SequentialPass, stage: ParallelOps) -> tf.Tensor | None:
     """Of each dense input of `stage`, as `[groups, features, 1]`: far cheaper than moments."""
     form, total, count = stage[0].form, 0.0, 0
     for dense, _ in walk.observe(stage):
@@ -130,10 +130,14 @@ def weighted(kernel: tf.Tensor, form: LinearForm, mean_squares: tf.Tensor) -> tf
     return form.kernel(matrices * tf.cast(tf.sqrt(mean_squares), matrices.dtype), kernel)
 
 
-def _gather(job: Job, stage: Stage, batches: Iterable[tuple[Seen, Seen]]) -> dict[Site, Observed]:
-    kernels = [site.form.matrices(widened(job.tensor(site.kernel))) for site in stage]
+def _gather(
+    context: Context, stage: ParallelOps, batches: Iterable[tuple[LayerInputs, LayerInputs]]
+) -> dict[LinearOp, Observed]:
+    kernels = [site.form.matrices(widened(context.tensor(site.kernel))) for site in stage]
     joined = tf.concat(kernels, axis=2)
-    biases = tf.concat([_bias_row(job, *pair) for pair in zip(stage, kernels, strict=True)], axis=2)
+    biases = tf.concat(
+        [_bias_row(context, *pair) for pair in zip(stage, kernels, strict=True)], axis=2
+    )
     moments, energies, gain = Moments(), tf.zeros(joined.shape[2], tf.float64), 1.0
 
     def examples() -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
@@ -176,15 +180,15 @@ def _too_poor(moments: Moments, form: LinearForm, distinct_share: float) -> str 
     return "its input is the same for every sample" if moments.is_constant() else None
 
 
-def _bias_row(job: Job, site: Site, matrices: tf.Tensor) -> tf.Tensor:
+def _bias_row(context: Context, site: LinearOp, matrices: tf.Tensor) -> tf.Tensor:
     zeros = tf.zeros_like(matrices[:, :1])
     if site.bias is None:
         return zeros
-    return tf.reshape(tf.cast(job.tensor(site.bias), zeros.dtype), zeros.shape)
+    return tf.reshape(tf.cast(context.tensor(site.bias), zeros.dtype), zeros.shape)
 
 
 def _examples(
-    form: LinearForm, kernels: tf.Tensor, dense: Seen, pruned: Seen, gain: Any
+    form: LinearForm, kernels: tf.Tensor, dense: LayerInputs, pruned: LayerInputs, gain: Any
 ) -> Iterator[tuple[tf.Tensor, tf.Tensor, tf.Tensor]]:
     """Yield the pruned model's rows, their targets, and the dense output without its bias."""
     for dense_input, pruned_input in zip(dense.inputs, pruned.inputs, strict=True):
@@ -213,7 +217,7 @@ def _reciprocal(gain: tf.Tensor) -> tf.Tensor:
     return tf.math.divide_no_nan(gain, squares + _LEAST_GAIN**2 * tf.reduce_mean(squares))
 
 
-def _check_finite(stage: Stage, is_finite: object) -> None:
+def _check_finite(stage: ParallelOps, is_finite: object) -> None:
     if not is_finite:
         raise PrunerError(
             f"on the calibration data, the input of {stage[0].kernel} overflows or holds NaN; "

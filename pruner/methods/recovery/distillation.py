@@ -8,9 +8,10 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
+from pruner.data.disk_list import DiskList
+from pruner.data.runnable import Inputs, Task
 from pruner.methods.divergence import divergence, relative_squared_error
-from pruner.models.protocol import Activations, Inputs, Student, Task, Trainable
-from pruner.models.spool import Spool
+from pruner.models.protocol import Activations, Student, Trainable
 
 _STATES_WEIGHT = 1.0
 _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.99
@@ -18,9 +19,9 @@ _LEAST_VECTOR_SIZE = 0.1  # a bias that starts at zero must still be able to mov
 
 
 class Distillation:
-    def __init__(self, teacher: Trainable, student: Student, unfitted: Spool) -> None:
+    def __init__(self, teacher: Trainable, student: Student, unfitted: DiskList) -> None:
         self._teacher, self._student, self._task = teacher, student, teacher.task
-        self._exam = Spool()
+        self._exam = DiskList()
         for inputs in unfitted:
             self._exam.append((inputs, [y.numpy() for y in teacher.activations(inputs).outputs]))
         self._sizes = {name: _size(weight) for name, weight in student.weights.items()}

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from pruner.models.protocol import Inputs
-from pruner.models.spool import Spool
+from pruner.data.disk_list import DiskList
+from pruner.data.runnable import Inputs
 
 _STEPS_AN_EPOCH = 256
 """Batches are split until an epoch has this many, since steps count for more than their size."""
@@ -20,7 +20,7 @@ _LONG_TEXT = 128  # tokens, which make one sample a batch of its own
 class Lessons:
     """Small batches in a seeded order, read from disk as they are needed."""
 
-    def __init__(self, batches: Spool, fixed_size: int | None) -> None:
+    def __init__(self, batches: DiskList, fixed_size: int | None) -> None:
         self._batches = batches
         shapes = [tf.nest.flatten(batch)[0].shape for batch in batches]
         is_text = tf.nest.flatten(batches[0])[0].dtype.kind in "iu" and len(shapes[0]) == 2

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from pruner.data.disk_list import DiskList
 from pruner.methods.calibration.numbers import narrowed
-from pruner.methods.job import CalibratedJob
+from pruner.methods.context import CalibrationContext
 from pruner.methods.outcome import Outcome
 from pruner.methods.recovery.distillation import Distillation
 from pruner.methods.recovery.lessons import Lessons
 from pruner.models.protocol import Student, Trainable
-from pruner.models.spool import Spool
 from pruner.recipes.goals import Recover
 from pruner.recipes.plan import Plan
-from pruner.reporting.progress import Progress, begin_stage
+from pruner.reporting.progress import Progress
 from pruner.weights.groups import removed_indices
 from pruner.weights.tensors import FLOAT_TYPES
 
@@ -30,30 +30,30 @@ _CHECKS = 4
 _WARM_UP = 0.1
 
 
-def recover(job: CalibratedJob, outcome: Outcome, unfitted: Spool) -> None:
+def recover(context: CalibrationContext, outcome: Outcome, unfitted: DiskList) -> None:
     """Improve the weights of `outcome`, unless that would make it worse on `unfitted`."""
-    settings, pruned = job.plan.recipe.recover, outcome.applied_to(job.model)
+    settings, pruned = context.plan.recipe.recover, outcome.applied_to(context.model)
     assert settings
-    assert isinstance(job.model, Trainable)
+    assert isinstance(context.model, Trainable)
     assert isinstance(pruned, Trainable)
     clock = _Clock(settings)
     student = pruned.student(_names_to_train(outcome.plan))
     del pruned
     stored = {
         info.name: tf.as_dtype(info.dtype)
-        for info in job.plan.tensors
+        for info in context.plan.tensors
         if info.name in student.weights
     }
-    lessons = Lessons(job.batches, job.model.intake.batch_size)
-    with closing(Distillation(job.model, student, unfitted)) as distillation:
-        tuning = _Tuning(distillation, student, stored, lessons, clock, job.progress)
+    lessons = Lessons(context.batches, context.model.input_spec.batch_size)
+    with closing(Distillation(context.model, student, unfitted)) as distillation:
+        tuning = _Tuning(distillation, student, stored, lessons, clock, context.progress)
         tuning.train(settings.epochs)
     if tuning.best is None:
         outcome.remarks.append("Recovery found no better weights, so it changed none")
         return
     removed = removed_indices(outcome.kept_units)
     for name, values in tuning.best.items():
-        outcome.refitted[name] = _at_full_size(values, job.tensor(name), removed.get(name, {}))
+        outcome.refitted[name] = _at_full_size(values, context.tensor(name), removed.get(name, {}))
     outcome.remarks.append(
         f"Recovery took the outputs' divergence from {tuning.first:.3g} to {tuning.least:.3g}, "
         f"with steps of {100 * tuning.best_rate:.2g}% of each tensor's size"
@@ -94,7 +94,7 @@ class _Tuning:
         steps = epochs * len(self._lessons)
         rate = self._find_rate(int(np.clip(steps // 12, _TRIAL_STEPS.start, _TRIAL_STEPS.stop)))
         for attempt in (rate, rate / _RATE_FACTOR**2):
-            begin_stage(self._progress, "Recovering")
+            self._progress.begin("Recovering")
             before = self.least
             self._run(attempt, steps, until=1, checks=_CHECKS)
             if self.least < before:
@@ -109,7 +109,7 @@ class _Tuning:
         for number in range(1, _MOST_TRIALS + 1):
             if (used := self._clock.used()) >= _TRIALS_SHARE:
                 break
-            begin_stage(self._progress, f"Trying step size {number}")
+            self._progress.begin(f"Trying step size {number}")
             if self._run(rate, steps, used + _TRIALS_SHARE / 3, checks=1) <= _SLACK * self.least:
                 sound, rate = rate, rate * _RATE_FACTOR
             else:
@@ -132,7 +132,7 @@ class _Tuning:
             # Measured by the clock too, so that the rate has fallen by the time that it runs out.
             spent = (self._clock.used() - began) / allowed
             done = max(step / steps, spent * (step + 1) / step)
-            self._progress(min(round(done * steps), steps), steps)
+            self._progress.update(min(round(done * steps), steps), steps)
             if int(done * checks) > checked:
                 checked, last = int(done * checks), self._check(rate)
         return last

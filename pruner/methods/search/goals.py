@@ -4,16 +4,15 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
+from pruner.data import Samples
 from pruner.errors import PrunerError
-from pruner.methods.job import CalibratedJob
+from pruner.evaluation.evaluator import Evaluator
+from pruner.methods.context import CalibrationContext
 from pruner.methods.outcome import Outcome
 from pruner.methods.search.ladder import Ladder
 from pruner.methods.search.probe import Probe
 from pruner.methods.search.sparsities import Sparsities
 from pruner.methods.search.widths import Widths
-from pruner.models.comparison import Judge
-from pruner.models.data import Samples
-from pruner.reporting.progress import begin_stage
 from pruner.reporting.report import Candidate
 
 _TIMINGS = 7
@@ -35,22 +34,28 @@ class _Trials:
     """Makes candidates, and holds the weights of only the best."""
 
     def __init__(
-        self, job: CalibratedJob, space: Widths | Sparsities, judge: Judge, probe: Probe
+        self,
+        context: CalibrationContext,
+        space: Widths | Sparsities,
+        evaluator: Evaluator,
+        probe: Probe,
     ) -> None:
-        self._job, self._space, self._judge, self._probe = job, space, judge, probe
+        self._context, self._space, self._evaluator, self._probe = context, space, evaluator, probe
         self._made: list[_Trial] = []
         self._best: tuple[_Trial, Outcome] | None = None
 
     def make(self, settings: Sequence[int], rank: Callable[[_Trial], object]) -> Candidate:
         """`rank` is lowest for the best of them."""
         outcome = self._space.outcome(settings)
-        begin_stage(self._job.progress, f"Measuring candidate {len(self._made) + 1}")
-        model = outcome.applied_to(self._job.model)
-        speed = self._judge.times_faster(model, _DECIDING_SECONDS) if outcome.kept_units else None
+        self._context.progress.begin(f"Measuring candidate {len(self._made) + 1}")
+        model = outcome.applied_to(self._context.model)
+        speed = (
+            self._evaluator.times_faster(model, _DECIDING_SECONDS) if outcome.kept_units else None
+        )
         candidate = Candidate(
             removed=outcome.share_removed(),
             times_faster=speed,
-            drop=self._judge.compare(model, timed=False).drop,
+            drop=self._evaluator.compare(model, timed=False).drop,
         )
         trial = _Trial(settings, candidate, self._probe.harm_of(model))
         self._made.append(trial)
@@ -70,23 +75,26 @@ class _Trials:
 
 
 def search(
-    job: CalibratedJob, prune: Callable[[CalibratedJob], Outcome], judge: Judge, unfitted: Samples
+    context: CalibrationContext,
+    prune: Callable[[CalibrationContext], Outcome],
+    evaluator: Evaluator,
+    unfitted: Samples,
 ) -> Outcome:
     """The best outcome that was found, which may still miss the goal.
 
     Only a search for `max_drop` chooses by the judge's samples. All else goes by `unfitted`.
     """
-    goal = job.plan.recipe.goal
+    goal = context.plan.recipe.goal
     assert goal
-    with closing(Probe(job.model, unfitted)) as probe:
-        space = (Widths if job.plan.recipe.shrinks else Sparsities)(job, prune, probe)
-        trials = _Trials(job, space, judge, probe)
+    with closing(Probe(context.model, unfitted)) as probe:
+        space = (Widths if context.plan.recipe.shrinks else Sparsities)(context, prune, probe)
+        trials = _Trials(context, space, evaluator, probe)
         if isinstance(space, Sparsities):
             _within_drop(space.best_ladder(), trials, goal.max_drop or 0)
         elif goal.speedup is None:
             _within_drop(space.best_ladder(timed=False), trials, goal.max_drop or 0)
         else:
-            _to_speed(job, space, trials, judge, goal.speedup)
+            _to_speed(context, space, trials, evaluator, goal.speedup)
         return trials.best()
 
 
@@ -104,11 +112,15 @@ def _within_drop(ladder: Ladder, trials: _Trials, max_drop: float) -> None:
 
 
 def _to_speed(
-    job: CalibratedJob, space: Widths, trials: _Trials, judge: Judge, speedup: float
+    context: CalibrationContext,
+    space: Widths,
+    trials: _Trials,
+    evaluator: Evaluator,
+    speedup: float,
 ) -> None:
-    begin_stage(job.progress, "Timing widths")
+    context.progress.begin("Timing widths")
     even = space.even_ladder()
-    most = judge.times_faster(space.shaped(even.settings(even.top)))
+    most = evaluator.times_faster(space.shaped(even.settings(even.top)))
     if most < speedup:
         raise PrunerError(
             f"goal.speedup: {speedup:g} is out of reach. With every group at its narrowest, the "
@@ -120,14 +132,14 @@ def _to_speed(
         return max(speedup - (trial.candidate.times_faster or 0), 0), trial.harm
 
     def first_rung(ladder: Ladder) -> int:
-        begin_stage(job.progress, "Timing widths")
+        context.progress.begin("Timing widths")
         aim = speedup * (1 + _SPARE_SPEED)
         known = {0: 1 - aim, ladder.top: 1 - aim / most}
 
         def time_saved(rung: int) -> float:
             """Time, unlike speed, falls about in step with a ladder's savings."""
-            job.progress(len(known) - 2, _TIMINGS)
-            return 1 - aim / judge.times_faster(space.shaped(ladder.settings(rung)))
+            context.progress.update(len(known) - 2, _TIMINGS)
+            return 1 - aim / evaluator.times_faster(space.shaped(ladder.settings(rung)))
 
         return min(ladder.bracket(time_saved, known, _TIMINGS, _FAST_ENOUGH)[1], ladder.top)
 

@@ -6,11 +6,11 @@ from contextlib import closing
 import numpy as np
 import tensorflow as tf
 
+from pruner.data import Samples, thinned
+from pruner.data.disk_list import DiskList
 from pruner.masks.arrays import on_host
 from pruner.methods.divergence import divergence
-from pruner.models.data import Samples, thinned
 from pruner.models.protocol import Model
-from pruner.models.spool import Spool
 
 _MOST_BATCHES = 6
 _MOST_OUTPUT_VALUES = 1 << 25
@@ -20,7 +20,7 @@ class Probe:
     """A few of the samples, with the dense model's outputs for them."""
 
     def __init__(self, model: Model, samples: Samples) -> None:
-        self._model, self._pairs = model, Spool()
+        self._model, self._pairs = model, DiskList()
         first = samples.inputs[0]
         values = sum(y.size for y in model.run(first))
         batches = np.clip(_MOST_OUTPUT_VALUES // values, 1, _MOST_BATCHES)

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from pruner.data.disk_list import DiskList
 from pruner.masks.targets import score_target
-from pruner.methods.job import CalibratedJob
+from pruner.methods.context import CalibrationContext
 from pruner.methods.outcome import Outcome
 from pruner.methods.search.ladder import Dial, Ladder
 from pruner.methods.search.probe import Probe
-from pruner.models.protocol import Model, Seen, Stage, Walk
-from pruner.models.spool import Spool
+from pruner.models.protocol import LayerInputs, Model, ParallelOps, SequentialPass
 from pruner.recipes.plan import Plan, Target
 
 _SPARSITIES = np.round(np.arange(0, 0.96, 0.025), 3)
@@ -24,28 +24,35 @@ class Sparsities:
     """The targets of a plan that have no amount of their own."""
 
     def __init__(
-        self, job: CalibratedJob, prune: Callable[[CalibratedJob], Outcome], probe: Probe
+        self,
+        context: CalibrationContext,
+        prune: Callable[[CalibrationContext], Outcome],
+        probe: Probe,
     ) -> None:
-        self._job, self._prune, self._probe = job, prune, probe
-        self._open = job.plan.budget
+        self._context, self._prune, self._probe = context, prune, probe
+        self._open = context.plan.budget
 
     def best_ladder(self) -> Ladder:
         """Prune each layer alone, by half, and scale the curve of its scores to the harm done."""
-        job = self._job
-        alone = _EachLayerAlone(job.model)
+        context = self._context
+        alone = _EachLayerAlone(context.model)
         plan = self._plan_with([_PROBED] * len(self._open))
-        trial = self._prune(replace(job, plan=plan, model=alone))  # type: ignore[arg-type]
+        trial = self._prune(replace(context, plan=plan, model=alone))  # type: ignore[arg-type]
         dials = []
         for target in self._open:
             names = {target.name, alone.biases.get(target.name)} & set(trial.changed)
-            harm = self._probe.harm_with({n: trial.updated(n, job.tensor(n)) for n in names if n})
-            curve = _lost_energy(target, job.tensor(target.name))
+            harm = self._probe.harm_with(
+                {n: trial.updated(n, context.tensor(n)) for n in names if n}
+            )
+            curve = _lost_energy(target, context.tensor(target.name))
             damages = harm * curve / (np.interp(_PROBED, _SPARSITIES, curve) or 1)
             dials.append(Dial(_SPARSITIES * target.info.size, damages))
         return Ladder(dials)
 
     def outcome(self, settings: Sequence[int]) -> Outcome:
-        return self._prune(replace(self._job, plan=self._plan_with(_SPARSITIES[list(settings)])))
+        return self._prune(
+            replace(self._context, plan=self._plan_with(_SPARSITIES[list(settings)]))
+        )
 
     def rules(self, settings: Sequence[int]) -> list[dict[str, Any]]:
         plan, rules = self._plan_with(_SPARSITIES[list(settings)]), []
@@ -57,7 +64,7 @@ class Sparsities:
         return [*rules, *(rule.model_dump(mode="json", exclude_defaults=True) for rule in skips)]
 
     def _plan_with(self, sparsities: Any) -> Plan:
-        plan = self._job.plan
+        plan = self._context.plan
         targets, skipped = dict(plan.targets), dict(plan.skipped)
         for target, sparsity in zip(self._open, sparsities, strict=True):
             options = target.options.model_copy(update={"sparsity": float(sparsity)})
@@ -89,14 +96,14 @@ class _EachLayerAlone:
     def __init__(self, model: Model) -> None:
         self._model = model
 
-    def walk(self, kernels: Collection[str], batches: Spool) -> Walk:
-        self._walk = self._model.walk(kernels, batches)
-        self.stages: Sequence[Stage] = self._walk.stages
+    def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
+        self._walk = self._model.sequential_pass(kernels, batches)
+        self.order: Sequence[ParallelOps] = self._walk.order
         self.obstacles: Mapping[str, str] = self._walk.obstacles
-        self.biases = {site.kernel: site.bias for stage in self.stages for site in stage}
+        self.biases = {site.kernel: site.bias for stage in self.order for site in stage}
         return self
 
-    def observe(self, stage: Stage) -> Iterator[tuple[Seen, Seen]]:
+    def observe(self, stage: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
         return self._walk.observe(stage)
 
     def substitute(self, name: str, values: tf.Tensor) -> None:

@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from pruner.evaluation import timing
 from pruner.masks.units import unit_magnitudes, zero_indices
 from pruner.methods import shrinking
 from pruner.methods.calibration.layerwise import refitted_bias
 from pruner.methods.calibration.numbers import widened
 from pruner.methods.calibration.readers import Costs
-from pruner.methods.job import CalibratedJob
+from pruner.methods.context import CalibrationContext
 from pruner.methods.outcome import Outcome
 from pruner.methods.search.ladder import Dial, Ladder
 from pruner.methods.search.probe import Probe
-from pruner.models import timing
 from pruner.models.protocol import Model, Shrinkable
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.shrinking import ShrinkPlan, tied_groups
-from pruner.reporting.progress import begin_stage
 from pruner.weights.groups import Group, removed_indices
 
 _MOST_TIMED = 12
@@ -33,14 +32,17 @@ class Widths:
     """The open widths of a plan. Groups that share a setting have one dial."""
 
     def __init__(
-        self, job: CalibratedJob, prune: Callable[[CalibratedJob], Outcome], probe: Probe
+        self,
+        context: CalibrationContext,
+        prune: Callable[[CalibrationContext], Outcome],
+        probe: Probe,
     ) -> None:
-        assert isinstance(job.plan, ShrinkPlan)
-        assert isinstance(job.model, Shrinkable)
-        self._job, self._plan, self._model = job, job.plan, job.model
+        assert isinstance(context.plan, ShrinkPlan)
+        assert isinstance(context.model, Shrinkable)
+        self._context, self._plan, self._model = context, context.plan, context.model
         self._prune, self._probe = prune, probe
-        self._tied = tied_groups(list(job.plan.choices))
-        self._choices = [np.array(job.plan.choices[tied[0]]) for tied in self._tied]
+        self._tied = tied_groups(list(context.plan.choices))
+        self._choices = [np.array(context.plan.choices[tied[0]]) for tied in self._tied]
 
     @property
     def has_one_dial(self) -> bool:
@@ -77,10 +79,10 @@ class Widths:
             group: "not worth its cost" for group in self._plan.choices if group not in widths
         }
         plan = replace(self._plan, widths=widths, whole=self._plan.whole | spared, choices={})
-        job = replace(self._job, plan=plan)
+        context = replace(self._context, plan=plan)
         if self._prune is shrinking.by_reconstruction and "_costs" in vars(self):
-            return shrinking.by_reconstruction(job, self._costs)
-        return self._prune(job)
+            return shrinking.by_reconstruction(context, self._costs)
+        return self._prune(context)
 
     def rules(self, settings: Sequence[int]) -> list[dict[str, Any]]:
         rules = [
@@ -111,7 +113,7 @@ class Widths:
         }
 
     def _cut_to(self, widths: Mapping[Group, int]) -> Model:
-        return self._model.cut({g: np.arange(g.width) < width for g, width in widths.items()}, {})
+        return self._model.cut({g: np.arange(g.width) < width for g, width in widths.items()})
 
     def _weights_a_unit(self, tied: Sequence[Group]) -> float:
         sizes = {info.name: info.size for info in self._plan.tensors}
@@ -123,14 +125,14 @@ class Widths:
 
     def _seconds_a_unit(self) -> list[float]:
         """Time the model with a few neighbouring groups at a time cut to about a quarter."""
-        begin_stage(self._job.progress, "Timing widths")
+        self._context.progress.begin("Timing widths")
         quarters = [int(choices[math.ceil(0.75 * (len(choices) - 1))]) for choices in self._choices]
         bins = np.array_split(range(len(self._tied)), min(len(self._tied), _MOST_TIMED))
         models = [
             self._cut_to({group: quarters[at] for at in dials for group in self._tied[at]})
             for dials in bins
         ]
-        dense, *times = timing.time_in_turns([self._model, *models], self._job.batches, 30)
+        dense, *times = timing.time_in_turns([self._model, *models], self._context.batches, 30)
         seconds = []
         for dials, time in zip(bins, times, strict=True):
             saved = max(dense - time, _LEAST_SAVING * dense / len(bins))
@@ -145,13 +147,15 @@ class Widths:
 
         A reader's own error counts by the harm that it does when half of its units are gone.
         """
-        job, each_readers = self._job, []
+        context, each_readers = self._context, []
         groups = [*self._plan.widths, *self._plan.choices]
-        for site, reader in shrinking.dense_readers(job, groups):
+        for site, reader in shrinking.dense_readers(context, groups):
             costs = reader.costs()
             kept = {group: _better_half(own) for group, own in costs.items()}
             kernel = reader.refit(kept)
-            bias, _ = refitted_bias(job, site, reader.observed, site.form.matrices(widened(kernel)))
+            bias, _ = refitted_bias(
+                context, site, reader.observed, site.form.matrices(widened(kernel))
+            )
             harm = self._probe.harm_with({site.kernel: kernel, **bias})
             error = sum(own[~kept[group]].sum() for group, own in costs.items())
             each_readers.append({group: own * harm / (error or 1) for group, own in costs.items()})
@@ -159,10 +163,12 @@ class Widths:
         return total | {group: self._blind_costs(group) for group in groups if group not in total}
 
     def _blind_costs(self, group: Group) -> Any:
-        squares = unit_magnitudes(group, self._job.read).numpy() ** 2
+        squares = unit_magnitudes(group, self._context.read).numpy() ** 2
         kept = _better_half(squares)
         removed = removed_indices({group: kept}, ["reads"])
-        silenced = {name: zero_indices(self._job.tensor(name), at) for name, at in removed.items()}
+        silenced = {
+            name: zero_indices(self._context.tensor(name), at) for name, at in removed.items()
+        }
         return squares * self._probe.harm_with(silenced) / (squares[~kept].sum() or 1)
 
 

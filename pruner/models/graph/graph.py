@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
 from pruner.models.errors import cause_of
 from pruner.models.graph.copying import copy_between
-from pruner.models.protocol import Inputs
 
-StandIns = Mapping[str, tf.Variable]
+Overrides = Mapping[str, tf.Variable]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Graph:
         """The tensor that stands for a variable in the graph."""
         return self.function.graph.capture(self.variables[name].handle)
 
-    def stand_in(self, name: str, values: Any) -> tf.Variable:
+    def override(self, name: str, values: Any) -> tf.Variable:
         return tf.Variable(tf.cast(values, self.variables[name].dtype))
 
     @cached_property
@@ -44,7 +44,7 @@ class Graph:
         return {id(variable.handle): name for name, variable in self.variables.items()}
 
 
-class Stretch:
+class Subgraph:
     """The ops that lead from some tensors of a graph to others. It updates no variable."""
 
     def __init__(self, graph: Graph, start: Sequence[tf.Tensor], stop: Any) -> None:
@@ -57,8 +57,8 @@ class Stretch:
         self._own = list(self._run.captured_inputs)
         self._graph, self._stop = graph, stop
 
-    def __call__(self, start: Sequence[Any], stand_ins: StandIns) -> Any:
-        chosen = [stand_ins.get(self._graph.names.get(id(own), "")) for own in self._own]
+    def __call__(self, start: Sequence[Any], overrides: Overrides) -> Any:
+        chosen = [overrides.get(self._graph.names.get(id(own), "")) for own in self._own]
         self._run.set_external_captures(
             [own if v is None else v.handle for own, v in zip(self._own, chosen, strict=True)]
         )
@@ -77,16 +77,16 @@ class Runner:
 
     def __init__(self, trace: Callable[[Any], Graph]) -> None:
         self._trace = trace
-        self._traced: dict[object, tuple[Any, Stretch]] = {}
+        self._traced: dict[object, tuple[Any, Subgraph]] = {}
 
-    def __call__(self, inputs: Inputs, stand_ins: StandIns) -> list[NDArray[Any]]:
+    def __call__(self, inputs: Inputs, overrides: Overrides) -> list[NDArray[Any]]:
         arrays = tf.nest.flatten(inputs)
         types = tuple(array.dtype for array in arrays)
         known, _ = self._traced.get(types, (None, None))
         if (specs := common_specs([inputs], known)) != known:
             graph = self._trace(specs)
-            self._traced[types] = specs, Stretch(graph, graph.inputs, graph.outputs)
-        return [np.asarray(y) for y in self._traced[types][1](arrays, stand_ins)]
+            self._traced[types] = specs, Subgraph(graph, graph.inputs, graph.outputs)
+        return [np.asarray(y) for y in self._traced[types][1](arrays, overrides)]
 
 
 def common_specs(batches: Iterable[Inputs], specs: Any = None) -> Any:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from pruner.models.graph.graph import Graph, StandIns, Stretch
-from pruner.models.spool import Spool
+from pruner.data.disk_list import DiskList
+from pruner.models.graph.graph import Graph, Overrides, Subgraph
 
 Tensors = list[tf.Tensor]
 
@@ -26,21 +26,21 @@ class Step(NamedTuple):
 class Replay:
     """One walk from a model's inputs towards its outputs."""
 
-    def __init__(self, graph: Graph, steps: Sequence[Step], batches: Spool) -> None:
+    def __init__(self, graph: Graph, steps: Sequence[Step], batches: DiskList) -> None:
         self._graph, self._steps = graph, steps
         self._passed = 0
         self._demand = _Demand(x for step in steps for x in step.wanted)
         self._last_change = latest_sources([step.changed for step in steps])
-        self._stand_ins: dict[str, tf.Variable] = {}
+        self._overrides: dict[str, tf.Variable] = {}
         self._frontier = graph.inputs
         self._batches: Iterable[tuple[Any, Any]] = (
             (tf.nest.flatten(batch), None) for batch in batches
         )
-        self._spools: list[Spool] = []
+        self._spools: list[DiskList] = []
         self._varying = downstream(graph.inputs)
 
     def substitute(self, name: str, values: tf.Tensor) -> None:
-        self._stand_ins[name] = self._graph.stand_in(name, values)
+        self._overrides[name] = self._graph.override(name, values)
 
     def advance(self, number: int) -> Iterator[tuple[Tensors, Tensors]]:
         """Yield what a step wants of each batch, in the dense and in the pruned model.
@@ -48,14 +48,14 @@ class Replay:
         Steps come in order, and any may be left out.
         """
         wanted, frontier = self._steps[number].wanted, self._next_frontier(number)
-        run = Stretch(self._graph, self._frontier, [wanted, frontier])
-        spool = Spool()
+        run = Subgraph(self._graph, self._frontier, [wanted, frontier])
+        spool = DiskList()
         self._spools.append(spool)
         for dense_start, pruned_start in self._batches:
             dense, dense_stop = _call(run, dense_start, {})
             pruned, pruned_stop = dense, None
-            if self._stand_ins:
-                pruned, pruned_stop = _call(run, pruned_start or dense_start, self._stand_ins)
+            if self._overrides:
+                pruned, pruned_stop = _call(run, pruned_start or dense_start, self._overrides)
             spool.append((dense_stop, pruned_stop))
             yield dense, pruned
         self._frontier, self._batches = frontier, spool
@@ -158,6 +158,6 @@ def _needs(op: tf.Operation) -> list[tf.Tensor]:
     return [*op.inputs, *(tensor for check in op.control_inputs for tensor in _needs(check))]
 
 
-def _call(run: Stretch, start: Sequence[Any], stand_ins: StandIns) -> tuple[Tensors, list[Any]]:
-    wanted, stop = run(start, stand_ins)
+def _call(run: Subgraph, start: Sequence[Any], overrides: Overrides) -> tuple[Tensors, list[Any]]:
+    wanted, stop = run(start, overrides)
     return wanted, [np.asarray(tensor) for tensor in stop]

@@ -11,10 +11,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from pruner.data.disk_list import DiskList
+from pruner.data.runnable import Inputs, InputSpec, Task
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
-from pruner.models.graph.graph import Graph, Runner, StandIns, common_specs
-from pruner.models.graph.walk import GraphWalk, Use
+from pruner.models.graph.graph import Graph, Overrides, Runner, common_specs
+from pruner.models.graph.sequential_pass import GraphPass, Use
 from pruner.models.keras import channels
 from pruner.models.keras.errors import load_safely
 from pruner.models.keras.forms import linear_form, output_bias
@@ -23,8 +25,7 @@ from pruner.models.keras.task import task_of
 from pruner.models.keras.tracing import Calls, Trace
 from pruner.models.keras.weights import model_weights
 from pruner.models.linear import LinearForm
-from pruner.models.protocol import Activations, Inputs, Intake, Site, Student, Task, Values, Walk
-from pruner.models.spool import Spool
+from pruner.models.protocol import Activations, LinearOp, SequentialPass, Student, Values
 from pruner.weights.groups import Group, KeptUnits
 
 _FROM_PYTHON = "pruner.prune_model(model, recipe, calibration=samples)"
@@ -37,7 +38,7 @@ class KerasModel:
     def __init__(
         self,
         model: keras.Layer,
-        stand_ins: StandIns | None = None,
+        overrides: Overrides | None = None,
         runner: Runner | None = None,
     ) -> None:
         self.model = model
@@ -45,19 +46,19 @@ class KerasModel:
         self._name_of = {id(weight.variable): name for name, weight in self.weights.items()}
         self.stored_copies: set[str] = set()
         """Tensors of its file that follow a weight, and are no weight themselves."""
-        self._stand_ins = dict(stand_ins or {})
+        self._overrides = dict(overrides or {})
         self._runner = runner or Runner(lambda specs: self._graph(Trace(model, specs, {})))
 
     @property
-    def intake(self) -> Intake:
+    def input_spec(self) -> InputSpec:
         declared = self._declared_inputs()
         if declared is None:
-            return Intake(real_positions=self._real_positions)
+            return InputSpec(real_positions=self._real_positions)
         names = tf.nest.map_structure(_name, declared)
         if isinstance(declared, dict):
             names = {key: key for key in declared}
         size = next(iter(tf.nest.flatten(declared)[0].shape), None)
-        return Intake(names, batch_size=size, real_positions=self._real_positions)
+        return InputSpec(names, batch_size=size, real_positions=self._real_positions)
 
     @property
     def task(self) -> Task:
@@ -68,12 +69,12 @@ class KerasModel:
         return sum(weight.info.size for weight in self.weights.values())
 
     def read(self, name: str) -> tf.Tensor:
-        return tf.convert_to_tensor(self._stand_ins.get(name, self.weights[name].variable.value))
+        return tf.convert_to_tensor(self._overrides.get(name, self.weights[name].variable.value))
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
-        return self._runner(inputs, self._stand_ins)
+        return self._runner(inputs, self._overrides)
 
-    def walk(self, kernels: Collection[str], batches: Spool) -> Walk:
+    def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
         self._check_has(kernels)
         forms = {name: form for name in kernels if (form := linear_form(self.weights[name]))}
         trace = Trace(self.model, common_specs(batches), {n: self.weights[n] for n in forms})
@@ -87,22 +88,23 @@ class KerasModel:
             for name, calls in trace.calls.items()
             if name not in obstacles
         ]
-        return GraphWalk(self._graph(trace), uses, obstacles, batches)
+        return GraphPass(self._graph(trace), uses, obstacles, batches)
 
     def with_values(self, values: Values) -> Self:
         """It shares the Keras model and its trace, so it works for any kind of model."""
         self._check_has(values.keys() - self.stored_copies)
-        stand_ins = {
+        overrides = {
             name: tf.Variable(tf.cast(values[name], weight.variable.dtype))
             for name, weight in self.weights.items()
             if name in values
         }
-        return type(self)(self.model, self._stand_ins | stand_ins, self._runner)
+        return type(self)(self.model, self._overrides | overrides, self._runner)
 
     def groups(self) -> list[Group]:
         return channels.find_groups(self.model)
 
-    def cut(self, kept: KeptUnits, values: Values) -> Self:
+    def cut(self, kept: KeptUnits) -> Self:
+        values = {name: variable.numpy() for name, variable in self._overrides.items()}
         return type(self)(channels.cut_model(self.model, kept, values))
 
     def save(self, path: Path, original: Checkpoint, changed: Collection[str]) -> None:
@@ -126,7 +128,7 @@ class KerasModel:
         return self._teacher.activations(inputs)
 
     def student(self, names: Collection[str]) -> Student:
-        return KerasStudent(self.model, self.weights, self._stand_ins, names)
+        return KerasStudent(self.model, self.weights, self._overrides, names)
 
     @cached_property
     def _teacher(self) -> Student:
@@ -164,7 +166,7 @@ class KerasModel:
 
     def _use(self, name: str, form: LinearForm, calls: Calls) -> Use:
         weight = self.weights[name]
-        site = Site(name, self._name_of.get(id(output_bias(weight))), form)
+        site = LinearOp(name, self._name_of.get(id(output_bias(weight))), form)
         is_linear = weight.layer.activation in (None, keras.activations.linear)
         is_plain = is_linear and len(calls.outputs) == 1
         return Use(site, calls.inputs, calls.outputs[0] if is_plain else None)

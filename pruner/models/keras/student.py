@@ -7,11 +7,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from pruner.models.graph.graph import StandIns, common_specs
+from pruner.data.runnable import Inputs
+from pruner.models.graph.graph import Overrides, common_specs
 from pruner.models.keras.forms import linear_form
 from pruner.models.keras.tracing import calling, infer, widened_outputs
 from pruner.models.keras.weights import ModelWeight
-from pruner.models.protocol import Activations, Inputs
+from pruner.models.protocol import Activations
 
 
 class KerasStudent:
@@ -21,16 +22,16 @@ class KerasStudent:
         self,
         model: keras.Layer,
         weights: Mapping[str, ModelWeight],
-        stand_ins: StandIns,
+        overrides: Overrides,
         trained: Collection[str],
     ) -> None:
         self._model, self._own = model, weights
         self.weights = {
-            name: tf.Variable(tf.cast(stand_ins.get(name, weight.variable.value), tf.float32))
+            name: tf.Variable(tf.cast(overrides.get(name, weight.variable.value), tf.float32))
             for name, weight in weights.items()
             if name in trained and weight.variable.trainable
         }
-        self._stand_ins = {**stand_ins, **self.weights}
+        self._overrides = {**overrides, **self.weights}
         self._specs: Any = None
 
     def activations(self, inputs: Inputs) -> Activations:
@@ -54,7 +55,7 @@ class KerasStudent:
         states: dict[str, tf.Tensor] = {}
         replaced = [
             (self._own[name].variable, tf.cast(values, self._own[name].variable.dtype))
-            for name, values in self._stand_ins.items()
+            for name, values in self._overrides.items()
         ]
         with ExitStack() as stack:
             for name, weight in self._own.items():

@@ -2,7 +2,7 @@
 
 import keras
 
-from pruner.models.protocol import Task
+from pruner.data.runnable import Task
 
 _SQUASHING = (keras.activations.softmax, keras.activations.sigmoid)
 

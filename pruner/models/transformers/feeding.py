@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
-from pruner.models.protocol import Inputs
 from pruner.models.transformers.library import contained
 from pruner.models.transformers.tensors import device, to_torch
 

@@ -9,20 +9,21 @@ from typing import Any, Self
 import torch
 from numpy.typing import NDArray
 
+from pruner.data.disk_list import DiskList
+from pruner.data.runnable import Inputs, InputSpec, Task
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.model_folder import ModelFolder
-from pruner.models.protocol import Activations, Inputs, Intake, Student, Task, Values, Walk
-from pruner.models.spool import Spool
+from pruner.models.protocol import Activations, SequentialPass, Student, Values
 from pruner.models.transformers.feeding import CANNOT_RUN, arguments_for, random_batch
 from pruner.models.transformers.groups import config_changes, cut_tensors, find_groups
-from pruner.models.transformers.intake import read_intake
+from pruner.models.transformers.input_spec import read_input_spec
 from pruner.models.transformers.library import contained
 from pruner.models.transformers.network import Network, read_blueprint
 from pruner.models.transformers.readout import Readout, readout_of
 from pruner.models.transformers.sentences import read_pooling
+from pruner.models.transformers.sequential_pass import TransformersPass
 from pruner.models.transformers.tensors import to_numpy, to_torch
 from pruner.models.transformers.training import TransformersStudent, activations_of
-from pruner.models.transformers.walk import TransformersWalk
 from pruner.weights.groups import Group, KeptUnits
 
 
@@ -30,7 +31,7 @@ from pruner.weights.groups import Group, KeptUnits
 class TransformersModel:
     network: Network
     readout: Readout
-    intake: Intake
+    input_spec: InputSpec
     config_changes: dict[str, Any] = field(default_factory=dict)
     """What cuts have changed in config.json. A dotted key reaches into a nested config."""
 
@@ -48,8 +49,8 @@ class TransformersModel:
             outputs = self.readout.outputs(self.network.module(**arguments), arguments)
         return [to_numpy(output) for output in outputs]
 
-    def walk(self, kernels: Collection[str], batches: Spool) -> Walk:
-        return TransformersWalk(self.network, kernels, batches)
+    def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
+        return TransformersPass(self.network, kernels, batches)
 
     def with_values(self, values: Values) -> Self:
         return replace(self, network=self.network.changed(_tensors(values)))
@@ -67,9 +68,8 @@ class TransformersModel:
 
         return find_groups(self.network, run)
 
-    def cut(self, kept: KeptUnits, values: Values) -> Self:
-        tensors, changes = _tensors(values), config_changes(kept)
-        tensors |= cut_tensors({**self.network.stored, **tensors}, kept)
+    def cut(self, kept: KeptUnits) -> Self:
+        tensors, changes = cut_tensors(self.network.stored, kept), config_changes(kept)
         network = self.network.changed(tensors, changes)
         return replace(self, network=network, config_changes=self.config_changes | changes)
 
@@ -85,7 +85,7 @@ class TransformersModel:
         original.write_resized(path, shapes, {*changed, *shapes}, values_of, self.config_changes)
 
     def random_inputs(self) -> Inputs:
-        return random_batch(self.network.module, self.intake.image_processor)
+        return random_batch(self.network.module, self.input_spec.image_processor)
 
     def activations(self, inputs: Inputs) -> Activations:
         return activations_of(self.network, self.readout, inputs, {})
@@ -99,12 +99,12 @@ def open_transformers(path: Path, checkpoint: Checkpoint) -> TransformersModel:
     blueprint = read_blueprint(path, without_head=pooling is not None)
     stored = {info.name: to_torch(checkpoint.read(info.name)) for info in checkpoint.tensors}
     network = Network(blueprint, stored)
-    intake = read_intake(path, network.module, pooling)
+    input_spec = read_input_spec(path, network.module, pooling)
     needs_pad = blueprint.module_class.__name__.endswith("ForSequenceClassification")
-    if needs_pad and intake.tokenizer and blueprint.settings.get("pad_token_id") is None:
+    if needs_pad and input_spec.tokenizer and blueprint.settings.get("pad_token_id") is None:
         # A causal classifier finds the end of each sample by it.
-        network = network.changed({}, {"pad_token_id": intake.tokenizer.pad_token_id})
-    return TransformersModel(network, readout_of(network, pooling), intake)
+        network = network.changed({}, {"pad_token_id": input_spec.tokenizer.pad_token_id})
+    return TransformersModel(network, readout_of(network, pooling), input_spec)
 
 
 def _tensors(values: Values) -> dict[str, torch.Tensor]:

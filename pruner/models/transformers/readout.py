@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pruner.models.protocol import Task
+from pruner.data.runnable import Task
 from pruner.models.transformers.feeding import (
     Arguments,
     has_decoder,

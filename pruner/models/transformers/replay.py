@@ -15,7 +15,7 @@ import torch
 
 from pruner.models.transformers.feeding import Arguments
 from pruner.models.transformers.forms import channels_last
-from pruner.models.transformers.stages import Use
+from pruner.models.transformers.linear_ops import Use
 from pruner.models.transformers.sums import ADDITIONS
 from pruner.models.transformers.tensors import device, mapped, tensors_in, to_numpy
 from pruner.models.transformers.tracing import Call, CallKey, Forward, Interceptor, Trace

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 import torch
 
-from pruner.models.protocol import Activations, Inputs
+from pruner.data.runnable import Inputs
+from pruner.models.protocol import Activations
 from pruner.models.transformers.feeding import (
     CANNOT_RUN,
     Arguments,

@@ -57,14 +57,14 @@ def test_wrong_outputs_or_a_crash_in_tensorflows_interpreter_alone_stop_the_expo
     model = keras.Sequential(layers)
     model.export("other.tflite", format="litert", verbose=False)
     sparsify(model, (1, 1), 0)
-    stand_ins = {
+    overrides = {
         "in tf.lite.Interpreter, .* differ": "Interpreter('other.tflite')",
         "tf.lite.Interpreter cannot run .* crashed": "os._exit(9)",
     }
     with Child("os") as child:
         monkeypatch.setattr("pruner.inference.litert.Child", lambda _: nullcontext(child))
-        for message, stand_in in stand_ins.items():
-            patch = f"RUNTIMES['tf.lite.Interpreter'] = lambda **_: {stand_in}"
+        for message, override in overrides.items():
+            patch = f"RUNTIMES['tf.lite.Interpreter'] = lambda **_: {override}"
             child.call(exec, f"import os; from pruner.inference.interpreter import *; {patch}", {})
             with pytest.raises(PrunerError, match=message):
                 pruner.export_litert(model, "m.tflite")

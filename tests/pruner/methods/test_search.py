@@ -6,9 +6,9 @@ import pytest
 from ruamel.yaml import YAML
 
 from pruner import PrunerError, Recipe, prune_checkpoint, prune_model, shrink_model
+from pruner.evaluation.evaluator import Evaluator
 from pruner.methods import shrinking
 from pruner.methods.search.ladder import Dial, Ladder
-from pruner.models.comparison import Judge
 from pruner.reporting.html import as_html
 from tests.pruner.methods.samples import (
     correlated,
@@ -174,13 +174,13 @@ def test_a_search_or_a_gate_without_data_says_what_to_pass():
 
 @pytest.mark.parametrize("error", [1.06, 1.15])
 def test_a_reachable_speedup_is_met_although_early_timings_were_too_hopeful(monkeypatch, error):
-    model, truly = sequential([16], dense(512, "a", "tanh"), dense(8, "b")), Judge.times_faster
+    model, truly = sequential([16], dense(512, "a", "tanh"), dense(8, "b")), Evaluator.times_faster
 
-    def hopeful(judge, other, *seconds):
+    def hopeful(evaluator, other, *seconds):
         is_calibrated = not np.array_equal(other.read("b/bias"), model.get_weights()[-1])
-        return truly(judge, other) * (1 if is_calibrated else error)
+        return truly(evaluator, other) * (1 if is_calibrated else error)
 
-    monkeypatch.setattr(Judge, "times_faster", hopeful)
+    monkeypatch.setattr(Evaluator, "times_faster", hopeful)
     small, report = shrink_model(model, Recipe(shrink="auto", goal={"speedup": 2}), X, UNSEEN)
     assert 2 <= report.comparison.times_faster == speed(model, small) < 2.3
     assert report.candidates[0].times_faster < 2

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from pruner.models.protocol import Intake
+from pruner.data.runnable import InputSpec
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", "a", "very", "é"]
 
@@ -15,7 +15,7 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", "a
 class Function:
     function: Callable = lambda inputs: inputs
     task: str = "other"
-    intake: Intake = field(default_factory=lambda: Intake("x"))
+    input_spec: InputSpec = field(default_factory=lambda: InputSpec("x"))
     parameters: int = 100
     runs: int = 0
 
@@ -32,10 +32,10 @@ def tokenizer():
     return BertTokenizer({word: index for index, word in enumerate(WORDS)}, do_lower_case=False)
 
 
-def text_model(function=None, task="logits", **intake):
+def text_model(function=None, task="logits", **input_spec):
     names, optional = {"input_ids": "input_ids"}, ("attention_mask", "token_type_ids")
-    intake = {"most_tokens": 512, "label_names": ("NEGATIVE", "POSITIVE"), **intake}
-    return Function(function, task, Intake(names, optional, tokenizer(), **intake))
+    input_spec = {"most_tokens": 512, "label_names": ("NEGATIVE", "POSITIVE"), **input_spec}
+    return Function(function, task, InputSpec(names, optional, tokenizer(), **input_spec))
 
 
 def joined(spool, key=None):

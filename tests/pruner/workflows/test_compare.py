@@ -6,7 +6,7 @@ import pytest
 import pruner
 from pruner import PrunerError, PruningWarning
 from pruner.cli import main
-from pruner.models import timing
+from pruner.evaluation import timing
 from tests.pruner.methods.samples import correlated, dense, mlp, relative_error, sequential
 
 X = correlated(50, 16)

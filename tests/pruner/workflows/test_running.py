@@ -7,9 +7,9 @@ import pytest
 import tensorflow as tf
 
 from pruner import PrunerError, PruningWarning, Recipe, prune_model
+from pruner.data import disk_list
 from pruner.methods.calibration import solver
 from pruner.methods.outcome import Outcome
-from pruner.models import spool
 from tests.pruner.methods.samples import (
     correlated,
     dense,
@@ -139,7 +139,7 @@ def test_a_full_disk_is_explained(monkeypatch):
     def dump(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(spool.pickle, "dump", dump)
+    monkeypatch.setattr(disk_list.pickle, "dump", dump)
     with pytest.raises(PrunerError, match=r"No space left.*TMPDIR"):
         prune_model(mlp(), HALF, X)
 

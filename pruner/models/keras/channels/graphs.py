@@ -32,11 +32,11 @@ def replay(
     """The stand-ins for the outputs, given those for the inputs and `apply(node, args, kwargs)`."""
     known = dict(zip(map(id, graph.inputs), inputs, strict=True))
 
-    def stand_in(value: Any) -> Any:
+    def override(value: Any) -> Any:
         return known[id(value)] if isinstance(value, keras.KerasTensor) else value
 
     for node in nodes_of(graph):
         arguments = node.arguments.args, node.arguments.kwargs
-        outputs = apply(node, *keras.tree.map_structure(stand_in, arguments))
+        outputs = apply(node, *keras.tree.map_structure(override, arguments))
         known.update(zip(map(id, node.outputs), keras.tree.flatten(outputs), strict=True))
-    return [stand_in(tensor) for tensor in graph.outputs]
+    return [override(tensor) for tensor in graph.outputs]

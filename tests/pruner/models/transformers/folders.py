@@ -109,9 +109,9 @@ def sentences(count, seed=0):
 
 def batch_for(model, samples=3, seed=0):
     """Images, or sentences of several lengths with their padding."""
-    if model.intake.tokenizer:
+    if model.input_spec.tokenizer:
         texts = sentences(samples, seed)
-        return dict(model.intake.tokenizer(texts, padding=True, return_tensors="np"))
+        return dict(model.input_spec.tokenizer(texts, padding=True, return_tensors="np"))
     shape = (samples, 3, IMAGE_SIZE, IMAGE_SIZE)
     return {"pixel_values": np.random.default_rng(seed).standard_normal(shape, np.float32)}
 

@@ -60,7 +60,7 @@ def test_a_cut_model_reloads_and_equals_the_silenced_one(
         silenced[name] = values.get(name, checkpoint.read(name)).copy()
         silenced[name].swapaxes(0, axis)[indices] = 0
 
-    cut = model.cut(kept, values)
+    cut = model.with_values(values).cut(kept)
     shapes = {name: array.shape for name, array in narrow.items()}
     checkpoint.write_resized(tmp_path / "cut", shapes, narrow, narrow.get, cut.config_changes)
     checkpoint.write_copy(tmp_path / "silenced", silenced, silenced.get)
@@ -116,7 +116,7 @@ def test_a_nested_config_has_dotted_keys(tmp_path):
     CLIPModel(CLIPConfig(text_config=text, vision_config=vision)).save_pretrained(tmp_path)
     model = open_folder(tmp_path)
     kept = {group: np.arange(12) < 5 for group in model.groups() if not group.obstacle}
-    assert model.cut(kept, {}).config_changes == {
+    assert model.cut(kept).config_changes == {
         "text_config.intermediate_size": 5,
         "vision_config.intermediate_size": 5,
     }

@@ -119,7 +119,7 @@ def test_a_sentence_folder_runs_its_own_modules(tmp_path):
         pooled = np.concatenate([pool(tokens) for pool in POOLS.values()])
         vector = np.tanh(dense["linear.weight"].numpy() @ pooled + dense["linear.bias"].numpy())
         assert_close(ours, vector / np.linalg.norm(vector))
-    assert (model.task, model.intake.most_tokens) == ("embedding", 24)
+    assert (model.task, model.input_spec.most_tokens) == ("embedding", 24)
 
     (folder / "2_Dense/model.safetensors").rename(folder / "2_Dense/pytorch_model.bin")
     with pytest.raises(PrunerError, match="a pickle is never opened"):
@@ -127,7 +127,7 @@ def test_a_sentence_folder_runs_its_own_modules(tmp_path):
 
 
 def test_the_intake_holds_what_the_folder_has(folder_of):
-    text, images = (open_folder(folder_of(kind)).intake for kind in ("gpt2", "vit"))
+    text, images = (open_folder(folder_of(kind)).input_spec for kind in ("gpt2", "vit"))
     tokens = text.tokenizer(["good", "a good film"], padding=True)
     assert tokens["attention_mask"] == [[1, 0, 0], [1, 1, 1]]
     assert (text.names, text.most_tokens) == ({"input_ids": "input_ids"}, POSITIONS)
@@ -142,11 +142,11 @@ def test_a_model_runs_on_arrays_without_its_tokenizer(edited):
     folder = edited("bert")
     (folder / "tokenizer.json").write_text("{")
     with pytest.warns(PruningWarning, match="tokenizer .* cannot be loaded"):
-        assert open_folder(folder).intake.tokenizer is None
+        assert open_folder(folder).input_spec.tokenizer is None
     for path in folder.glob("tokenizer*"):
         path.unlink()
     model = open_folder(folder)
-    assert model.intake.tokenizer is None
+    assert model.input_spec.tokenizer is None
     assert model.run({"input_ids": np.ones((2, 5), np.int32)})[0].shape == (2, 3)
 
 

@@ -1,0 +1,99 @@
+"""Checks arrays of samples, and cuts them into batches."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from pruner.data.batches import (
+    Batch,
+    common_length,
+    evenly_spaced,
+    in_batches_of,
+    map_arrays,
+)
+from pruner.data.labels import read_labels
+from pruner.data.request import MASK, TOKENS, ReadRequest
+from pruner.data.samples import Samples
+from pruner.errors import PrunerError
+
+_BATCH_SIZE = 32
+_MOST_BATCH_BYTES = 32 * 2**20
+
+
+def array_samples(whole: Batch, request: ReadRequest) -> Samples:
+    """Samples from arrays that each hold all of them, and of which only slices are read."""
+    count = count_samples(whole.inputs, request)
+    whole = Batch(whole.inputs, matching_labels(whole.labels, count, request))
+    size = batch_size(whole.inputs, request)
+    chosen = evenly_spaced(count, request.most)
+
+    def pieces() -> Iterator[Batch]:
+        for start in range(0, count, size):
+            first, last = np.searchsorted(chosen, [start, start + size])
+            if first < last:
+                piece = whole.rows(slice(start, start + size))
+                yield checked(piece.rows(chosen[first:last] - start), request)
+
+    batching = partial(in_batches_of, size)
+    return Samples(batching(pieces()), request.purpose, batching)
+
+
+def count_samples(arrays: Any, request: ReadRequest) -> int:
+    shapes = [array.shape for array in tf.nest.flatten(arrays)]
+    if () in shapes:
+        raise request.error("holds a single value where an array of samples is needed")
+    if len(lengths := sorted({shape[0] for shape in shapes})) > 1:
+        raise request.error(f"has arrays that differ in their number of samples: {lengths}")
+    if not sum(lengths):
+        raise request.error("is empty")
+    return int(lengths[0])
+
+
+def batch_size(inputs: Any, request: ReadRequest) -> int:
+    sample_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in tf.nest.flatten(inputs))
+    size = min(_BATCH_SIZE, _MOST_BATCH_BYTES // max(sample_bytes, 1))
+    if isinstance(inputs, dict) and TOKENS in inputs:
+        size = min(size, request.tokens_per_batch // max(inputs[TOKENS].shape[-1], 1))
+    return max(size, 1)
+
+
+def checked(batch: Batch, request: ReadRequest) -> Batch:
+    """The batch as a model can take it, with labels only if there is one for each sample."""
+    inputs = tf.nest.map_structure(partial(_checked_array, request=request), batch.inputs)
+    takes_mask = MASK in (*request.input_names, *request.model.input_spec.optional_names)
+    if takes_mask and isinstance(inputs, dict) and TOKENS in inputs and MASK not in inputs:
+        inputs[MASK] = np.ones_like(inputs[TOKENS])
+    labels = matching_labels(batch.labels, common_length(inputs), request)
+    if isinstance(labels, np.ndarray) and labels.dtype.kind == "U" and labels.ndim == 1:
+        labels = read_labels((("in its labels", name) for name in labels.tolist()), request)
+    return Batch(inputs, map_arrays(np.asarray, labels))
+
+
+def matching_labels(labels: Any, count: int | None, request: ReadRequest) -> Any:
+    if labels is None or count is None:
+        return None
+    if common_length(labels) == count:
+        return labels
+    if request.needs_sound_labels:
+        shapes = map_arrays(lambda array: list(array.shape), labels)
+        raise request.error(f"has labels of shape {shapes} for {count} samples")
+    return None
+
+
+def _checked_array(values: NDArray[Any], request: ReadRequest) -> NDArray[Any]:
+    try:
+        tensor = tf.convert_to_tensor(values)
+    except (TypeError, ValueError) as error:
+        raise not_dense(request) from error
+    if tensor.dtype.is_floating and not tf.reduce_all(tf.math.is_finite(tensor)):
+        raise request.error("holds NaN or infinity")
+    return np.asarray(tensor)
+
+
+def not_dense(request: ReadRequest) -> PrunerError:
+    return request.error("must be dense arrays of numbers or text")

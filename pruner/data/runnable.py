@@ -1,0 +1,50 @@
+"""The least that can be given samples and evaluated: a model, or a file that was exported."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Inputs = Any
+"""A batch: NumPy arrays in the structure that the model takes.
+
+In a dict of token ids, `attention_mask` is 0 where there is padding.
+"""
+
+Task = Literal["logits", "probabilities", "language", "embedding", "other"]
+"""What the last axis of a model's first output holds. For a language, logits of the next token."""
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """How a model takes its samples."""
+
+    names: Any = None
+    """The name of each input, in the structure of a batch, or None if that is not declared."""
+    optional_names: tuple[str, ...] = ()
+    """Further keys that a batch may have, if it is a dict."""
+    tokenizer: Any = None
+    """A Hugging Face tokenizer that pads on the right."""
+    most_tokens: int | None = None
+    image_processor: Any = None
+    """A Hugging Face image processor."""
+    label_names: tuple[str, ...] = ()
+    batch_size: int | None = None
+    """If the model takes no other."""
+    real_positions: Callable[[Inputs], NDArray[np.bool_] | None] | None = None
+    """For a model that works out its own padding: which rows of its main output are real."""
+
+
+class Runnable(Protocol):
+    """Takes a batch and gives outputs."""
+
+    @property
+    def input_spec(self) -> InputSpec: ...
+
+    @property
+    def task(self) -> Task: ...
+
+    def run(self, inputs: Inputs) -> list[NDArray[Any]]:
+        """The outputs for a batch, the main one first, computed as its users would."""

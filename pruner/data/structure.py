@@ -1,0 +1,104 @@
+"""Tells inputs from labels, and puts the inputs in the structure that the model takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from pruner.data.arrays import count_samples, not_dense
+from pruner.data.batches import Batch
+from pruner.data.request import ReadRequest
+from pruner.errors import PrunerError
+from pruner.recipes.validation import shorten
+
+LABELS = "labels"
+
+
+def is_array(values: Any) -> bool:
+    """Whether `values` is one array, which nested lists of numbers or strings also are."""
+    if not isinstance(values, list | tuple):
+        return hasattr(values, "shape")
+    while isinstance(values, list | tuple) and values:
+        values = values[0]
+    return isinstance(values, int | float | str | bytes | np.generic | list | tuple)
+
+
+def as_arrays(values: Any, request: ReadRequest) -> Any:
+    """NumPy arrays, in the dicts, lists and tuples in which they came."""
+    if isinstance(values, Mapping):
+        return {key: as_arrays(part, request) for key, part in values.items()}
+    if isinstance(values, list | tuple) and not is_array(values):
+        parts = [as_arrays(part, request) for part in values]
+        return getattr(values, "_make", type(values))(parts)
+    if hasattr(values, "detach"):  # torch, whose bfloat16 NumPy does not know.
+        values = values.detach().cpu()
+        values = values.float() if str(values.dtype) == "torch.bfloat16" else values
+    if isinstance(values, tf.SparseTensor | tf.RaggedTensor):
+        raise not_dense(request)
+    try:
+        return np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise not_dense(request) from error
+
+
+def as_labels(labels: Any, request: ReadRequest) -> Any:
+    try:
+        return None if labels is None else as_arrays(labels, request)
+    except PrunerError:
+        if request.needs_sound_labels:
+            raise
+        return None
+
+
+def arranged(inputs: Any, labels: Any, request: ReadRequest) -> Batch:
+    labels = as_labels(labels, request)
+    names = request.input_names
+    if isinstance(inputs, list | tuple) and len(inputs) == len(names) > 1:
+        arrays: Any = [as_arrays(part, request) for part in inputs]
+    else:
+        arrays = as_arrays(inputs, request)
+    if not names:
+        # A model that declares no inputs may read the labels too, so they stay in its dict.
+        if labels is None and isinstance(arrays, dict):
+            labels = arrays.get(LABELS)
+        return Batch(arrays, labels)
+    if isinstance(arrays, dict):
+        named = by_name(arrays, request)
+        return named if labels is None else Batch(named.inputs, labels)
+    flat = tf.nest.flatten(arrays)
+    if len(flat) == len(names):
+        return Batch(tf.nest.pack_sequence_as(request.model.input_spec.names, flat), labels)
+    raise request.error(
+        f"has {len(flat)} of the arrays, but the model's inputs are {names}; "
+        "give one for each, in a list or under their names in a dict"
+    )
+
+
+def unpacked(parts: Sequence[Any], request: ReadRequest) -> Batch:
+    """Read (inputs, labels, weights), where several inputs may also stand side by side."""
+    count = len(request.input_names)
+    if 1 < count <= len(parts) and all(map(is_array, parts[:count])):
+        parts = [parts[:count], *parts[count:]]
+    return arranged(parts[0], parts[1] if len(parts) > 1 else None, request)
+
+
+def by_name(arrays: dict[str, Any], request: ReadRequest) -> Batch:
+    """Give each of the model's inputs the array of its name. A lone input takes a lone array."""
+    structure, names = request.model.input_spec.names, request.input_names
+    optional = request.model.input_spec.optional_names
+    has_labels = LABELS in arrays and LABELS not in names and len(arrays) > 1
+    labels = arrays[LABELS] if has_labels else None
+    given = {key: array for key, array in arrays.items() if key != LABELS or not has_labels}
+    if len(names) == len(given) == 1 and not given.keys() & set(optional):
+        given = dict(zip(names, given.values(), strict=True))
+    if not given.keys() >= set(names):
+        count_samples(given, request)
+        raise request.error(
+            f"holds {shorten(list(arrays))}, but the model's inputs are {names}; give one array "
+            f"for each, under its name, and no labels except under the name `{LABELS}`"
+        )
+    inputs = tf.nest.pack_sequence_as(structure, [given[name] for name in names])
+    if isinstance(inputs, dict):
+        inputs |= {name: given[name] for name in optional if name in given}
+    return Batch(inputs, labels)

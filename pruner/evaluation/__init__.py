@@ -1,0 +1,1 @@
+"""Measures models on samples: their quality by a metric, and their speed."""

@@ -1,0 +1,1 @@
+"""SavedModels, which run through their serving signature."""

@@ -1,0 +1,202 @@
+"""A SavedModel's serving signature, as the methods see it."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from copy import copy
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+from pruner.data.batches import Batch, in_batches_of
+from pruner.data.disk_list import DiskList
+from pruner.data.runnable import Inputs, InputSpec, Task
+from pruner.errors import PrunerError
+from pruner.formats.protocol import Checkpoint
+from pruner.formats.tensorflow.bundle import Bundle
+from pruner.formats.tensorflow.names import describe_bundle
+from pruner.models.errors import cause_of
+from pruner.models.graph.graph import Graph, Runner, common_specs
+from pruner.models.graph.inlining import inline
+from pruner.models.graph.linear_ops import find_uses
+from pruner.models.graph.sequential_pass import GraphPass
+from pruner.models.protocol import SequentialPass, Values
+from pruner.models.saved_model.safety import load_checked
+from pruner.ops.pooling import wide_type
+
+__all__ = ["load_checked", "open_saved_model"]
+
+_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+class _Signature:
+    """The loaded serving function, and its variables under the checkpoint's names."""
+
+    def __init__(self, folder: Path) -> None:
+        self._loaded = load_checked(folder)  # It owns the variables and tables.
+        self._function = _serving(self._loaded.signatures, folder)
+        self.specs: dict[str, tf.TensorSpec] = self._function.structured_input_signature[1]
+        sizes = {spec.shape[0] if spec.shape.rank else None for spec in self.specs.values()}
+        self.batch_size: int | None = sizes.pop() if len(sizes) == 1 else None
+        """If the signature takes only one."""
+        self.runner = Runner(self.trace)
+        self.variables: dict[str, tf.Variable] = {}
+        self._handles: dict[int, tf.Tensor] = {}
+        """What to read in the place of each variable that the signature captures."""
+        self._find_variables(Bundle(str(folder / "variables/variables")))
+
+    def trace(self, specs: Any) -> Graph:
+        inputs: list[tf.Tensor] = []
+        outputs: list[tf.Tensor] = []
+
+        def forward(*flat: tf.Tensor) -> None:
+            inputs.extend(flat)
+            call = tf.function(self._call, autograph=False).get_concrete_function(specs)
+            graph = tf.compat.v1.get_default_graph()
+            captures = [graph.capture(self._handles.get(id(x), x)) for x in call.captured_inputs]
+            # An output counts as a reader, so that nothing before it is taken for a lone term.
+            outputs.extend(map(tf.identity, inline(call.graph, [*flat, *captures])))
+
+        try:
+            function = tf.compat.v1.wrap_function(forward, tf.nest.flatten(specs))
+        except PrunerError:
+            raise
+        except (ValueError, TypeError, tf.errors.OpError) as error:
+            raise self._misfit(specs, cause_of(error)) from error
+        return Graph(function, inputs, outputs, self.variables)
+
+    def _call(self, inputs: Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
+        for name, spec in self.specs.items():
+            x = inputs[name]
+            can_cast = np.can_cast(x.dtype.as_numpy_dtype, np.int64, "same_kind") or (
+                x.dtype.is_floating and spec.dtype.is_floating
+            )
+            is_fit = x.dtype == spec.dtype or (can_cast and spec.dtype != tf.string)
+            if not (is_fit and spec.shape.is_compatible_with(x.shape)):
+                raise self._misfit(inputs, f"its signature takes {_described(self.specs)}")
+        outputs = self._function(**{n: tf.cast(inputs[n], s.dtype) for n, s in self.specs.items()})
+        return [
+            tf.cast(y, wide_type(y.dtype)) if y.dtype.is_floating else y
+            for y in (outputs[name] for name in sorted(outputs, key=_in_counting_order))
+            if isinstance(y, tf.Tensor)
+        ]
+
+    def _misfit(self, specs: Any, cause: str) -> PrunerError:
+        return PrunerError(f"the model cannot run on batches of {_described(specs)}: {cause}")
+
+    def _find_variables(self, bundle: Bundle) -> None:
+        infos, captured = describe_bundle(bundle), set(map(id, self._function.captured_inputs))
+        keys = {info.name: key for key, info in infos.items()}
+        used = [pair for pair in _stored(self._loaded, bundle) if id(pair[1].handle) in captured]
+        for key, variable in used:
+            name, leader = infos[key].name, infos[key].follows
+            if leader and np.array_equal(bundle.read(key), bundle.read(keys[leader])):
+                name = leader  # A copy gets all that its weight gets, so they count as one.
+            self._handles[id(variable.handle)] = self.variables.setdefault(name, variable).handle
+
+
+class SavedModel:
+    """It is loaded only once it has to run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._overrides: dict[str, tf.Variable] = {}
+
+    @property
+    def input_spec(self) -> InputSpec:
+        return InputSpec({name: name for name in self._signature.specs})
+
+    @cached_property
+    def task(self) -> Task:
+        last = self._signature.trace(self._signature.specs).outputs[0].op
+        while last.type in ("Identity", "Cast", "Reshape"):
+            last = last.inputs[0].op
+        return "probabilities" if last.type in ("Softmax", "Sigmoid") else "other"
+
+    @property
+    def parameters(self) -> int:
+        return sum(v.shape.num_elements() or 0 for v in self._signature.variables.values())
+
+    def run(self, inputs: Inputs) -> list[NDArray[Any]]:
+        run, size = self._signature.runner, self._signature.batch_size
+        if size is None:
+            return run(inputs, self._overrides)
+        parts = [
+            [y[: batch.size] if y.shape[:1] == (size,) else y for y in outputs]
+            for batch in in_batches_of(size, [Batch(inputs)])
+            for outputs in [run(_filled(batch, size), self._overrides)]
+        ]
+        return [np.concatenate(list(map(np.atleast_1d, own))) for own in zip(*parts, strict=True)]
+
+    def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
+        if size := self._signature.batch_size:
+            given, batches = batches, DiskList()
+            for batch in in_batches_of(size, map(Batch, given)):
+                batches.append(_filled(batch, size))
+        graph = self._signature.trace(common_specs(batches))
+        uses, obstacles = find_uses(graph, kernels, batches[0])
+        return GraphPass(graph, uses, obstacles, batches, owns_batches=bool(size))
+
+    def with_values(self, values: Values) -> Self:
+        overrides = {
+            name: tf.Variable(tf.cast(values[name], variable.dtype))
+            for name, variable in self._signature.variables.items()
+            if name in values
+        }
+        changed = copy(self)
+        vars(changed).update(_overrides=self._overrides | overrides)
+        return changed
+
+    @cached_property
+    def _signature(self) -> _Signature:
+        return _Signature(self._folder)
+
+
+def open_saved_model(path: Path, checkpoint: Checkpoint) -> SavedModel:
+    return SavedModel(path if path.is_dir() else path.parent)
+
+
+def _serving(signatures: Mapping[str, Any], folder: Path) -> Any:
+    default = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
+    if default in signatures or len(signatures) == 1:
+        return signatures[default if default in signatures else next(iter(signatures))]
+    raise PrunerError(
+        f"{folder} has no signature `{default}` to run; "
+        "save it with tf.saved_model.save(model, folder, signatures=function)"
+    )
+
+
+def _stored(loaded: Any, bundle: Bundle) -> Iterator[tuple[str, tf.Variable]]:
+    """Each variable of a loaded model, with its key in the checkpoint."""
+    if _OBJECT_GRAPH not in bundle.shapes:  # TensorFlow 1 stores a variable under its name.
+        named = ((variable.name.removesuffix(":0"), variable) for variable in loaded.variables)
+        yield from (pair for pair in named if pair[0] in bundle.shapes)
+        return
+    nodes = TrackableObjectGraph.FromString(bundle.read(_OBJECT_GRAPH).item()).nodes
+    objects, waiting = {0: loaded}, [0]
+    while waiting:
+        number = waiting.pop()
+        if isinstance(objects[number], tf.Variable):
+            yield from ((a.checkpoint_key, objects[number]) for a in nodes[number].attributes)
+        children = tf.train.TrackableView.children(objects[number])
+        for edge in nodes[number].children:
+            if edge.node_id not in objects and edge.local_name in children:
+                objects[edge.node_id] = children[edge.local_name]
+                waiting.append(edge.node_id)
+
+
+def _filled(batch: Batch, size: int) -> Inputs:
+    """A short batch repeats its samples."""
+    return batch.rows(np.arange(size) % batch.size).inputs
+
+
+def _in_counting_order(name: str) -> list[Any]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _described(specs: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}: {spec.dtype.name}{spec.shape}" for name, spec in specs.items())

@@ -1,0 +1,72 @@
+"""The tokenizer, image processor and label names that come with a model."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from pruner.data.runnable import InputSpec
+from pruner.errors import PrunerError, PruningWarning
+from pruner.models.transformers.feeding import accepted_names, required_names
+from pruner.models.transformers.library import contained
+from pruner.models.transformers.sentences import Pooling
+
+_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
+_LOCAL = {"local_files_only": True, "trust_remote_code": False}
+_NO_LIMIT = 10**9  # A tokenizer with no limit states a huge one.
+
+
+def read_input_spec(folder: Path, module: Any, pooling: Pooling | None) -> InputSpec:
+    required, config = required_names(module), module.config
+    tokenizer = processor = None
+    if "input_ids" in required and any(any(folder.glob(name)) for name in _VOCABULARIES):
+        tokenizer = _optional(f"the tokenizer of {folder}", lambda: _tokenizer(folder, config))
+    has_processor = any(folder.glob("*processor_config.json")) or hasattr(config, "pretrained_cfg")
+    if "pixel_values" in required and has_processor:
+        processor = _optional(f"the image processor of {folder}", lambda: _processor(folder))
+
+    own_limit = pooling and pooling.most_tokens
+    limits = (own_limit or getattr(tokenizer, "model_max_length", None), _positions(module))
+    labels = config.id2label if "Classification" in type(module).__name__ else {}
+    return InputSpec(
+        names={name: name for name in required},
+        optional_names=tuple(name for name in accepted_names(module) if name not in required),
+        tokenizer=tokenizer,
+        most_tokens=min((int(n) for n in limits if n and 0 < n < _NO_LIMIT), default=None),
+        image_processor=processor,
+        label_names=tuple(str(labels[index]) for index in sorted(labels)),
+    )
+
+
+def _optional(what: str, load: Callable[[], Any]) -> Any:
+    """Samples that are arrays already need neither a tokenizer nor a processor."""
+    try:
+        with contained(f"{what} cannot be loaded"):
+            return load()
+    except PrunerError as error:
+        warnings.warn(str(error), PruningWarning, stacklevel=1)
+        return None
+
+
+def _tokenizer(folder: Path, config: Any) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="right", **_LOCAL)
+    if tokenizer.pad_token is None:
+        known = (getattr(config, "pad_token_id", None), tokenizer.eos_token_id, 0)
+        index = next(index for index in known if index is not None and index >= 0)
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(index)
+    return tokenizer
+
+
+def _processor(folder: Path) -> Any:
+    return transformers.AutoImageProcessor.from_pretrained(folder, **_LOCAL)
+
+
+def _positions(module: Any) -> int | None:
+    for path, table in module.named_modules():
+        is_table = path.endswith("position_embeddings") and isinstance(table, torch.nn.Embedding)
+        if is_table and table.padding_idx is not None:  # RoBERTa counts on from that index.
+            return int(table.num_embeddings - table.padding_idx - 1)
+    return getattr(module.config.get_text_config(), "max_position_embeddings", None)

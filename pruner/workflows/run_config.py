@@ -1,0 +1,113 @@
+"""What a checkpoint and a live model share: the checks on a run, and the way to its outcome."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pruner.errors import RecipeError
+from pruner.recipes.data import DataFile
+from pruner.recipes.methods import METHODS
+from pruner.recipes.paths import user_path
+from pruner.recipes.recipe import Recipe
+from pruner.recipes.shrinking import ShrinkPlan, plan_shrinking
+from pruner.weights.tensors import TensorInfo
+
+if TYPE_CHECKING:
+    from pruner.models.protocol import Model
+
+IN_A_RECIPE = "add `{key}: {{data: samples.npz}}`"
+IN_PYTHON = "pass {key}=samples"
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """A recipe with its data, checked against what its method and its other keys need."""
+
+    recipe: Recipe
+    calibration: Any
+    evaluation: Any
+    remedy: str
+    """How this caller gives the data of a `key`."""
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, remedy: str, calibration: Any = None, evaluation: Any = None
+    ) -> "RunConfig":
+        """Data that is passed takes the place of the recipe's own."""
+        return cls(
+            recipe,
+            recipe.calibration if calibration is None else calibration,
+            recipe.evaluation if evaluation is None else evaluation,
+            remedy,
+        )
+
+    @property
+    def method(self) -> str:
+        return self.recipe.method or ("magnitude" if self.calibration is None else "reconstruct")
+
+    @property
+    def has_samples(self) -> bool:
+        return self.calibration is not None or self.evaluation is not None
+
+    @property
+    def evaluates_on_calibration(self) -> bool:
+        """As far as can be told without reading them: the same object, or the same file."""
+        first, second = (
+            data.data if isinstance(data, DataFile) else data
+            for data in (self.calibration, self.evaluation)
+        )
+        return first is not None and (
+            first is second
+            or (isinstance(first, str) and isinstance(second, str) and first == second)
+        )
+
+    @property
+    def model_is_for(self) -> str | None:
+        """The first thing that needs the model itself, and not just its weights."""
+        needs = {"shrink": self.recipe.shrinks, **self._needing_calibration()}
+        needs |= {"calibration": self.calibration is not None, "evaluation": self.has_samples}
+        return next((key for key, needed in needs.items() if needed), None)
+
+    def missing_files(self) -> list[str]:
+        """A sentence for each of the recipe's data files that does not exist."""
+        given = {"calibration": self.calibration, "evaluation": self.evaluation}
+        return [
+            f"{purpose} data {file.data} cannot be read: No such file or directory"
+            for purpose, file in given.items()
+            if isinstance(file, DataFile) and not os.path.lexists(user_path(file.data))
+        ]
+
+    def function(self) -> str:
+        """The name of the method's function, if it has all that it needs."""
+        for key, needed in self._needing_calibration().items():
+            if needed and self.calibration is None:
+                remedy = self.remedy.format(key="calibration")
+                raise RecipeError(f"{key} needs sample input; {remedy}")
+        if self.recipe.goal and not self.has_samples:
+            remedy = self.remedy.format(key="evaluation")
+            raise RecipeError(f"goal needs samples to measure on; {remedy}")
+        method = METHODS[self.method]
+        function = method.shrinking if self.recipe.shrinks else method.function
+        if function is None:
+            able = " or ".join(name for name, own in METHODS.items() if own.shrinking)
+            raise RecipeError(f"method: {self.method} cannot shrink; use {able}")
+        return function
+
+    def _needing_calibration(self) -> dict[str, bool]:
+        return {
+            f"method: {self.method}": METHODS[self.method].needs == "samples",
+            "recover": self.recipe.recover is not None,
+            "auto": self.recipe.searches,
+        }
+
+
+def plan_cuts(recipe: Recipe, tensors: Sequence[TensorInfo], model: "Model") -> ShrinkPlan:
+    from pruner.models.protocol import Shrinkable  # It needs TensorFlow, as any model does.
+
+    if not isinstance(model, Shrinkable):
+        raise RecipeError(
+            "shrink rebuilds a model with narrower layers, and a SavedModel's graph has its widths "
+            "built in. Shrink the Keras model and export that, or prune blocks with `sparsity`"
+        )
+    return plan_shrinking(recipe, tensors, model.groups())
