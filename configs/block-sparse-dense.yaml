@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=recipe.schema.json
 #
 # Faster in TensorFlow itself, for Dense layers of a million weights or more
-# (docs/inference.md). Prune, then replace the layers:
+# (docs/block-sparse-layers.md). Prune, then replace the layers:
 #
 #   fast = pruner.to_block_sparse(pruned_model)
 #

@@ -24,7 +24,7 @@ from tests.api.servers import serving_in_thread
 from tests.shell_examples import LANGUAGES, commands_in, reason_not_to_run, run_command, words_of
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TESTED_WITH_THE_SERVER = "api.md"  # tests/api also compares what its examples print.
 SERVER = "127.0.0.1:8000"
 
