@@ -6,7 +6,8 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-from pruner.data import Samples, hold_out, load_samples, thinned
+from pruner.data import thinned
+from pruner.data.splits import Splits, load_splits
 from pruner.errors import RecipeError
 from pruner.evaluation.evaluator import Evaluator
 from pruner.masks.arrays import as_tensor
@@ -37,15 +38,6 @@ class Result(NamedTuple):
     """The narrower model, if units were cut."""
 
 
-class _Parts(NamedTuple):
-    """A run's samples, by what they are for."""
-
-    fitted: Samples | None
-    unfitted: Samples | None
-    """Steers a search or recovery."""
-    judged: Samples
-
-
 def run(
     config: RunConfig,
     plan: Plan,
@@ -72,15 +64,22 @@ def run(
     with bar as callback, full_precision(), ExitStack() as stack:
         advance = Progress(callback)
         advance.begin("Reading samples")
-        parts = _load_parts(config, model, stack)
+        parts = load_splits(
+            config.calibration,
+            config.evaluation,
+            model,
+            stack,
+            needs_validation=bool(plan.recipe.recover or plan.recipe.searches),
+            needs_test=plan.recipe.goal is not None,
+        )
         context = Context(plan, read)
-        if parts.fitted:
-            context = CalibrationContext(plan, read, model, parts.fitted.inputs, advance)
+        if parts.train:
+            context = CalibrationContext(plan, read, model, parts.train.inputs, advance)
         evaluator = None
-        if parts.judged.count:  # First, so that samples which do not fit are refused early.
+        if parts.test.count:  # First, so that samples which do not fit are refused early.
             advance.begin("Running the dense model")
             metric = plan.recipe.evaluation.metric if plan.recipe.evaluation else None
-            evaluator = stack.enter_context(closing(Evaluator(model, parts.judged, metric)))
+            evaluator = stack.enter_context(closing(Evaluator(model, parts.test, metric)))
 
         outcome = _decide(context, prune, parts, evaluator)
         if config.evaluates_on_calibration:
@@ -89,7 +88,7 @@ def run(
                 "leave `evaluation` out, and a part is held out instead"
             )
         advance.begin("Comparing")
-        example = (parts.fitted or parts.judged).inputs[0]
+        example = (parts.train or parts.test).inputs[0]
         small = checked_cut(outcome, model, example) if outcome.kept_units else None
         if evaluator is None:
             outcome.remarks.append("Quality was not measured: one sample leaves none to hold out")
@@ -97,39 +96,15 @@ def run(
         return Result(_judged(outcome, context, model, small, evaluator), small)
 
 
-def _load_parts(config: RunConfig, model: Model, stack: ExitStack) -> _Parts:
-    def split(samples: Samples) -> tuple[Samples, Samples]:
-        with closing(samples):
-            rest, held = hold_out(samples)
-        return stack.enter_context(closing(rest)), stack.enter_context(closing(held))
-
-    fitted = unfitted = judged = None
-    if config.calibration is not None:
-        fitted = load_samples(config.calibration, model, purpose="calibration")
-        stack.callback(fitted.close)
-    if config.evaluation is not None:
-        judged = load_samples(config.evaluation, model, purpose="evaluation")
-        stack.callback(judged.close)
-    elif fitted:
-        fitted, judged = split(fitted)
-    recipe = config.recipe
-    if fitted and (recipe.recover or recipe.searches):
-        fitted, unfitted = split(fitted)
-    assert judged
-    if (unfitted and not unfitted.count) or (recipe.goal and not judged.count):
-        raise RecipeError("the calibration data has too few samples to hold any out; give more")
-    return _Parts(fitted, unfitted, judged)
-
-
-def _decide(context: Context, prune: Prune, parts: _Parts, evaluator: Evaluator | None) -> Outcome:
-    if not (isinstance(context, CalibrationContext) and parts.fitted and parts.unfitted):
+def _decide(context: Context, prune: Prune, parts: Splits, evaluator: Evaluator | None) -> Outcome:
+    if not (isinstance(context, CalibrationContext) and parts.train and parts.validation):
         return prune(context).settled()
     recipe = context.plan.recipe
     # Recovery gains from any number of samples, but statistics and checks soon have enough.
     enough = _ENOUGH_WINDOWS if context.model.task == "language" else _ENOUGH_SAMPLES
     with (
-        closing(thinned(parts.fitted, enough)) as fitted,
-        closing(thinned(parts.unfitted, enough // 4)) as unfitted,
+        closing(thinned(parts.train, enough)) as fitted,
+        closing(thinned(parts.validation, enough // 4)) as unfitted,
     ):
         first = replace(context, batches=fitted.inputs) if recipe.recover else context
         outcome = (
