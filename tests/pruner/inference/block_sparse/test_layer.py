@@ -11,7 +11,7 @@ import pruner
 from pruner import BlockSparseDense, PrunerError, PruningWarning
 from tests.pruner.inference.sparse_models import dense_model, random_input, sparsify
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 VERSION_1 = Path(__file__).with_name("version-1.keras")
 
 

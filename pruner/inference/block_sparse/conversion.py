@@ -5,7 +5,7 @@ import warnings
 import keras
 
 from pruner.errors import PrunerError, PruningWarning
-from pruner.inference.layer import BlockSparseDense, is_plain_dense
+from pruner.inference.block_sparse.layer import BlockSparseDense, is_plain_dense
 from pruner.packing.blocks import find_tiling
 
 # From benchmarks/inference_layer.py. Each gathered input serves one block's outputs, so narrow
