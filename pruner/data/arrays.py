@@ -28,7 +28,7 @@ _MOST_BATCH_BYTES = 32 * 2**20
 def array_samples(whole: Batch, request: ReadRequest) -> Samples:
     """Samples from arrays that each hold all of them, and of which only slices are read."""
     count = count_samples(whole.inputs, request)
-    whole = Batch(whole.inputs, matching_labels(whole.labels, count, request))
+    whole = whole._replace(labels=matching_labels(whole.labels, count, request))
     size = batch_size(whole.inputs, request)
     chosen = evenly_spaced(count, request.most)
 
@@ -71,7 +71,7 @@ def checked(batch: Batch, request: ReadRequest) -> Batch:
     labels = matching_labels(batch.labels, common_length(inputs), request)
     if isinstance(labels, np.ndarray) and labels.dtype.kind == "U" and labels.ndim == 1:
         labels = read_labels((("in its labels", name) for name in labels.tolist()), request)
-    return Batch(inputs, map_arrays(np.asarray, labels))
+    return Batch(inputs, map_arrays(np.asarray, labels), batch.groups)
 
 
 def matching_labels(labels: Any, count: int | None, request: ReadRequest) -> Any:

@@ -14,6 +14,8 @@ from pruner.data.runnable import Inputs
 class Batch(NamedTuple):
     inputs: Inputs
     labels: Any = None
+    groups: NDArray[np.int64] | None = None
+    """An id for each sample, of shape [size]. The rows of one query have the same id."""
 
     @property
     def size(self) -> int:
@@ -43,6 +45,15 @@ def common_length(arrays: Any) -> int | None:
 def evenly_spaced(count: int, most: int | None) -> NDArray[np.intp]:
     """At most `most` of `count` positions, from the first to the last."""
     return np.linspace(0, count - 1, min(count, most or count)).round().astype(np.intp)
+
+
+def evenly_spaced_groups(groups: NDArray[Any], most: int | None) -> NDArray[np.intp]:
+    """Return the positions of evenly spaced whole groups: at most `most`, or else one group."""
+    ids, sizes = np.unique(groups, return_counts=True)
+    chosen = np.arange(len(ids))
+    while most and len(chosen) > 1 and (total := sizes[chosen].sum()) > most:
+        chosen = evenly_spaced(len(ids), max(len(chosen) * most // total, 1))
+    return np.flatnonzero(np.isin(groups, ids[chosen]))
 
 
 def in_batches_of(size: int, pieces: Iterable[Batch]) -> Iterator[Batch]:

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pruner.data.batches import Batch, Batching, evenly_spaced, in_batches_of
+from pruner.data.batches import Batch, Batching, evenly_spaced, evenly_spaced_groups, in_batches_of
 from pruner.data.disk_list import DiskList
 
 Purpose = Literal["calibration", "evaluation"]
@@ -35,12 +35,15 @@ class Samples:
         self.purpose = purpose
         self.inputs = DiskList()
         self._labels = DiskList()
+        self._groups = DiskList()
         self.count = largest = 0
         try:
             for batch in batches:
                 self.inputs.append(batch.inputs)
                 if batch.labels is not None:
                     self._labels.append(batch.labels)
+                if batch.groups is not None:
+                    self._groups.append(batch.groups)
                 self.count += batch.size
                 largest = max(largest, batch.size)
         except BaseException:
@@ -53,12 +56,18 @@ class Samples:
         """The labels of each batch, if all have some."""
         return self._labels if 0 < len(self._labels) == len(self.inputs) else None
 
+    @property
+    def groups(self) -> DiskList | None:
+        """The group ids of each batch, if all have some. A group may span several batches."""
+        return self._groups if 0 < len(self._groups) == len(self.inputs) else None
+
     def __iter__(self) -> Iterator[Batch]:
-        return map(Batch, self.inputs, self.labels or repeat(None))
+        return map(Batch, self.inputs, self.labels or repeat(None), self.groups or repeat(None))
 
     def close(self) -> None:
         self.inputs.close()
         self._labels.close()
+        self._groups.close()
 
 
 def hold_out(samples: Samples) -> tuple[Samples, Samples]:
@@ -66,6 +75,8 @@ def hold_out(samples: Samples) -> tuple[Samples, Samples]:
     held = np.zeros(samples.count, bool)
     if samples.count > samples.unit:
         held[_spaced(samples, min(samples.count // _ONE_HELD_OUT_IN, _MOST_HELD_OUT))] = True
+    if held.all():  # A single group cannot be divided.
+        held[:] = False
     return _part(samples, ~held), _part(samples, held)
 
 
@@ -86,7 +97,10 @@ def in_whole_batches(samples: Samples, size: int) -> Samples:
 
 
 def _spaced(samples: Samples, most: int) -> NDArray[np.intp]:
-    return evenly_spaced(samples.count, max(most // samples.unit, 1) * samples.unit)
+    most = max(most // samples.unit, 1) * samples.unit
+    if samples.groups:
+        return evenly_spaced_groups(np.concatenate(list(samples.groups)), most)
+    return evenly_spaced(samples.count, most)
 
 
 def _part(samples: Samples, chosen: NDArray[np.bool_]) -> Samples:

@@ -116,12 +116,14 @@ class _TokenBatching:
             for index, row in enumerate(rows):
                 inputs[key][index, : _width(row)] = row.inputs[key][0]
         labels = map_arrays(lambda *each: np.concatenate(each), *(row.labels for row in rows))
-        return Batch(inputs, labels)
+        groups = map_arrays(lambda *each: np.concatenate(each), *(row.groups for row in rows))
+        return Batch(inputs, labels, groups)
 
 
 def _unpadded_row(batch: Batch, index: int) -> Batch:
-    inputs, labels = batch.rows(slice(index, index + 1))
-    return Batch({key: ids[:, : inputs[MASK].sum()] for key, ids in inputs.items()}, labels)
+    row = batch.rows(slice(index, index + 1))
+    length = row.inputs[MASK].sum()
+    return row._replace(inputs={key: ids[:, :length] for key, ids in row.inputs.items()})
 
 
 def _samples(pieces: Iterable[Batch], request: ReadRequest) -> Samples:

@@ -115,4 +115,4 @@ class Evaluator:
         if find is None or output.ndim < 3 or (real := find(batch.inputs)) is None:
             return batch
         inputs = batch.inputs if isinstance(batch.inputs, dict) else {TOKENS: batch.inputs}
-        return Batch({**inputs, MASK: real}, batch.labels)
+        return batch._replace(inputs={**inputs, MASK: real})
