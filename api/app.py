@@ -25,7 +25,7 @@ from pruner.api.replies import refusal
 from pruner.api.settings import Settings, TooLargeError
 from pruner.api.tensor_route import TensorRoute
 from pruner.errors import PrunerError, PruningWarning
-from pruner.ops._dispatch import compilations, direct_calls
+from pruner.ops.dispatch import compilations, direct_calls
 
 _DIRECT_GRAPHS = 128  # Each keeps about a third of a megabyte.
 

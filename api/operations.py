@@ -10,7 +10,7 @@ from pruner import ops
 from pruner.masks import threshold_of
 from pruner.masks.arrays import on_host
 from pruner.masks.compute import mask_weights
-from pruner.ops._windows import patches_shape, read_windows
+from pruner.ops.windows import patches_shape, read_windows
 from pruner.recipes.options import Integer, MaskOptions
 from pruner.recipes.validation import StrictModel, one_of
 

@@ -2,15 +2,12 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-# A size is a Python int when it is known while tracing, and a scalar int64 tensor otherwise.
-Size: TypeAlias = Any
-StaticShape: TypeAlias = Sequence[int | None]
+from pruner.ops.shapes import Size, StaticShape
 
 # The address space of a 64-bit process, and far enough below int64 that sizes do not overflow.
 MOST_ELEMENTS = 1 << 48
@@ -40,23 +37,6 @@ def from_numpy(array: np.ndarray[Any, Any]) -> tf.Tensor:
 def check_numbers(op: str, name: str, x: tf.Tensor) -> None:
     if not (x.dtype.is_floating or x.dtype.is_integer or x.dtype.is_complex):
         raise ValueError(f"{op}: {name} must hold numbers, got {x.dtype.name}")
-
-
-def sizes_of(x: tf.Tensor) -> list[Size]:
-    if x.shape.is_fully_defined():
-        return list(x.shape)
-    at_run_time = tf.unstack(tf.shape(x, out_type=tf.int64))
-    return [at_run_time[axis] if size is None else size for axis, size in enumerate(x.shape)]
-
-
-def as_sizes(sizes: Sequence[Any]) -> tf.Tensor:
-    """Pack sizes, known or not, into one tensor."""
-    return tf.convert_to_tensor(sizes, tf.int64)
-
-
-def known(sizes: Iterable[Size]) -> list[int | None]:
-    """The sizes as a static shape, with None for each that only run time will tell."""
-    return [size if isinstance(size, int) else None for size in sizes]
 
 
 def read_size(op: str, name: str, value: Any) -> Size:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from pruner.ops._arguments import Size, known, sizes_of
 from pruner.ops._gradients import is_half, widened, with_gradient
+from pruner.ops.shapes import Size, known, sizes_of
 
 
 def repeat_whole(x: tf.Tensor, counts: Sequence[Size]) -> tf.Tensor:

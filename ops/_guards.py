@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from pruner.ops._arguments import MOST_ELEMENTS, Size, known
+from pruner.ops._arguments import MOST_ELEMENTS
+from pruner.ops.shapes import Size, known
 
 Guards: TypeAlias = list[tf.Tensor]
 

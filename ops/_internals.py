@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
-from pruner.ops._arguments import Size, as_sizes, known
+from pruner.ops.shapes import Size, as_sizes, known
 
 
 def tracing_for_xla() -> bool:

@@ -7,9 +7,9 @@ import itertools
 
 import tensorflow as tf
 
-from pruner.ops._arguments import Size, known
-from pruner.ops._dispatch import SMALLEST_COMPILED, compilations
-from pruner.ops._windows import Windows, patch_voxels
+from pruner.ops.dispatch import SMALLEST_COMPILED, compilations
+from pruner.ops.shapes import Size, known
+from pruner.ops.windows import Windows, patch_voxels
 
 _MOST_VOXELS = 32  # Each is a term of the sum, and adds to the time that compiling takes.
 

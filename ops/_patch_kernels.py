@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from pruner.ops._arguments import Size, known, sizes_of
 from pruner.ops._gradients import widened, with_gradient
 from pruner.ops._overlap_add import overlap_add
-from pruner.ops._windows import Window, Windows, patches_sizes
+from pruner.ops.shapes import Size, known, sizes_of
+from pruner.ops.windows import Window, Windows, patches_sizes
 
 Margins: TypeAlias = list[tuple[Size, Size]]
 

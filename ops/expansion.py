@@ -5,16 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from pruner.ops._arguments import (
-    as_tensor,
-    block_dims_for,
-    check_indexable,
-    check_numbers,
-    known,
-    sizes_of,
-)
+from pruner.ops._arguments import as_tensor, block_dims_for, check_indexable, check_numbers
 from pruner.ops._copies import repeat_elements
 from pruner.ops._gradients import widened
+from pruner.ops.shapes import known, sizes_of
 
 
 def expand_tensor(x: Any, block_dims: Sequence[int]) -> tf.Tensor:

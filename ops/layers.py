@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.ops._arguments import integers
-from pruner.ops._windows import Sizes, read_windows
 from pruner.ops.patches import extract_volume_patches
 from pruner.ops.tiling import expand_size, tile
+from pruner.ops.windows import Sizes, read_windows
 
 _registered = keras.saving.register_keras_serializable(package="pruner")
 

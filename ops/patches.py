@@ -5,18 +5,11 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from pruner.ops import _patch_kernels as kernels
-from pruner.ops._arguments import (
-    Size,
-    as_tensor,
-    check_indexable,
-    check_numbers,
-    known,
-    read_sizes,
-    sizes_of,
-)
+from pruner.ops._arguments import as_tensor, check_indexable, check_numbers, read_sizes
 from pruner.ops._gradients import widened
 from pruner.ops._guards import Guards, require, require_indexable, withheld
-from pruner.ops._windows import (
+from pruner.ops.shapes import Size, known, sizes_of
+from pruner.ops.windows import (
     Sizes,
     Windows,
     patch_voxels,

@@ -8,10 +8,11 @@ from typing import Any, Literal, get_args
 
 import tensorflow as tf
 
-from pruner.ops._arguments import Size, as_tensor, block_dims_for, check_indexable, sizes_of
-from pruner.ops._dispatch import fused
+from pruner.ops._arguments import as_tensor, block_dims_for, check_indexable
 from pruner.ops._gradients import with_gradient
+from pruner.ops.dispatch import fused
 from pruner.ops.expansion import expand_tensor
+from pruner.ops.shapes import Size, sizes_of
 
 Pooling = Literal["mean", "max", "l2"]
 

@@ -7,20 +7,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from pruner.ops._arguments import (
-    Size,
-    as_tensor,
-    check_indexable,
-    from_numpy,
-    known,
-    read_size,
-    sizes_of,
-)
+from pruner.ops._arguments import as_tensor, check_indexable, from_numpy, read_size
 from pruner.ops._blending import EagerTotal, add_window, finished, zeros_for
-from pruner.ops._cover import Cover
-from pruner.ops._dispatch import SMALLEST_COMPILED, compilations
 from pruner.ops._model_graphs import Graph, Model, fingerprint, is_light, trace, try_to_trace
-from pruner.ops._windows import Sizes, read_windows
+from pruner.ops._window_grid import WindowGrid
+from pruner.ops.dispatch import SMALLEST_COMPILED, compilations
+from pruner.ops.shapes import Size, known, sizes_of
+from pruner.ops.windows import Sizes, read_windows
 
 _OP = "sliding_window"
 
@@ -54,12 +47,12 @@ def sliding_window(
         )
     if not (isinstance(volume, np.ndarray) and tf.executing_eagerly()):
         volume = _tensor(volume)
-    cover = _read_cover(volume, ksizes, strides, blend)
-    windows = _read_batch(volume, cover, batch_size)
+    grid = _read_grid(volume, ksizes, strides, blend)
+    windows = _read_batch(volume, grid, batch_size)
     if tf.executing_eagerly():
-        return _run_eagerly(model, volume, cover, windows)
+        return _run_eagerly(model, volume, grid, windows)
     graph = trace(model, windows, autograph=True)
-    totals = _graph_loop(graph, cover, windows, volume)
+    totals = _graph_loop(graph, grid, windows, volume)
     return tf.nest.pack_sequence_as(graph.structured_outputs, totals)
 
 
@@ -69,7 +62,7 @@ def _tensor(volume: Any) -> tf.Tensor:
     return as_tensor(_OP, "volume", volume)
 
 
-def _read_cover(volume: Any, ksizes: Sizes, strides: Sizes, blend: str) -> Cover:
+def _read_grid(volume: Any, ksizes: Sizes, strides: Sizes, blend: str) -> WindowGrid:
     if len(volume.shape) != 5:
         raise ValueError(
             f"{_OP}: a volume has the 5 axes [batch, planes, rows, columns, channels], "
@@ -83,43 +76,43 @@ def _read_cover(volume: Any, ksizes: Sizes, strides: Sizes, blend: str) -> Cover
             f"{_OP}: strides {[window.stride for window in windows]} would leave gaps between "
             f"windows of ksizes {[window.size for window in windows]}"
         )
-    return Cover(sizes_of(volume) if tf.is_tensor(volume) else volume.shape, windows, blend)
+    return WindowGrid(sizes_of(volume) if tf.is_tensor(volume) else volume.shape, windows, blend)
 
 
-def _read_batch(volume: Any, cover: Cover, batch_size: Any) -> tf.TensorSpec:
+def _read_batch(volume: Any, grid: WindowGrid, batch_size: Any) -> tf.TensorSpec:
     """What the model is given."""
     count = read_size(_OP, "batch_size", batch_size)
     if tf.is_tensor(count) or count < 1:
         raise ValueError(f"{_OP}: batch_size must be a constant of at least 1, got {batch_size!r}")
-    shape = [count, *cover.ksizes, *known([cover.channels])]
+    shape = [count, *grid.ksizes, *known([grid.channels])]
     check_indexable(_OP, f"windows of shape {shape}", shape)
     return tf.TensorSpec(shape, (volume if tf.is_tensor(volume) else from_numpy(volume[:0])).dtype)
 
 
-def _run_eagerly(model: Model, volume: Any, cover: Cover, windows: tf.TensorSpec) -> Any:
+def _run_eagerly(model: Model, volume: Any, grid: WindowGrid, windows: tf.TensorSpec) -> Any:
     """Compile a light model with the blend. Run a Keras model as a graph, and others as given."""
     large = np.prod(volume.shape) >= SMALLEST_COMPILED
     # An array would have to be copied whole, for which there is room if it has one channel.
-    fusible = large and (tf.is_tensor(volume) or cover.channels == 1)
+    fusible = large and (tf.is_tensor(volume) or grid.channels == 1)
     is_keras = isinstance(model, keras.Layer)
     graph = try_to_trace(model, windows) if fusible or is_keras else None
     if graph is not None and fusible and is_light(graph):
-        totals = _compiled_loop(graph, cover, windows, _tensor(volume))
+        totals = _compiled_loop(graph, grid, windows, _tensor(volume))
         if totals is not None:
             return tf.nest.pack_sequence_as(graph.structured_outputs, totals)
     if graph is not None and is_keras:
         model = graph
-    return _python_loop(model, cover, windows, volume, use_xla=bool(large))
+    return _python_loop(model, grid, windows, volume, use_xla=bool(large))
 
 
 def _compiled_loop(
-    graph: Graph, cover: Cover, windows: tf.TensorSpec, volume: tf.Tensor
+    graph: Graph, grid: WindowGrid, windows: tf.TensorSpec, volume: tf.Tensor
 ) -> list[tf.Tensor] | None:
     """Run the model and the blend as one XLA program, or return None if that cannot be."""
     if not all(output.shape.is_fully_defined() for output in graph.outputs):
         return None
-    name = (_graph_loop, fingerprint(graph), cover.key)
-    loop = functools.partial(_graph_loop, graph, cover, windows)
+    name = (_graph_loop, fingerprint(graph), grid.key)
+    loop = functools.partial(_graph_loop, graph, grid, windows)
     program = compilations.get(name, loop, (volume,))
     try:
         return None if program is None else program(volume)
@@ -128,14 +121,14 @@ def _compiled_loop(
 
 
 def _graph_loop(
-    graph: Graph, cover: Cover, windows: tf.TensorSpec, volume: tf.Tensor
+    graph: Graph, grid: WindowGrid, windows: tf.TensorSpec, volume: tf.Tensor
 ) -> list[tf.Tensor]:
     batch_size = windows.shape[0]
     outputs = tf.nest.flatten(graph.structured_outputs)
     _check_outputs(outputs, windows)
 
     def cut(index: tf.Tensor) -> tf.Tensor:
-        return cover.cut(volume, tf.minimum(index, cover.count - 1))
+        return grid.cut(volume, tf.minimum(index, grid.count - 1))
 
     def add_batch(first: tf.Tensor, totals: list[tf.Tensor]) -> list[tf.Tensor]:
         if batch_size == 1:
@@ -150,15 +143,15 @@ def _graph_loop(
 
         def add(slot: Size, totals: list[tf.Tensor]) -> list[tf.Tensor]:
             pairs = zip(totals, results, strict=True)
-            return [add_window(cover, total, result, slot, first + slot) for total, result in pairs]
+            return [add_window(grid, total, result, slot, first + slot) for total, result in pairs]
 
         if batch_size == 1:  # With no inner loop, XLA fuses the model into the sum.
             return add(0, totals)
-        return _repeat(add, totals, tf.minimum(cover.count - first, batch_size), 1)
+        return _repeat(add, totals, tf.minimum(grid.count - first, batch_size), 1)
 
-    totals = [zeros_for(cover, output) for output in outputs]
-    if not cover.empty:
-        totals = _repeat(add_batch, totals, cover.count, batch_size)
+    totals = [zeros_for(grid, output) for output in outputs]
+    if not grid.empty:
+        totals = _repeat(add_batch, totals, grid.count, batch_size)
     return [finished(total, output) for total, output in zip(totals, outputs, strict=True)]
 
 
@@ -173,17 +166,17 @@ def _repeat(body: Any, totals: list[tf.Tensor], stop: Size, step: int) -> list[t
 
 
 def _python_loop(
-    model: Model, cover: Cover, windows: tf.TensorSpec, volume: Any, use_xla: bool
+    model: Model, grid: WindowGrid, windows: tf.TensorSpec, volume: Any, use_xla: bool
 ) -> Any:
     batch_size = windows.shape[0]
     totals: list[EagerTotal] = []
     # An empty volume needs one call too, to learn what the model returns.
-    for first in range(0, max(cover.count, 1), batch_size):
-        indices = range(first, min(first + batch_size, cover.count))
-        outputs = model(_cut_batch(cover, volume, indices, windows))
+    for first in range(0, max(grid.count, 1), batch_size):
+        indices = range(first, min(first + batch_size, grid.count))
+        outputs = model(_cut_batch(grid, volume, indices, windows))
         results = [_read_output(output) for output in tf.nest.flatten(outputs)]
         _check_outputs(results, windows)
-        totals = totals or [EagerTotal(cover, result, use_xla) for result in results]
+        totals = totals or [EagerTotal(grid, result, use_xla) for result in results]
         if [total.spec for total in totals] != list(map(tf.TensorSpec.from_tensor, results)):
             raise ValueError(f"{_OP}: the model's outputs changed shape or type between batches")
         for total, result in zip(totals, results, strict=True):
@@ -192,11 +185,11 @@ def _python_loop(
     return tf.nest.pack_sequence_as(outputs, [total.result() for total in totals])
 
 
-def _cut_batch(cover: Cover, volume: Any, indices: range, windows: tf.TensorSpec) -> tf.Tensor:
+def _cut_batch(grid: WindowGrid, volume: Any, indices: range, windows: tf.TensorSpec) -> tf.Tensor:
     """A short batch is filled up with its last window, so that the model sees only one shape."""
     if not indices:
         return tf.zeros(windows.shape, windows.dtype)
-    batch = [cover.cut(volume, index) for index in indices]
+    batch = [grid.cut(volume, index) for index in indices]
     return tf.concat(batch + batch[-1:] * (windows.shape[0] - len(batch)), 0)
 
 

@@ -4,17 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from pruner.ops._arguments import (
-    Size,
-    as_tensor,
-    check_indexable,
-    known,
-    read_size,
-    read_sizes,
-    sizes_of,
-)
+from pruner.ops._arguments import as_tensor, check_indexable, read_size, read_sizes
 from pruner.ops._copies import repeat_whole
 from pruner.ops._guards import Guards, require, require_indexable, withheld
+from pruner.ops.shapes import Size, known, sizes_of
 
 
 def tile(x: Any, reps: Any) -> tf.Tensor:

@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from pruner.masks.ranking import Survey, lowest_blocks
+from pruner.masks.ranking import Mapper, lowest_blocks
 from pruner.masks.selection import as_float64
 from pruner.recipes.plan import Plan, Target
 
 
 def allocate(
-    plan: Plan, survey: Survey, ramp: Callable[[float], Any] = lambda final: final
+    plan: Plan, mapper: Mapper, ramp: Callable[[float], Any] = lambda final: final
 ) -> dict[str, Any]:
     """Return the share of blocks to remove from each target that has a sparsity.
 
@@ -28,14 +28,14 @@ def allocate(
         return shares
     if plan.recipe.allocation == "global":
         weights = as_float64(shares[budget[0].name]) * sum(t.grid.weights for t in budget)
-        counts, _ = lowest_blocks(budget, survey, weights)
+        counts, _ = lowest_blocks(budget, mapper, weights)
     else:
-        counts = _rounded_with_carry(budget, survey, shares)
+        counts = _rounded_with_carry(budget, mapper, shares)
     return shares | {t.name: counts[t.name] / t.grid.blocks for t in budget}
 
 
 def _rounded_with_carry(
-    targets: Sequence[Target], survey: Survey, shares: dict[str, Any]
+    targets: Sequence[Target], mapper: Mapper, shares: dict[str, Any]
 ) -> dict[str, tf.Tensor]:
     """Round each tensor's share to whole blocks, and let those with finer blocks make up for it."""
     counts, carry = {}, as_float64(0)
@@ -46,7 +46,7 @@ def _rounded_with_carry(
             continue
         wanted = as_float64(shares[target.name]) * grid.weights + carry
         if grid.has_edge_blocks:
-            count, removed = lowest_blocks([target], survey, wanted)
+            count, removed = lowest_blocks([target], mapper, wanted)
             counts |= count
         else:
             size = grid.weights // grid.blocks

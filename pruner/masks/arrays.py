@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from pruner.ops._dispatch import SMALLEST_COMPILED
+from pruner.ops.dispatch import SMALLEST_COMPILED
 from pruner.weights.memory import ALIGNMENT, aligned_copy
 from pruner.weights.tensors import FLOAT_TYPES
 

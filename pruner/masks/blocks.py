@@ -9,9 +9,9 @@ from pruner.errors import PrunerError
 from pruner.masks import host
 from pruner.masks.arrays import bits, on_host
 from pruner.ops import expand_tensor
-from pruner.ops._arguments import sizes_of
-from pruner.ops._dispatch import fused
+from pruner.ops.dispatch import fused
 from pruner.ops.pooling import Pooling, reduce_blocks, wide_type
+from pruner.ops.shapes import sizes_of
 from pruner.weights.layout import CANONICAL, Grid, axes_in_order, view_shape
 
 _MOST_SELECTED_AXES = 8  # The limit of `tf.where`.

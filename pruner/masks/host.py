@@ -12,7 +12,7 @@ _CHUNK = 1 << 17  # scores that fit the cache
 _MARGIN = 3.5  # standard deviations of the cut's rank in the sample; a miss only costs time
 
 Keys = NDArray[np.unsignedinteger[Any]]
-Cut = tuple[Any, int]
+Cutoff = tuple[Any, int]
 """The highest key that goes, and how many blocks with that key go."""
 
 
@@ -20,12 +20,12 @@ def remove_lowest(scores: NDArray[Any], sparsity: float) -> NDArray[np.bool_]:
     keys, count = _keys(scores), round(sparsity * scores.size)
     if count == 0:
         return np.ones(scores.shape, np.bool_)
-    cut, ties_to_remove = _sampled_cut(keys, count) or _cut(keys, count)
+    cutoff, ties_to_remove = _sampled_cutoff(keys, count) or _cutoff(keys, count)
     kept = aligned_empty(keys.shape, np.bool_)
     for part in _chunks(keys):
-        np.greater_equal(keys[part], cut, out=kept[part])
+        np.greater_equal(keys[part], cutoff, out=kept[part])
         if ties_to_remove:
-            ties = np.flatnonzero(keys[part] == cut)[:ties_to_remove]
+            ties = np.flatnonzero(keys[part] == cutoff)[:ties_to_remove]
             kept[part][ties] = False
             ties_to_remove -= len(ties)
     return kept.reshape(scores.shape)
@@ -43,12 +43,12 @@ def highest(scores: NDArray[Any]) -> float:
     return float(_keys(scores).max().view(scores.dtype))
 
 
-def _cut(keys: Keys, count: int) -> Cut:
+def _cutoff(keys: Keys, count: int) -> Cutoff:
     key = np.partition(keys, count - 1)[count - 1]
     return key, count - int(np.count_nonzero(keys < key))
 
 
-def _sampled_cut(keys: Keys, count: int) -> Cut | None:
+def _sampled_cutoff(keys: Keys, count: int) -> Cutoff | None:
     """Bracket the cut with a sample (Floyd and Rivest), so that few keys need copying."""
     if keys.size <= _CHUNK:
         return None
@@ -76,7 +76,7 @@ def _sampled_cut(keys: Keys, count: int) -> Cut | None:
         return None
     if count <= at_low:
         return low, count
-    return _cut(inner, count - at_low) if count <= below_high else (high, count - below_high)
+    return _cutoff(inner, count - at_low) if count <= below_high else (high, count - below_high)
 
 
 def _keys(scores: NDArray[Any]) -> Keys:

@@ -14,10 +14,10 @@ from pruner.masks.arrays import bits
 from pruner.masks.selection import as_float64
 from pruner.recipes.plan import Target
 
-ScoresOf = Callable[[Target], tf.Tensor]
-Question = Callable[[Sequence[Target], ScoresOf], Any]
+ScoreFunction = Callable[[Target], tf.Tensor]
+MapFunction = Callable[[Sequence[Target], ScoreFunction], Any]
 """Summarises the scores of some targets. It can be pickled."""
-Survey = Callable[[Question, Sequence[Target]], Iterable[Any]]
+Mapper = Callable[[MapFunction, Sequence[Target]], Iterable[Any]]
 """Splits targets into groups in any way, and gives the answer of each group, in any order."""
 
 _DIGIT_BITS = 16
@@ -25,25 +25,25 @@ _DIGITS = 1 << _DIGIT_BITS
 _PIECE = 1 << 18  # scores handled at once when eager, which bounds the temporaries
 
 
-def survey_of(scores_of: ScoresOf) -> Survey:
+def local_mapper(scores_of: ScoreFunction) -> Mapper:
     """The survey of scores that this process can compute."""
-    return lambda question, targets: [question(targets, scores_of)]
+    return lambda function, targets: [function(targets, scores_of)]
 
 
 def lowest_blocks(
-    targets: Sequence[Target], survey: Survey, weights: tf.Tensor
+    targets: Sequence[Target], mapper: Mapper, weights: tf.Tensor
 ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
     """Find the lowest blocks of all `targets` that come nearest to holding `weights` weights.
 
     Returns their number in each target, and the weights in them. Ties go in the targets' order.
     """
-    cut, left = _find_cut(targets, survey, weights)
+    cutoff, left = _find_cutoff(targets, mapper, weights)
     tallies: dict[str, tuple[tf.Tensor, tf.Tensor]] = {}
-    for answer in survey(partial(_tallies, cut), targets):
+    for answer in mapper(partial(_tallies, cutoff), targets):
         tallies |= answer
 
     def some_ties(target: Target, left: tf.Tensor) -> tf.Tensor:
-        (answer,) = survey(partial(_first_ties, cut, left), [target])
+        (answer,) = mapper(partial(_first_ties, cutoff, left), [target])
         return answer
 
     counts, removed = {}, as_float64(0)
@@ -57,29 +57,29 @@ def lowest_blocks(
     return counts, removed
 
 
-def _find_cut(
-    targets: Sequence[Target], survey: Survey, weights: tf.Tensor
+def _find_cutoff(
+    targets: Sequence[Target], mapper: Mapper, weights: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The bits of the highest score that goes, and the weights to take from those tied with it.
 
     Each pass histograms the next digit of the scores' bit patterns.
     """
     dtype = tf.float64 if any(t.info.dtype == "float64" for t in targets) else tf.float32
-    cut, left = bits(tf.zeros([], dtype)), weights
+    cutoff, left = bits(tf.zeros([], dtype)), weights
     for shift in reversed(range(0, 8 * dtype.size, _DIGIT_BITS)):
-        histogram = sum(survey(partial(_histogram, cut, shift), targets))
+        histogram = sum(mapper(partial(_histogram, cutoff, shift), targets))
         passed = tf.cumsum(histogram) < tf.minimum(left, tf.reduce_sum(histogram))
-        cut += tf.reduce_sum(tf.cast(passed, cut.dtype)) * (1 << shift)
+        cutoff += tf.reduce_sum(tf.cast(passed, cutoff.dtype)) * (1 << shift)
         left -= tf.reduce_sum(histogram * as_float64(passed))
-    return cut, left
+    return cutoff, left
 
 
 def _histogram(
-    cut: tf.Tensor, shift: int, targets: Sequence[Target], scores_of: ScoresOf
+    cutoff: tf.Tensor, shift: int, targets: Sequence[Target], scores_of: ScoreFunction
 ) -> tf.Tensor:
     histogram = tf.zeros([_DIGITS], tf.float64)
     for target in targets:
-        for above, sizes in _pieces(target, scores_of, cut):
+        for above, sizes in _pieces(target, scores_of, cutoff):
             # A score outside the range found so far gets a negative digit, which is dropped.
             digit = tf.bitwise.right_shift(above, shift)
             digit = tf.where(digit < _DIGITS, digit, -1)
@@ -88,13 +88,13 @@ def _histogram(
 
 
 def _tallies(
-    cut: tf.Tensor, targets: Sequence[Target], scores_of: ScoresOf
+    cutoff: tf.Tensor, targets: Sequence[Target], scores_of: ScoreFunction
 ) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
     """For each target, what lies below the cut and what is tied with it."""
     tallies = {}
     for target in targets:
         below = tied = as_float64([0, 0])
-        for above, sizes in _pieces(target, scores_of, cut):
+        for above, sizes in _pieces(target, scores_of, cutoff):
             below += _blocks_and_weights(above < 0, sizes)
             tied += _blocks_and_weights(above == 0, sizes)
         tallies[target.name] = below, tied
@@ -102,12 +102,12 @@ def _tallies(
 
 
 def _first_ties(
-    cut: tf.Tensor, left: tf.Tensor, targets: Sequence[Target], scores_of: ScoresOf
+    cutoff: tf.Tensor, left: tf.Tensor, targets: Sequence[Target], scores_of: ScoreFunction
 ) -> tf.Tensor:
     """Tied blocks go in order, for as long as that brings their weights nearer to `left`."""
     (target,) = targets
     gone = as_float64([0, 0])
-    for above, sizes in _pieces(target, scores_of, cut):
+    for above, sizes in _pieces(target, scores_of, cutoff):
         tied = sizes * as_float64(above == 0)
         gone += _blocks_and_weights((above == 0) & (tf.cumsum(tied) - tied / 2 < left), sizes)
         left -= tf.reduce_sum(tied)
@@ -120,14 +120,14 @@ def _blocks_and_weights(chosen: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
 
 
 def _pieces(
-    target: Target, scores_of: ScoresOf, cut: tf.Tensor
+    target: Target, scores_of: ScoreFunction, cutoff: tf.Tensor
 ) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
     """Yield how far the bits of each block's score lie above `cut`, and its number of weights."""
     heights, widths = target.grid.block_sizes()
     scores = tf.reshape(scores_of(target), [len(heights), len(widths)])
-    dtype = tf.float64 if cut.dtype == tf.int64 else tf.float32
+    dtype = tf.float64 if cutoff.dtype == tf.int64 else tf.float32
     step = max(1, _PIECE // len(widths)) if tf.executing_eagerly() else len(heights)
     for start in range(0, len(heights), step):
-        above = bits(tf.cast(scores[start : start + step], dtype)) - cut
+        above = bits(tf.cast(scores[start : start + step], dtype)) - cutoff
         sizes = as_float64(heights[start : start + step, None]) * as_float64(widths)
         yield tf.reshape(above, [-1]), tf.reshape(sizes, [-1])

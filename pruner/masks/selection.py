@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from pruner.masks import host
 from pruner.masks.arrays import as_tensor, bits, on_host
-from pruner.ops._arguments import sizes_of
-from pruner.ops._dispatch import fused
+from pruner.ops.dispatch import fused
 from pruner.ops.pooling import wide_type
+from pruner.ops.shapes import sizes_of
 from pruner.recipes.options import MaskOptions
 
 
@@ -83,12 +83,12 @@ def _remove_lowest(scores: tf.Tensor, sparsity: tf.Tensor, *, balanced: bool) ->
     def total(flags: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.cast(flags, counter), axis=0)
 
-    def try_bit(cut: tf.Tensor, bit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return tf.where(total(keys < cut + bit) < count, cut + bit, cut), bit // 2
+    def try_bit(cutoff: tf.Tensor, bit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.where(total(keys < cutoff + bit) < count, cutoff + bit, cutoff), bit // 2
 
     width = 8 * keys.dtype.size - 1
     start = (tf.zeros([columns], keys.dtype), tf.constant(1 << (width - 1), keys.dtype))
-    cut, _ = tf.while_loop(lambda _, bit: bit > 0, try_bit, start, maximum_iterations=width)
-    tied = keys == cut
-    tie_goes = tf.cumsum(tf.cast(tied, counter), axis=0) <= count - total(keys < cut)
-    return tf.reshape((keys > cut) | (tied & ~tie_goes), shape)
+    cutoff, _ = tf.while_loop(lambda _, bit: bit > 0, try_bit, start, maximum_iterations=width)
+    tied = keys == cutoff
+    tie_goes = tf.cumsum(tf.cast(tied, counter), axis=0) <= count - total(keys < cutoff)
+    return tf.reshape((keys > cutoff) | (tied & ~tie_goes), shape)

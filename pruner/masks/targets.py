@@ -11,34 +11,36 @@ import tensorflow as tf
 from pruner.masks.allocation import allocate
 from pruner.masks.arrays import as_tensor, on_host
 from pruner.masks.blocks import score_blocks
-from pruner.masks.lifelines import lifelines
-from pruner.masks.ranking import ScoresOf, survey_of
+from pruner.masks.protection import protected_blocks
+from pruner.masks.ranking import ScoreFunction, local_mapper
 from pruner.masks.selection import select_blocks, threshold_of
-from pruner.ops._dispatch import expecting
+from pruner.ops.dispatch import expecting
 from pruner.recipes.plan import Plan, Target
 
 
-def select_by_size(target: Target, sizes: tf.Tensor, share: Any) -> tuple[tf.Tensor, float | None]:
+def select_by_importance(
+    target: Target, sizes: tf.Tensor, share: Any
+) -> tuple[tf.Tensor, float | None]:
     """The kept blocks, and the lowest score among them."""
     scores = _pooled(target, sizes)
-    kept = select_blocks(_favouring_lifelines(target, sizes, scores), target.options, share)
+    kept = select_blocks(_with_protection(target, sizes, scores), target.options, share)
     if (axes := target.info.norm_axes) is not None:
         # The amount may leave no room for them. A slice that has a kept block needs no other.
         kept_first = np.where(on_host(kept), np.inf, on_host(scores).astype(np.float64))
-        kept |= lifelines(on_host(sizes), axes, target.grid, kept_first)
+        kept |= protected_blocks(on_host(sizes), axes, target.grid, kept_first)
     return kept, threshold_of(scores, kept)
 
 
 def score_target(target: Target, weights: tf.Tensor) -> tf.Tensor:
     """The scores by which a target's blocks compete, with each other and with other targets'."""
-    return _favouring_lifelines(target, weights, _pooled(target, weights))
+    return _with_protection(target, weights, _pooled(target, weights))
 
 
-def scores_from(read: Callable[[str], Any]) -> ScoresOf:
+def scores_from(read: Callable[[str], Any]) -> ScoreFunction:
     return lambda target: score_target(target, as_tensor(read(target.name)))
 
 
-def shares_by_magnitude(plan: Plan, read: Callable[[str], Any]) -> dict[str, Any]:
+def allocate_by_magnitude(plan: Plan, read: Callable[[str], Any]) -> dict[str, Any]:
     """Allocate in this process. Scores are kept if that takes less memory than pruning will."""
     totals = weights_by_shape(plan)
 
@@ -50,7 +52,7 @@ def shares_by_magnitude(plan: Plan, read: Callable[[str], Any]) -> dict[str, Any
     blocks = sum(target.grid.blocks for target in plan.budget)
     fits = any(blocks <= info.size for info in plan.tensors)
     scores = cache(scores_of) if fits else scores_of
-    return allocate(plan, survey_of(lambda target: scores(target.name)))
+    return allocate(plan, local_mapper(lambda target: scores(target.name)))
 
 
 def weights_by_shape(plan: Plan) -> Counter[tuple[int, ...]]:
@@ -64,9 +66,9 @@ def _pooled(target: Target, weights: tf.Tensor) -> tf.Tensor:
     return score_blocks(weights, target.grid, target.options.pooling, target.name)
 
 
-def _favouring_lifelines(target: Target, weights: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+def _with_protection(target: Target, weights: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
     """Let other blocks go in place of those that a normalised weight needs."""
     if target.info.norm_axes is None or target.options.pattern:
         return scores
-    needed = lifelines(on_host(weights), target.info.norm_axes, target.grid, on_host(scores))
+    needed = protected_blocks(on_host(weights), target.info.norm_axes, target.grid, on_host(scores))
     return tf.where(needed, tf.constant(scores.dtype.max, scores.dtype), scores)

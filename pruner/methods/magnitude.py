@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 
 from pruner.masks import zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
-from pruner.masks.targets import select_by_size, shares_by_magnitude, weights_by_shape
+from pruner.masks.targets import allocate_by_magnitude, select_by_importance, weights_by_shape
 from pruner.methods.calibration.layerwise import Choice, Layer, prune_layerwise
 from pruner.methods.context import CalibrationContext, Context, Read
 from pruner.methods.outcome import Outcome
-from pruner.ops._dispatch import expecting
+from pruner.ops.dispatch import expecting
 from pruner.recipes.plan import Plan, Target
 from pruner.reporting.build import describe
 
 
 def prune(context: Context) -> Outcome:
     if isinstance(context, CalibrationContext):  # The same masks, and each layer's error as well.
-        return prune_layerwise(context, shares_by_magnitude(context.plan, context.read), _choose)
+        return prune_layerwise(context, allocate_by_magnitude(context.plan, context.read), _choose)
     return MagnitudePruning(context.plan, context.read)
 
 
@@ -69,8 +69,8 @@ class MagnitudePruning(Outcome):
         """Choose the blocks to keep, and note the choice in `rows`."""
         with self._allocating:
             if self._shares is None:
-                self._shares = shares_by_magnitude(self.plan, self.read)
-        kept, threshold = select_by_size(target, weights, self._shares.get(target.name))
+                self._shares = allocate_by_magnitude(self.plan, self.read)
+        kept, threshold = select_by_importance(target, weights, self._shares.get(target.name))
         row = describe(target, on_host(kept), threshold=threshold, method="magnitude")
         self.rows[target.name] = row
         return kept

@@ -9,10 +9,10 @@ import tensorflow as tf
 from pruner.masks import (
     allocate,
     expand_blocks,
+    local_mapper,
     lowest_kept,
     score_blocks,
     select_blocks,
-    survey_of,
     threshold_of,
 )
 from pruner.masks.arrays import on_host
@@ -21,16 +21,16 @@ from pruner.recipes.options import MaskOptions
 from pruner.reporting.build import build_report, describe
 from pruner.reporting.report import Report, TensorReport
 from pruner.training.masking import Masking
-from pruner.training.timetable import Timetable
+from pruner.training.schedule import ResolvedSchedule
 from pruner.training.variables import PlannedVariables
 
 _BY_THRESHOLD = MaskOptions(threshold=0)
 
 
 class BlockMasking(Masking):
-    def __init__(self, planned: PlannedVariables, timetable: Timetable) -> None:
+    def __init__(self, planned: PlannedVariables, schedule: ResolvedSchedule) -> None:
         self._targets = planned.plan.targets
-        super().__init__(planned, timetable, thresholded=self._targets)
+        super().__init__(planned, schedule, thresholded=self._targets)
 
     def update(self, step: Any, already_masked: bool = False) -> None:
         scores = {name: self._scores(name, already_masked) for name in self._targets}
@@ -39,8 +39,8 @@ class BlockMasking(Masking):
             if threshold is None:
                 threshold = lowest_kept(scores[name], kept)
             threshold = as_float64(threshold)
-            if self.timetable.schedule.threshold_decay:
-                decay = self.timetable.decay_at(step)
+            if self.schedule.options.threshold_decay:
+                decay = self.schedule.decay_at(step)
                 previous = tf.math.multiply_no_nan(self.thresholds[name].read_value(), decay)
                 threshold = previous + (1 - decay) * threshold
                 kept = tf.where(
@@ -49,9 +49,9 @@ class BlockMasking(Masking):
             self._keep(name, kept, threshold)
 
     def restore(self, update: int) -> bool:
-        timetable, budget = self.timetable, self.planned.plan.budget
+        schedule, budget = self.schedule, self.planned.plan.budget
         scores = {name: self._scores(name, already_masked=True) for name in self._targets}
-        decaying = bool(timetable.decay_at(update) > 0)
+        decaying = bool(schedule.decay_at(update) > 0)
 
         kept, missing, surplus = {}, 0, 0
         for name, selected in self._select(scores, update).items():
@@ -76,8 +76,8 @@ class BlockMasking(Masking):
 
     def _select(self, scores: dict[str, tf.Tensor], step: Any) -> dict[str, tf.Tensor]:
         """The blocks that the schedule keeps at `step`, before any threshold decay."""
-        ramp = self.timetable.sparsity_at(step)
-        shares = allocate(self.planned.plan, survey_of(lambda target: scores[target.name]), ramp)
+        ramp = self.schedule.sparsity_at(step)
+        shares = allocate(self.planned.plan, local_mapper(lambda target: scores[target.name]), ramp)
         return {
             name: select_blocks(scores[name], target.options, shares.get(name))
             for name, target in self._targets.items()

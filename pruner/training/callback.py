@@ -19,7 +19,7 @@ from pruner.training.checks import check_trainable
 from pruner.training.masking import Masking
 from pruner.training.patches import LOG_KEY, FitPatches
 from pruner.training.progress import Epochs, FitProgress
-from pruner.training.timetable import Ramp, Timetable, schedule_of
+from pruner.training.schedule import Ramp, ResolvedSchedule, schedule_of
 from pruner.training.units import UnitMasking
 from pruner.training.variables import PlannedVariables
 
@@ -128,9 +128,9 @@ class PruningCallback(keras.callbacks.Callback):
             planned = planned.with_warnings(_frozen_but_pruned(model, planned))
         for message in planned.plan.warnings:
             warnings.warn(message, PruningWarning, stacklevel=2)
-        schedule = schedule_of(self._recipe, self._ramp)
+        options = schedule_of(self._recipe, self._ramp)
         kind = UnitMasking if self._recipe.shrinks else BlockMasking
-        return kind(planned, Timetable.of(schedule, self._ramp, epochs.steps_from(0)))
+        return kind(planned, ResolvedSchedule.of(options, self._ramp, epochs.steps_from(0)))
 
 
 def _check_is_keras_3(model: Any) -> None:

@@ -13,8 +13,7 @@ from pruner.reporting.report import Report
 from pruner.training.blocks import BlockMasking
 from pruner.training.checks import check_trainable
 from pruner.training.masking import Masking
-from pruner.training.shortfall import shortfalls
-from pruner.training.timetable import ONE_SHOT, Ramp, Timetable, schedule_of
+from pruner.training.schedule import ONE_SHOT, Ramp, ResolvedSchedule, schedule_of
 from pruner.training.units import UnitMasking
 from pruner.training.variables import PlannedVariables
 
@@ -53,9 +52,9 @@ class PruningHook(tf.Module):
         super().__init__()
         check_trainable(recipe)
         planned = PlannedVariables.of(model_or_variables, recipe, optimizer)
-        schedule = schedule_of(recipe, ramp) if recipe.schedule or ramp else ONE_SHOT
+        options = schedule_of(recipe, ramp) if recipe.schedule or ramp else ONE_SHOT
         kind = UnitMasking if recipe.shrinks else BlockMasking
-        self._masking = kind(planned, Timetable.of(schedule, ramp))
+        self._masking = kind(planned, ResolvedSchedule.of(options, ramp))
         with planned.strategy.scope():
             steps = tf.Variable(0, dtype=tf.int64, trainable=False)
         # By position, because Keras's default layer names change from one model to the next.
@@ -89,10 +88,10 @@ class PruningHook(tf.Module):
     def report(self) -> Report:
         """Describe the present masks, and warn if they fall short of the recipe."""
         steps = int(self._state.steps.numpy())
-        return warn_of(self._masking.report(*shortfalls(self._masking, steps)))
+        return warn_of(self._masking.report(*self._masking.final_warnings(steps)))
 
     def _reach(self, step: Any) -> None:
-        due = self._masking.timetable.is_update(step)
+        due = self._masking.schedule.is_update(step)
         if tf.is_tensor(due):
             tf.cond(due, lambda: self._masking.update(step), lambda: None)
         elif due:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from pruner.masks.arrays import on_host
 from pruner.reporting.report import Report
-from pruner.training.inheriting import came_in_pruned
-from pruner.training.timetable import Timetable
+from pruner.training.existing_zeros import is_already_pruned
+from pruner.training.schedule import ResolvedSchedule
 from pruner.training.variables import PlannedVariables
 
 
@@ -22,10 +22,10 @@ class Masking(ABC):
     """
 
     def __init__(
-        self, planned: PlannedVariables, timetable: Timetable, thresholded: Iterable[str]
+        self, planned: PlannedVariables, schedule: ResolvedSchedule, thresholded: Iterable[str]
     ) -> None:
         """`thresholded` names the tensors or groups that each have a threshold."""
-        self.planned, self.timetable = planned, timetable
+        self.planned, self.schedule = planned, schedule
         with planned.strategy.scope():
             self.masks = {
                 name: tf.Variable(tf.ones(variable.shape, tf.bool), trainable=False)
@@ -43,7 +43,7 @@ class Masking(ABC):
         keep_zeros, held = self.planned.plan.recipe.keep_zeros, False
         for name, variable in self.planned.by_name.items():
             weights = self.weights(name)
-            pruned = came_in_pruned(variable, on_host(weights), keep_zeros)
+            pruned = is_already_pruned(variable, on_host(weights), keep_zeros)
             self.masks[name].assign(weights != 0 if pruned else tf.ones(weights.shape, tf.bool))
             held |= pruned
         for threshold in self.thresholds.values():
@@ -61,7 +61,7 @@ class Masking(ABC):
         This is how a run resumes from Keras's files, which hold no masks.
         """
 
-    def release_revived(self) -> bool:
+    def unmask_regrown(self) -> bool:
         """Stop counting removed weights that are no longer zero, and say whether there were any."""
         before = self.sparsity()
         for name, mask in self.masks.items():
@@ -100,6 +100,24 @@ class Masking(ABC):
     def sparsity(self) -> float:
         selected = sum(math.prod(mask.shape) for mask in self.masks.values())
         return sum(map(self.removed, self.masks)) / selected
+
+    def final_warnings(self, step: int) -> Iterator[str]:
+        """Say why the model is denser than the recipe asks, if training stops at `step`."""
+        schedule, sparsity = self.schedule, self.sparsity()
+        reached = f"training reached {sparsity:.1%} sparsity at step {step}"
+        update = schedule.last_update(step)
+        if schedule.ramp and (update < 0 or schedule.sparsity_at(update)(1.0) < 1):
+            yield f"{reached}, before `ramp` gave 1; train for longer, or make it rise sooner"
+        elif not schedule.ramp and step < schedule.end:
+            yield (
+                f"{reached}, before the schedule ends at step {schedule.end}; train for longer "
+                "(EarlyStopping has start_from_epoch), or lower the schedule's end_step"
+            )
+        elif sparsity == 0:
+            yield (
+                "no weight was removed: a threshold must be above the lowest block score, "
+                "and keep_zeros needs a model that is already pruned"
+            )
 
     def report(self, *warnings: str) -> Report:
         return self._report((*self.planned.plan.warnings, *warnings))

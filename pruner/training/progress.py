@@ -10,8 +10,7 @@ from pruner._internals import batches_trained
 from pruner.errors import PrunerError, PruningWarning
 from pruner.reporting.report import Report
 from pruner.training.masking import Masking
-from pruner.training.shortfall import shortfalls
-from pruner.training.timetable import Timetable
+from pruner.training.schedule import ResolvedSchedule
 
 
 @dataclass(frozen=True)
@@ -43,19 +42,19 @@ class FitProgress:
     def advance(self, steps: int) -> None:
         """Count `steps` more, and make the latest update that fell among them."""
         self.step += steps
-        update = self.masking.timetable.last_update(self.step)
+        update = self.masking.schedule.last_update(self.step)
         if update > self.step - steps:
             self.masking.update(update, already_masked=True)
             self.masking.apply_all()
             self.sparsity = self.masking.sparsity()
 
     def finish(self) -> None:
-        for message in shortfalls(self.masking, self.step):
+        for message in self.masking.final_warnings(self.step):
             self._warn(message)
         self.check_zeros()
 
     def check_zeros(self) -> None:
-        if self.masking.release_revived():
+        if self.masking.unmask_regrown():
             self._warn(
                 "another callback replaced the pruned weights, leaving "
                 f"{self.masking.sparsity():.1%} sparsity instead of {self.sparsity:.1%}; if "
@@ -67,20 +66,20 @@ class FitProgress:
 
     def _continue(self, previous: Self | None) -> bool:
         """Take up the schedule at a later step, if the weights have that step's zeros."""
-        masking, own_timetable = self.masking, self.masking.timetable
+        masking, new_schedule = self.masking, self.masking.schedule
         if self._epochs.first:
             step = self.step = self._steps_skipped()
         else:
             step = previous.step if previous else batches_trained(self.model.optimizer)
         if previous:
-            masking.timetable = previous.masking.timetable
-        update = masking.timetable.last_update(step)
+            masking.schedule = previous.masking.schedule
+        update = masking.schedule.last_update(step)
         continued = step > 0 and (update < 0 or masking.restore(update))
         if not (self._epochs.first or previous):
             # The optimizer's count may well be from dense training, unless blocks have gone.
-            continued &= step >= masking.timetable.begin and masking.sparsity() > 0
+            continued &= step >= masking.schedule.begin and masking.sparsity() > 0
         if not continued:
-            masking.timetable = own_timetable
+            masking.schedule = new_schedule
             if step > 0:
                 masking.reset()
             return False
@@ -89,10 +88,8 @@ class FitProgress:
         return True
 
     def _continue_decay(self, previous: Self | None) -> None:
-        timetable = self.masking.timetable
-        if not (
-            timetable.schedule.threshold_decay and timetable.begin <= self.step < timetable.end
-        ):
+        schedule = self.masking.schedule
+        if not (schedule.options.threshold_decay and schedule.begin <= self.step < schedule.end):
             return
         if previous and previous.step == self.step:
             self.masking.thresholds = previous.masking.thresholds
@@ -103,14 +100,14 @@ class FitProgress:
             )
 
     def _start_afresh(self) -> None:
-        masking, timetable = self.masking, self.masking.timetable
-        if not timetable.ramp:
+        masking, schedule = self.masking, self.masking.schedule
+        if not schedule.ramp:
             steps_left = self._epochs.steps_from(self._epochs.first)
-            masking.timetable = timetable = Timetable.of(timetable.schedule, None, steps_left)
-        update = timetable.last_update(self.step)
+            masking.schedule = schedule = ResolvedSchedule.of(schedule.options, None, steps_left)
+        update = schedule.last_update(self.step)
         if update >= 0:
             masking.update(update, already_masked=True)
-        if update > timetable.begin:
+        if update > schedule.begin:
             self._warn(
                 f"initial_epoch starts the schedule at step {self.step}, but the weights were not "
                 f"pruned that far, so sparsity jumps to {masking.sparsity():.1%}; "
@@ -129,11 +126,11 @@ class FitProgress:
 
     def _warn_if_too_short(self) -> None:
         """Say so now, and not only after the hours that the run may take."""
-        steps_left, timetable = self._epochs.steps_from(self._epochs.first), self.masking.timetable
-        if steps_left and not timetable.ramp and self.step + len(steps_left) < timetable.end:
+        steps_left, schedule = self._epochs.steps_from(self._epochs.first), self.masking.schedule
+        if steps_left and not schedule.ramp and self.step + len(steps_left) < schedule.end:
             message = (
                 f"this run will stop at step {self.step + len(steps_left)}, short of the final "
-                f"sparsity at step {timetable.end}; add epochs, or lower the schedule's end_step"
+                f"sparsity at step {schedule.end}; add epochs, or lower the schedule's end_step"
             )
             warnings.warn(message, PruningWarning, stacklevel=2)
 

@@ -15,7 +15,7 @@ from pruner.recipes.shrinking import ShrinkPlan
 from pruner.reporting.build import shrinking_report
 from pruner.reporting.report import Report
 from pruner.training.masking import Masking
-from pruner.training.timetable import Timetable
+from pruner.training.schedule import ResolvedSchedule
 from pruner.training.variables import PlannedVariables, masked_cuts
 from pruner.weights.groups import Group
 
@@ -23,10 +23,10 @@ PerUnit = Mapping[Group, tf.Tensor]
 
 
 class UnitMasking(Masking):
-    def __init__(self, planned: PlannedVariables, timetable: Timetable) -> None:
+    def __init__(self, planned: PlannedVariables, schedule: ResolvedSchedule) -> None:
         assert isinstance(planned.plan, ShrinkPlan)
         self._plan, self._widths = planned.plan, planned.plan.widths
-        super().__init__(planned, timetable, thresholded=(group.name for group in self._widths))
+        super().__init__(planned, schedule, thresholded=(group.name for group in self._widths))
 
     def update(self, step: Any, already_masked: bool = False) -> None:
         scores = self._scores(already_masked)
@@ -48,7 +48,7 @@ class UnitMasking(Masking):
         return {group: unit_magnitudes(group, read) for group in self._widths}
 
     def _select(self, scores: PerUnit, step: Any) -> PerUnit:
-        share_at_step = self.timetable.sparsity_at(step)
+        share_at_step = self.schedule.sparsity_at(step)
         kept = {}
         for group, final_width in self._widths.items():
             removed = tf.round(group.width * share_at_step(1 - final_width / group.width))

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+import grimp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -225,3 +226,12 @@ def test_importing_the_ops_leaves_the_rest_of_pruner_alone():
     script = "import sys, pruner.ops; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {name.split(".")[1] for name in modules if name.startswith("pruner.")} == {"ops"}
+
+
+def test_only_the_ops_import_their_private_modules():
+    graph = grimp.build_graph("pruner", cache_dir=None)
+    inside = graph.find_descendants("pruner.ops")
+    private = [module for module in inside if module.startswith("pruner.ops._")]
+    importers = set().union(*map(graph.find_modules_that_directly_import, private))
+    assert importers
+    assert importers <= inside

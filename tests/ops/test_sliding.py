@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pruner import ops
-from pruner.ops import _blending, _cover, _dispatch, _windows, sliding
+from pruner.ops import _blending, _window_grid, dispatch, sliding
+from pruner.ops.windows import read_windows
 from tests.ops import oracles
 from tests.ops.helpers import needs_cuda_build, nodes_without_gpu_kernel, random, trace, traced
 
@@ -41,7 +42,7 @@ def assert_blends(actual, model, volume=VOLUME):
 @pytest.fixture
 def programs(monkeypatch):
     """Makes every volume count as large, and counts compilations from 0."""
-    compilations = _dispatch.Compilations(limit=512)
+    compilations = dispatch.Compilations(limit=512)
     monkeypatch.setattr(sliding, "SMALLEST_COMPILED", 1)
     for module in (sliding, _blending):
         monkeypatch.setattr(module, "compilations", compilations)
@@ -113,9 +114,11 @@ def test_works_past_the_cap_on_compilations(programs, model):
 
 @pytest.mark.parametrize("use_xla", [False, True])
 def test_a_python_loop_adds_in_place(use_xla):
-    windows = _windows.read_windows("test", KSIZES, STRIDES, "VALID", 1)
+    windows = read_windows("test", KSIZES, STRIDES, "VALID", 1)
     results = tf.ones([1, *KSIZES, 2])
-    total = _blending.EagerTotal(_cover.Cover(VOLUME.shape, windows, "mean"), results, use_xla)
+    total = _blending.EagerTotal(
+        _window_grid.WindowGrid(VOLUME.shape, windows, "mean"), results, use_xla
+    )
     addresses = set()
     for index in range(3):
         addresses.add(np.from_dlpack(total.result()).ctypes.data)

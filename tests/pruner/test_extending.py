@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from pruner import PrunerError, Recipe, prune_checkpoint
 from pruner.data.runnable import InputSpec
-from pruner.masks.targets import select_by_size
+from pruner.masks.targets import select_by_importance
 from pruner.methods.outcome import Outcome
 from pruner.models import KINDS, Kind
 from pruner.models.linear import Projection
@@ -23,7 +23,7 @@ X = (RANDOM.normal(size=(256, 4)) @ RANDOM.normal(size=(4, 16))).astype("float32
 def keep_the_smallest(context):
     outcome = Outcome(context.plan, context.read)
     for name, target in context.plan.targets.items():
-        kept, _ = select_by_size(target, 1 / context.tensor(name), target.options.sparsity)
+        kept, _ = select_by_importance(target, 1 / context.tensor(name), target.options.sparsity)
         outcome.keep(target, kept, method="smallest")
     return outcome
 

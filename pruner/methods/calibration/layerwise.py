@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from pruner.masks import zero_blocks
-from pruner.masks.targets import select_by_size
+from pruner.masks.targets import select_by_importance
 from pruner.methods.calibration.numbers import narrowed, widened
 from pruner.methods.calibration.observation import Observed, Observer, weighted
 from pruner.methods.context import CalibrationContext, Context
@@ -40,7 +40,7 @@ class Layer:
     has_free_bias: bool
 
     def select(self, sizes: tf.Tensor) -> tuple[tf.Tensor, float | None]:
-        return select_by_size(self.target, sizes, self.share)
+        return select_by_importance(self.target, sizes, self.share)
 
     def weighted(self) -> tf.Tensor:
         return weighted(self.kernel, self.form, self.observed.moments.mean_squares())
@@ -64,7 +64,7 @@ def prune_layerwise(
         for name, seen in observer:
             target, share, biases = context.plan.targets[name], shares.get(name), {}
             if isinstance(seen, str):
-                kept, threshold = select_by_size(target, context.tensor(name), share)
+                kept, threshold = select_by_importance(target, context.tensor(name), share)
                 outcome.keep(target, kept, threshold=threshold, method="magnitude")
                 outcome.notes[name] = f"by magnitude: {seen}"
             else:

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from pruner.masks import allocate, survey_of
-from pruner.masks.targets import score_target, shares_by_magnitude
+from pruner.masks import allocate, local_mapper
+from pruner.masks.targets import allocate_by_magnitude, score_target
 from pruner.methods.calibration.numbers import widened
 from pruner.methods.calibration.observation import affordable_stages, mean_squares, weighted
 from pruner.methods.context import CalibrationContext
@@ -17,7 +17,7 @@ from pruner.recipes.plan import Target
 def calibrated_shares(context: CalibrationContext) -> dict[str, Any]:
     """The share of blocks to remove from each target."""
     if context.plan.recipe.allocation != "global":
-        return shares_by_magnitude(context.plan, context.read)
+        return allocate_by_magnitude(context.plan, context.read)
 
     inputs: dict[str, tuple[LinearForm, tf.Tensor]] = {}
     with closing(context.model.sequential_pass(context.plan.targets, context.batches)) as walk:
@@ -32,4 +32,4 @@ def calibrated_shares(context: CalibrationContext) -> dict[str, Any]:
             sizes = weighted(sizes, *inputs[target.name])
         return tf.math.divide_no_nan(score_target(target, sizes), tf.norm(sizes))
 
-    return allocate(context.plan, survey_of(relative_scores))
+    return allocate(context.plan, local_mapper(relative_scores))

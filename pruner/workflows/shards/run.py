@@ -12,8 +12,8 @@ from pruner.formats.safetensors.shard import Shard
 from pruner.formats.safetensors.sharded import Sharded
 from pruner.formats.staging import journal_folder
 from pruner.masks import allocate
-from pruner.masks.ranking import Question
-from pruner.masks.targets import shares_by_magnitude
+from pruner.masks.ranking import MapFunction
+from pruner.masks.targets import allocate_by_magnitude
 from pruner.recipes.plan import Plan, Target
 from pruner.reporting.build import final_report
 from pruner.reporting.progress import WeightCounter
@@ -67,22 +67,22 @@ def _shares(
 ) -> dict[str, float]:
     if (shares := journal.shares()) is None:
         if cluster:
-            found = allocate(plan, partial(_survey, checkpoint, cluster))
+            found = allocate(plan, partial(_map_on_cluster, checkpoint, cluster))
         else:
-            found = shares_by_magnitude(plan, checkpoint.read)
+            found = allocate_by_magnitude(plan, checkpoint.read)
         shares = {name: float(share) for name, share in found.items()}
         if plan.budget:  # Otherwise they cost nothing.
             journal.note_shares(shares)
     return shares
 
 
-def _survey(
-    checkpoint: Sharded, cluster: Workers, question: Question, targets: Sequence[Target]
+def _map_on_cluster(
+    checkpoint: Sharded, cluster: Workers, function: MapFunction, targets: Sequence[Target]
 ) -> Iterator[Any]:
     groups: dict[Shard, list[Target]] = {}
     for target in targets:
         groups.setdefault(checkpoint.shard_of[target.name], []).append(target)
-    return cluster(Summarise(shard, own, question) for shard, own in groups.items())
+    return cluster(Summarise(shard, own, function) for shard, own in groups.items())
 
 
 def _part_of(plan: Plan, shard: Shard) -> Plan:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pruner.formats.safetensors.shard import Shard
 from pruner.formats.staging import sync
-from pruner.masks.ranking import Question
+from pruner.masks.ranking import MapFunction
 from pruner.masks.targets import scores_from
 from pruner.methods.magnitude import MagnitudePruning
 from pruner.recipes.plan import Plan, Target
@@ -19,14 +19,14 @@ from pruner.reporting.report import TensorReport
 
 @dataclass(frozen=True)
 class Summarise:
-    """Answers one of allocation's questions about the scores of a shard's targets."""
+    """Applies one of allocation's map functions to the scores of a shard's targets."""
 
     shard: Shard
     targets: Sequence[Target]
-    question: Question
+    function: MapFunction
 
     def __call__(self) -> Any:
-        return self.question(self.targets, scores_from(self.shard.read))
+        return self.function(self.targets, scores_from(self.shard.read))
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pruner import Recipe
-from pruner.masks import allocate, ranking, score_blocks, survey_of
-from pruner.masks.targets import shares_by_magnitude
+from pruner.masks import allocate, local_mapper, ranking, score_blocks
+from pruner.masks.targets import allocate_by_magnitude
 from pruner.methods.magnitude import MagnitudePruning
-from pruner.ops import _dispatch
+from pruner.ops import dispatch
 from pruner.recipes.plan import make_plan
 from pruner.weights.tensors import TensorInfo
 from tests.mask_oracle import blocks_of, expected_mask
@@ -97,7 +97,7 @@ def test_a_compiled_ramp_allocates_as_an_eager_one(kind):
         def scores_of(target):
             return score_blocks(tensors[target.name], target.grid, "mean", target.name)
 
-        return allocate(plan, survey_of(scores_of), lambda final: final * progress)
+        return allocate(plan, local_mapper(scores_of), lambda final: final * progress)
 
     tensors = {name: tf.constant(array) for name, array in arrays.items()}
     compiled = tf.function(shares, jit_compile=True, autograph=False)
@@ -110,16 +110,16 @@ def test_a_compiled_ramp_allocates_as_an_eager_one(kind):
 def test_global_keeps_scores_only_if_they_are_small(block, is_read_once):
     arrays, reads = nonzero_arrays({"a": (16, 16), "b": (16, 16)}), []
     plan = plan_for(arrays, sparsity=0.5, block=block, allocation="global")
-    shares = shares_by_magnitude(plan, lambda name: reads.append(name) or arrays[name])
+    shares = allocate_by_magnitude(plan, lambda name: reads.append(name) or arrays[name])
     assert float(sum(shares.values())) == 1
     assert (reads == ["a", "b"]) == is_read_once
 
 
 @pytest.mark.parametrize(("copies", "programs"), [(1, 0), (16, 2)])
 def test_only_a_shape_that_recurs_is_compiled_and_masks_are_the_same(copies, programs, monkeypatch):
-    monkeypatch.setattr(_dispatch, "compilations", _dispatch.Compilations(limit=512))
+    monkeypatch.setattr(dispatch, "compilations", dispatch.Compilations(limit=512))
     (weights,) = nonzero_arrays({"w": (513, 515)}).values()
     options = {"sparsity": 0.8, "block": (8, 4)}
     masks = masks_for({f"w{n}": weights for n in range(copies)}, **options)
     np.testing.assert_array_equal(masks["w0"], expected_mask(weights, **options))
-    assert len(_dispatch.compilations) == programs
+    assert len(dispatch.compilations) == programs

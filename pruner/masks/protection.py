@@ -12,7 +12,7 @@ from pruner.weights.layout import Grid, axes_in_order
 _NEGLIGIBLE = 2.0**-10
 
 
-def lifelines(
+def protected_blocks(
     weights: NDArray[Any], norm_axes: tuple[int, ...], grid: Grid, scores: NDArray[Any]
 ) -> NDArray[np.bool_]:
     """Flag, for each slice along `norm_axes`, the best block in which it has some weight."""

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from pruner.ops._arguments import Size, as_sizes, from_numpy, known
+from pruner.ops._arguments import from_numpy
 from pruner.ops._internals import dynamic_slice, tracing_for_xla
-from pruner.ops._windows import Windows
+from pruner.ops.shapes import Size, as_sizes, known
+from pruner.ops.windows import Windows
 
 # The Gaussian's standard deviation as a share of the window, as in MONAI. On one axis it falls
 # to no less than exp(-8), so the product for a corner is far from underflow in float32.
@@ -56,7 +57,7 @@ class Axis:
         return weights / tf.gather(sums, positions)
 
 
-class Cover:
+class WindowGrid:
     """The windows of a batch of volumes, numbered in the order in which they lie in memory.
 
     A window's weights are the product of three vectors. As those add up to 1 along each axis, so

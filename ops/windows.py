@@ -5,7 +5,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from pruner.ops._arguments import Size, StaticShape, check_indexable, integers
+from pruner.ops._arguments import check_indexable, integers
+from pruner.ops.shapes import Size, StaticShape
 
 Sizes: TypeAlias = int | Sequence[int]
 

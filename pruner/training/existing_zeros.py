@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 _MOST_ZEROS_BY_CHANCE = 0.001  # of a kernel; float16 rounds about one weight in a million to zero
 
 
-def came_in_pruned(variable: Any, values: NDArray[Any], keep_zeros: bool) -> bool:
+def is_already_pruned(variable: Any, values: NDArray[Any], keep_zeros: bool) -> bool:
     """With `keep_zeros`, any zero counts, but for those of a kernel that was initialised so."""
     nonzero = int(np.count_nonzero(values != 0))
     if keep_zeros or nonzero == 0:

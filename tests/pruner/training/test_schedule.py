@@ -6,48 +6,48 @@ from hypothesis import strategies as st
 
 from pruner import PrunerError, Recipe
 from pruner.recipes.schedule import Schedule
-from pruner.training.timetable import Timetable
+from pruner.training.schedule import ResolvedSchedule
 
 
-def updates(timetable):
-    return [step for step in range(5000) if timetable.is_update(step)]
+def updates(schedule):
+    return [step for step in range(5000) if schedule.is_update(step)]
 
 
 def test_there_is_an_update_at_the_end_even_off_the_beat():
-    timetable = Timetable.of(Schedule(end_step=150, frequency=100), None)
-    assert updates(timetable) == [0, 100, 150]
-    assert float(timetable.sparsity_at(150)(0.8)) == 0.8
+    schedule = ResolvedSchedule.of(Schedule(end_step=150, frequency=100), None)
+    assert updates(schedule) == [0, 100, 150]
+    assert float(schedule.sparsity_at(150)(0.8)) == 0.8
 
 
 def test_a_ramp_of_no_length_is_one_shot():
-    timetable = Timetable.of(Schedule(begin_step=7, end_step=7), None)
-    assert updates(timetable) == [7]
-    assert float(timetable.sparsity_at(7)(0.8)) == 0.8
+    schedule = ResolvedSchedule.of(Schedule(begin_step=7, end_step=7), None)
+    assert updates(schedule) == [7]
+    assert float(schedule.sparsity_at(7)(0.8)) == 0.8
 
 
 @given(st.integers(0, 20), st.integers(0, 20), st.integers(1, 9), st.integers(0, 50))
 def test_the_last_update_is_the_latest_one(begin, length, frequency, step):
     schedule = Schedule(begin_step=begin, end_step=begin + length, frequency=frequency)
-    timetable = Timetable.of(schedule, None)
-    assert timetable.last_update(step) == max(
-        filter(timetable.is_update, range(step + 1)), default=-1
+    schedule = ResolvedSchedule.of(schedule, None)
+    assert schedule.last_update(step) == max(
+        filter(schedule.is_update, range(step + 1)), default=-1
     )
 
 
 @pytest.mark.parametrize("power", [0.5, 1, 3])
 def test_sparsity_follows_the_formula_with_the_same_bits_under_xla(power):
     schedule = Schedule(begin_step=3, end_step=40, initial_sparsity="20%", power=power)
-    timetable = Timetable.of(schedule, None)
-    compiled = tf.function(lambda step: timetable.sparsity_at(step)(0.9), jit_compile=True)
+    schedule = ResolvedSchedule.of(schedule, None)
+    compiled = tf.function(lambda step: schedule.sparsity_at(step)(0.9), jit_compile=True)
     for step in range(3, 41):
-        eager = float(timetable.sparsity_at(step)(0.9))
+        eager = float(schedule.sparsity_at(step)(0.9))
         assert eager == pytest.approx(0.9 + (0.2 - 0.9) * (1 - (step - 3) / 37) ** power, abs=1e-11)
         assert eager == float(compiled(tf.constant(step, tf.int64)))
 
 
 def test_a_tensor_below_the_initial_sparsity_starts_at_its_own():
-    timetable = Timetable.of(Schedule(end_step=10, initial_sparsity=0.5), None)
-    assert float(timetable.sparsity_at(0)(0.3)) == 0.3
+    schedule = ResolvedSchedule.of(Schedule(end_step=10, initial_sparsity=0.5), None)
+    assert float(schedule.sparsity_at(0)(0.3)) == 0.3
 
 
 @pytest.mark.parametrize(
@@ -62,8 +62,8 @@ def test_a_tensor_below_the_initial_sparsity_starts_at_its_own():
     ],
 )
 def test_what_a_schedule_leaves_open_is_fitted_to_the_run(given_keys, run, expected):
-    timetable = Timetable.of(Schedule(**given_keys), None, run)
-    assert (timetable.begin, timetable.end, timetable.frequency) == expected
+    schedule = ResolvedSchedule.of(Schedule(**given_keys), None, run)
+    assert (schedule.begin, schedule.end, schedule.frequency) == expected
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_equal_recipes_update_at_the_same_steps(schedule, tmp_path):
         Recipe.from_yaml(tmp_path / "recipe.yaml"),
     ]
     assert copies == [recipe] * 4
-    steps = [updates(Timetable.of(r.schedule, None, range(100))) for r in (recipe, *copies)]
+    steps = [updates(ResolvedSchedule.of(r.schedule, None, range(100))) for r in (recipe, *copies)]
     assert steps[1:] == steps[:1] * 4
 
 

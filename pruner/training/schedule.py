@@ -25,10 +25,10 @@ _RESOLUTION = 2.0**40
 
 
 @dataclass(frozen=True)
-class Timetable:
+class ResolvedSchedule:
     """A schedule with nothing left open."""
 
-    schedule: Schedule
+    options: Schedule
     begin: int
     end: int
     frequency: int
@@ -69,11 +69,11 @@ class Timetable:
             share = _call_ramp(self.ramp, step)
             return lambda final: final * share
         remaining = as_float64(self.end - step) / max(1, self.end - self.begin)
-        remaining **= self.schedule.power
+        remaining **= self.options.power
 
         @functools.cache  # Most tensors share one final sparsity.
         def sparsity(final: float) -> tf.Tensor:
-            initial = min(final, self.schedule.initial_sparsity)
+            initial = min(final, self.options.initial_sparsity)
             # XLA's last bit can differ, which could tip the rounding to whole blocks.
             shortfall = tf.round((final - initial) * remaining * _RESOLUTION) / _RESOLUTION
             return tf.maximum(final - shortfall, initial)
@@ -81,7 +81,7 @@ class Timetable:
         return sparsity
 
     def decay_at(self, step: Any) -> tf.Tensor:
-        return tf.cast(step < self.end, tf.float64) * self.schedule.threshold_decay
+        return tf.cast(step < self.end, tf.float64) * self.options.threshold_decay
 
 
 def schedule_of(recipe: Recipe, ramp: Ramp | None) -> Schedule:
