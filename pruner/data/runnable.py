@@ -38,13 +38,21 @@ class InputSpec:
 
 
 class Runnable(Protocol):
-    """Takes a batch and gives outputs."""
+    """Takes a batch and gives outputs.
+
+    One that may run on a GPU can also have `run_on_device(inputs)`, which waits for the outputs
+    but does not copy them to the host. The timer then calls that in the place of `run`.
+    """
 
     @property
     def input_spec(self) -> InputSpec: ...
 
     @property
     def task(self) -> Task: ...
+
+    @property
+    def threads(self) -> int | None:
+        """The number of CPU threads that it computes with, or None on a GPU."""
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
         """The outputs for a batch, the main one first, computed as its users would."""

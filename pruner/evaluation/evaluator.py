@@ -10,12 +10,12 @@ import numpy as np
 from pruner.data import Samples
 from pruner.data.batches import Batch
 from pruner.data.request import MASK, TOKENS
+from pruner.data.runnable import Runnable
 from pruner.errors import PrunerError
-from pruner.evaluation import timing
 from pruner.evaluation.metric_choice import Wanted, choose_metric
 from pruner.evaluation.metrics import Accuracy, Array, Custom, Error, Perplexity, is_numeric
-from pruner.models.protocol import Model
-from pruner.reporting.comparison import WORST, Comparison
+from pruner.evaluation.timing import measure_speedup
+from pruner.reporting.comparison import WORST, Comparison, Speedup
 
 _NOTABLE_ERROR = 0.1
 _FEWEST_TO_DOUBT = 16
@@ -28,7 +28,7 @@ class Evaluator:
     The samples must stay open while it is used, and the dense model unchanged while it is timed.
     """
 
-    def __init__(self, dense: Model, samples: Samples, metric: Wanted = None) -> None:
+    def __init__(self, dense: Runnable, samples: Samples, metric: Wanted = None) -> None:
         self._dense, self._samples = dense, samples
         self._shapes: list[list[tuple[int, ...]]] = []
         runs = self._runs(dense)
@@ -44,7 +44,7 @@ class Evaluator:
                 f"{samples.purpose} data; check how that is scaled"
             )
 
-    def compare(self, pruned: Model, *, timed: bool) -> Comparison:
+    def compare(self, pruned: Runnable) -> Comparison:
         with np.errstate(all="ignore"):
             score = self._metric.score(self._runs(pruned))
         is_sound = math.isfinite(score)
@@ -54,13 +54,11 @@ class Evaluator:
             dense=self._dense_score,
             pruned=score if is_sound else self._metric.worst,
             drop=min(self._metric.drop(self._dense_score, score), WORST) if is_sound else WORST,
-            times_smaller=self._dense.parameters / max(pruned.parameters, 1) if timed else None,
-            times_faster=self.times_faster(pruned) if timed else None,
         )
 
-    def times_faster(self, pruned: Model, seconds: float = 15) -> float:
-        before, after = timing.time_in_turns([self._dense, pruned], self._samples.inputs, seconds)
-        return before / after
+    def speedup(self, pruned: Runnable, seconds: float = 15) -> Speedup:
+        """Time `pruned` against the dense model on these samples."""
+        return measure_speedup(self._dense, pruned, self._samples.inputs, seconds)
 
     def warnings(self, comparison: Comparison) -> list[str]:
         """Doubts about the data, if the dense model itself does little better than guessing."""
@@ -73,7 +71,7 @@ class Evaluator:
             return [self._doubt(f"perplexity is {comparison.dense:,.0f}", f"{width:,}")]
         return []
 
-    def side_warnings(self, pruned: Callable[[], Model]) -> list[str]:
+    def side_warnings(self, pruned: Callable[[], Runnable]) -> list[str]:
         """Of harm to the outputs that the metric does not look at. `pruned` is made if needed."""
         if not self._has_side_outputs or isinstance(self._metric, Error | Custom):
             return []
@@ -97,7 +95,7 @@ class Evaluator:
             f"gives {chance}; check that the data is scaled, encoded and labelled as in training"
         )
 
-    def _runs(self, model: Model) -> Iterator[tuple[Batch, list[Array]]]:
+    def _runs(self, model: Runnable) -> Iterator[tuple[Batch, list[Array]]]:
         for index, batch in enumerate(self._samples):
             outputs = model.run(batch.inputs)
             shapes = [output.shape for output in outputs]

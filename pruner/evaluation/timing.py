@@ -1,54 +1,124 @@
-"""Times models in turns, so that whatever else the machine does slows all of them alike."""
+"""Measures how fast models run, as a plain loop over the same batches would see it.
 
-from collections.abc import Sequence
-from time import perf_counter
+Models are timed in rounds. In each round every model gets one turn, in which it runs the same
+batches one after another, so that a change in the machine's load slows all of them alike.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from time import perf_counter, process_time, sleep
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pruner.data.batches import evenly_spaced
+from pruner.data.batches import Batch
 from pruner.data.disk_list import DiskList
+from pruner.data.request import TOKENS
 from pruner.data.runnable import Inputs, Runnable
+from pruner.reporting.comparison import Speedup
 
-_MOST_BATCHES = 8
-_ROUNDS = 5
-_LEAST_SECONDS = 0.25
-"""Quick models get more rounds, because one hiccup of the machine outlasts five of theirs."""
+_MAX_BATCHES = 16
+_MIN_ROUNDS, _USUAL_ROUNDS, _MAX_ROUNDS = 2, 5, 25
+_TARGET_STANDARD_ERROR = 0.01
+_MIN_TURN_SECONDS = 0.02
+"""A quick model repeats its batches, so that cold caches at the start of a turn weigh little."""
+_IDLE_POLL_SECONDS, _MAX_IDLE_POLLS = 0.005, 50
+
+
+def measure_speedup(
+    baseline: Runnable, candidate: Runnable, batches: DiskList, seconds: float = 15
+) -> Speedup:
+    """Time both models for at most about `seconds`, and return how much faster `candidate` is."""
+    before, after = time_in_turns([baseline, candidate], batches, seconds)
+    shapes = sorted(_shape(batches[index]) for index in _spread(len(batches), _MAX_BATCHES))
+    batch_size, sequence_length = shapes[len(shapes) // 2]
+    return Speedup(
+        times_faster=before / after,
+        batch_size=candidate.input_spec.batch_size or batch_size,
+        sequence_length=sequence_length or None,
+        threads=candidate.threads,
+    )
 
 
 def time_in_turns(
-    models: Sequence[Runnable], batches: DiskList, seconds: float = 15
+    runnables: Sequence[Runnable], batches: DiskList, seconds: float = 15
 ) -> list[float]:
-    """Each model's mean time for a batch, in seconds, measured within about `seconds`.
+    """Return each model's mean time for a batch, in seconds, measured in at most about `seconds`.
 
-    Evenly spaced batches, as many as the time allows, are each run several times. Other work can
-    only add to a time, so the least one counts. That also leaves out tracing for a new shape.
+    The result is the median over the rounds. The minimum would favour the quicker model, which is
+    more likely to get through a turn undisturbed.
     """
-    started = perf_counter()
-    for model in models:
-        model.run(batches[0])
-    turn = sum(_seconds(model, batches[0]) for model in models)
-    affordable = int((seconds - (perf_counter() - started)) / max(turn * _ROUNDS, 1e-9))
-    count = min(max(affordable, 1), _MOST_BATCHES)
-    # The last batch is seldom full, and so unlike the others.
-    chosen = evenly_spaced(max(len(batches) - 1, 1), count)
+    deadline = perf_counter() + seconds
+    # Copying a language model's logits from a GPU can take longer than computing them.
+    runs = [getattr(runnable, "run_on_device", runnable.run) for runnable in runnables]
+    middle = _spread(len(batches), 1)
+    for run in runs:
+        run(batches[middle[0]])  # The first call traces a graph, or packs the weights.
+    one_batch_each = sum(_time_turn(run, batches, middle, 0) for run in runs)
+    affordable = int((deadline - perf_counter()) / max(one_batch_each * _USUAL_ROUNDS, 1e-9))
+    chosen = _spread(len(batches), min(max(affordable, 1), _MAX_BATCHES))
 
-    least = np.full((len(models), len(chosen)), np.inf)
-    rounds = 0
-    while _needs_a_round(rounds, perf_counter() - started, seconds):
-        for column, index in enumerate(chosen):
+    rounds: list[NDArray[np.float64]] = []
+    while len(rounds) < _MIN_ROUNDS or (perf_counter() < deadline and not _is_precise(rounds)):
+        times = np.empty(len(runs))
+        for index in np.roll(range(len(runs)), len(rounds)):
+            times[index] = _time_turn(runs[index], batches, chosen, _MIN_TURN_SECONDS)
+        rounds.append(times)
+    typical = np.median(_relative_times(rounds), axis=0) * np.median(np.mean(rounds, axis=1))
+    return [float(time) for time in typical]
+
+
+def _time_turn(
+    run: Callable[[Inputs], object], batches: DiskList, chosen: Sequence[int], min_seconds: float
+) -> float:
+    """Run the chosen batches, repeating them to fill `min_seconds`; return their mean time."""
+    _wait_for_idle_threads()
+    total = 0.0
+    for passes in count(1):  # noqa: B007
+        for index in chosen:
             inputs = batches[index]
-            # Whichever goes first finds the batch outside the processor's cache.
-            for row in np.roll(range(len(models)), rounds):
-                least[row, column] = min(least[row, column], _seconds(models[row], inputs))
-        rounds += 1
-    return [float(times.mean()) for times in least]
+            start = perf_counter()
+            run(inputs)
+            total += perf_counter() - start
+        if total >= min_seconds:
+            break
+    return total / (passes * len(chosen))
 
 
-def _needs_a_round(done: int, elapsed: float, seconds: float) -> bool:
-    return done < 2 or (elapsed < seconds and (done < _ROUNDS or elapsed < _LEAST_SECONDS))
+def _wait_for_idle_threads() -> None:
+    """A runtime's thread pool spins for a while after a call, and would slow the next model."""
+    for _ in range(_MAX_IDLE_POLLS):
+        before = process_time()
+        sleep(_IDLE_POLL_SECONDS)
+        if process_time() - before < _IDLE_POLL_SECONDS / 10:
+            return
 
 
-def _seconds(model: Runnable, inputs: Inputs) -> float:
-    start = perf_counter()
-    model.run(inputs)
-    return perf_counter() - start
+def _relative_times(rounds: Sequence[NDArray[np.float64]]) -> NDArray[np.float64]:
+    """Divide each time of `[rounds, models]` by its round's mean, which cancels the load."""
+    return np.asarray(rounds / np.mean(rounds, axis=1, keepdims=True))
+
+
+def _is_precise(rounds: Sequence[NDArray[np.float64]]) -> bool:
+    """Return whether the rounds agree so well, or are so many, that more would change little."""
+    logs = np.log(_relative_times(rounds))
+    ratios = logs - logs[:, :1]
+    deviation = np.median(np.abs(ratios - np.median(ratios, axis=0)), axis=0).max()
+    # For normal noise, a median's standard error is 1.86 median deviations over the root of n.
+    is_steady = 1.86 * deviation / np.sqrt(len(rounds)) < _TARGET_STANDARD_ERROR
+    return len(rounds) >= (_USUAL_ROUNDS if is_steady else _MAX_ROUNDS)
+
+
+def _spread(total: int, wanted: int) -> list[int]:
+    """Divide `total` positions into at most `wanted` equal parts, and return the middle of each.
+
+    Text is sorted by length and the last batch is seldom full, so the two ends are not typical.
+    """
+    parts = min(total, wanted)
+    return [((2 * part + 1) * total - parts) // (2 * parts) for part in range(parts)]
+
+
+def _shape(inputs: Inputs) -> tuple[int, int]:
+    """Return a batch's number of samples, and its padded length in tokens or 0 if it is no text."""
+    is_text = isinstance(inputs, dict) and TOKENS in inputs
+    return Batch(inputs).size, inputs[TOKENS].shape[-1] if is_text else 0

@@ -40,7 +40,10 @@ def compare(
         before, after = _opened(dense, stack), _opened(pruned, stack)
         samples = stack.enter_context(closing(load_samples(data, before, purpose="evaluation")))
         evaluator = stack.enter_context(closing(Evaluator(before, samples, wanted)))
-        comparison = evaluator.compare(after, timed=before.parameters != after.parameters)
+        comparison = evaluator.compare(after)
+        if before.parameters != after.parameters:
+            smaller = before.parameters / max(after.parameters, 1)
+            comparison = comparison.with_gain(evaluator.speedup(after), smaller)
     for message in evaluator.warnings(comparison):
         warnings.warn(message, PruningWarning, stacklevel=2)
     return comparison

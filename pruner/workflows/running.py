@@ -121,11 +121,10 @@ def _judged(
     outcome: Outcome, context: Context, model: Model, small: Model | None, evaluator: Evaluator
 ) -> Outcome:
     recipe = context.plan.recipe
-    is_timed = small is not None and outcome.times_faster is None
-    comparison = evaluator.compare(small or outcome.applied_to(model), timed=is_timed)
-    if small and not is_timed:  # A second timing of the same shapes could only add noise.
+    comparison = evaluator.compare(small or outcome.applied_to(model))
+    if small:
         smaller = model.parameters / small.parameters
-        comparison = _with(comparison, times_smaller=smaller, times_faster=outcome.times_faster)
+        comparison = comparison.with_gain(evaluator.speedup(small), smaller)
     if recipe.searches and recipe.goal and recipe.goal.speedup is None:
         comparison = _with(comparison, chosen_on_these=True)
     elif comparison.drop > _NEGLIGIBLE_DROP and outcome.refitted and not small:
@@ -146,7 +145,7 @@ def _no_worse_than_masking(
     if any(target.options.threshold is not None for target in outcome.plan.targets.values()):
         return outcome, comparison  # A threshold is for Wanda's scores, so sparsity would differ.
     masked = MagnitudePruning(outcome.plan, outcome.read).settled()
-    plain = evaluator.compare(masked.applied_to(model), timed=False)
+    plain = evaluator.compare(masked.applied_to(model))
     if comparison.drop <= plain.drop:
         return outcome, comparison
     masked.warnings.append(

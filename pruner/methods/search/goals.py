@@ -50,12 +50,14 @@ class _Trials:
         self._context.progress.begin(f"Measuring candidate {len(self._made) + 1}")
         model = outcome.applied_to(self._context.model)
         speed = (
-            self._evaluator.times_faster(model, _DECIDING_SECONDS) if outcome.kept_units else None
+            self._evaluator.speedup(model, _DECIDING_SECONDS).times_faster
+            if outcome.kept_units
+            else None
         )
         candidate = Candidate(
             removed=outcome.share_removed(),
             times_faster=speed,
-            drop=self._evaluator.compare(model, timed=False).drop,
+            drop=self._evaluator.compare(model).drop,
         )
         trial = _Trial(settings, candidate, self._probe.harm_of(model))
         self._made.append(trial)
@@ -120,7 +122,7 @@ def _to_speed(
 ) -> None:
     context.progress.begin("Timing widths")
     even = space.even_ladder()
-    most = evaluator.times_faster(space.shaped(even.settings(even.top)))
+    most = evaluator.speedup(space.shaped(even.settings(even.top))).times_faster
     if most < speedup:
         raise PrunerError(
             f"goal.speedup: {speedup:g} is out of reach. With every group at its narrowest, the "
@@ -139,7 +141,7 @@ def _to_speed(
         def time_saved(rung: int) -> float:
             """Time, unlike speed, falls about in step with a ladder's savings."""
             context.progress.update(len(known) - 2, _TIMINGS)
-            return 1 - aim / evaluator.times_faster(space.shaped(ladder.settings(rung)))
+            return 1 - aim / evaluator.speedup(space.shaped(ladder.settings(rung))).times_faster
 
         return min(ladder.bracket(time_saved, known, _TIMINGS, _FAST_ENOUGH)[1], ladder.top)
 

@@ -26,6 +26,7 @@ from pruner.models.keras.tracing import Calls, Trace
 from pruner.models.keras.weights import model_weights
 from pruner.models.linear import LinearForm
 from pruner.models.protocol import Activations, LinearOp, SequentialPass, Student, Values
+from pruner.models.threads import tensorflow_threads
 from pruner.weights.groups import Group, KeptUnits
 
 _FROM_PYTHON = "pruner.prune_model(model, recipe, calibration=samples)"
@@ -63,6 +64,10 @@ class KerasModel:
     @property
     def task(self) -> Task:
         return task_of(self.model)
+
+    @property
+    def threads(self) -> int | None:
+        return tensorflow_threads()
 
     @property
     def parameters(self) -> int:

@@ -26,6 +26,7 @@ from pruner.models.graph.linear_ops import find_uses
 from pruner.models.graph.sequential_pass import GraphPass
 from pruner.models.protocol import SequentialPass, Values
 from pruner.models.saved_model.safety import load_checked
+from pruner.models.threads import tensorflow_threads
 from pruner.ops.pooling import wide_type
 
 __all__ = ["load_checked", "open_saved_model"]
@@ -116,6 +117,10 @@ class SavedModel:
         while last.type in ("Identity", "Cast", "Reshape"):
             last = last.inputs[0].op
         return "probabilities" if last.type in ("Softmax", "Sigmoid") else "other"
+
+    @property
+    def threads(self) -> int | None:
+        return tensorflow_threads()
 
     @property
     def parameters(self) -> int:

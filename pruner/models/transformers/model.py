@@ -22,7 +22,7 @@ from pruner.models.transformers.network import Network, read_blueprint
 from pruner.models.transformers.readout import Readout, readout_of
 from pruner.models.transformers.sentences import read_pooling
 from pruner.models.transformers.sequential_pass import TransformersPass
-from pruner.models.transformers.tensors import to_numpy, to_torch
+from pruner.models.transformers.tensors import device, to_numpy, to_torch
 from pruner.models.transformers.training import TransformersStudent, activations_of
 from pruner.weights.groups import Group, KeptUnits
 
@@ -40,14 +40,23 @@ class TransformersModel:
         return self.readout.task
 
     @property
+    def threads(self) -> int | None:
+        return torch.get_num_threads() if device().type == "cpu" else None
+
+    @property
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.network.module.parameters())
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
+        return [to_numpy(output) for output in self.run_on_device(inputs)]
+
+    def run_on_device(self, inputs: Inputs) -> list[torch.Tensor]:
         arguments = arguments_for(self.network.module, inputs)
         with contained(CANNOT_RUN), torch.no_grad():
             outputs = self.readout.outputs(self.network.module(**arguments), arguments)
-        return [to_numpy(output) for output in outputs]
+            if device().type == "cuda":
+                torch.cuda.synchronize()
+        return outputs
 
     def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
         return TransformersPass(self.network, kernels, batches)

@@ -8,7 +8,6 @@ from scipy.special import expit, softmax
 
 from pruner import PrunerError
 from pruner.data import load_samples
-from pruner.evaluation import timing
 from pruner.evaluation.evaluator import Evaluator
 from pruner.reporting.comparison import WORST, Comparison
 from tests.pruner.models.doubles import WORDS, Function, text_model, tokenizer
@@ -31,7 +30,7 @@ def evaluator(dense, data, metric=None, purpose="evaluation"):
 
 def compare(data, task="logits", metric=None, head=lambda x: x, purpose="evaluation"):
     pruned = Function(lambda x: head(damaged(x)))
-    return evaluator(Function(head, task), data, metric, purpose).compare(pruned, timed=False)
+    return evaluator(Function(head, task), data, metric, purpose).compare(pruned)
 
 
 @pytest.mark.parametrize("task", ["logits", "probabilities", "other"])
@@ -100,7 +99,7 @@ def test_regression_labels_fall_to_the_error(labels):
 
 def test_the_error_is_that_of_the_worst_output():
     dense, pruned = Function(lambda x: [1000 * x, x]), Function(lambda x: [1000 * x, x / 2])
-    assert evaluator(dense, X).compare(pruned, timed=False).drop == pytest.approx(0.5)
+    assert evaluator(dense, X).compare(pruned).drop == pytest.approx(0.5)
 
 
 def test_perplexity_is_that_of_transformers():
@@ -121,7 +120,7 @@ def test_perplexity_is_that_of_transformers():
     config = GPT2Config(vocab_size=len(WORDS), n_embd=8, n_layer=1, n_head=2, initializer_range=0.5)
     models = [GPT2LMHeadModel(config).eval().requires_grad_(False) for _ in range(2)]
 
-    result = evaluator(wrapped(models[0]), TEXTS).compare(wrapped(models[1]), timed=False)
+    result = evaluator(wrapped(models[0]), TEXTS).compare(wrapped(models[1]))
 
     dense, pruned = map(perplexity, models)
     assert result.metric == "perplexity"
@@ -145,7 +144,7 @@ def test_padding_never_counts(metric):
         return np.where(inputs["attention_mask"][..., None], TABLE[inputs["input_ids"]], np.nan)
 
     dense = text_model(lambda inputs: TABLE[inputs["input_ids"]], "language")
-    result = evaluator(dense, TEXTS, metric).compare(text_model(spoilt), timed=False)
+    result = evaluator(dense, TEXTS, metric).compare(text_model(spoilt))
     assert result.drop == pytest.approx(0, abs=1e-6)
 
 
@@ -188,7 +187,7 @@ def test_other_faults_are_explained():
     with pytest.raises(PrunerError, match="dense model's error is NaN"):
         evaluator(Function(lambda x: x * np.nan), X)
     with pytest.raises(PrunerError, match=r"\(32, 5\).*\(32, 1\)"):
-        evaluator(Function(), X).compare(Function(lambda x: x[:, :1]), timed=False)
+        evaluator(Function(), X).compare(Function(lambda x: x[:, :1]))
 
 
 def test_calibration_labels_are_used_only_if_they_fit():
@@ -204,7 +203,7 @@ def test_one_broken_output_gives_the_worst_drop_in_valid_json(metric, bad):
     logits = VOLUMES[:, 0, 0]
     broken = Function(lambda x: np.where(x == logits.max(), bad, x))
 
-    result = evaluator(Function(), (logits, logits.argmax(-1)), metric).compare(broken, timed=False)
+    result = evaluator(Function(), (logits, logits.argmax(-1)), metric).compare(broken)
 
     assert json.loads(result.model_dump_json())["drop"] == WORST
     assert Comparison.model_validate_json(result.model_dump_json()) == result
@@ -217,7 +216,7 @@ def test_the_dense_model_runs_once_and_memory_does_not_grow():
         tracemalloc.start()
         try:
             once = evaluator(dense, np.ones((32 * batches, 4), "float32"))
-            assert [once.compare(Function(dense.function), timed=False).drop for _ in "ab"] == [
+            assert [once.compare(Function(dense.function)).drop for _ in "ab"] == [
                 0,
                 0,
             ]
@@ -232,18 +231,10 @@ def test_the_dense_model_runs_once_and_memory_does_not_grow():
 def test_a_dense_model_that_only_guesses_is_doubted():
     def doubts(model, data):
         once = evaluator(model, data)
-        return once.warnings(once.compare(model, timed=False))
+        return once.warnings(once.compare(model))
 
     assert doubts(Function(), (X, Y)) == doubts(Function(), X) == []
     assert "where guessing gives 20.0%" in doubts(Function(), (X, np.roll(Y, 1)))[0]
     assert "gives 50.0%" in doubts(Function(), (X[:, :1], X[:, 0] < 0))[0]
     untrained = text_model(lambda inputs: TABLE[inputs["input_ids"]], "language")
     assert "own perplexity" in doubts(untrained, TEXTS)[0]
-
-
-def test_sizes_and_times_are_given_only_if_asked_for(monkeypatch):
-    monkeypatch.setattr(timing, "time_in_turns", lambda *_: [3.0, 2.0])
-    once, small = evaluator(Function(), X), Function(parameters=25)
-    timed, untimed = (once.compare(small, timed=wanted) for wanted in (True, False))
-    assert (timed.times_smaller, timed.times_faster) == (4, 1.5)
-    assert (untimed.times_smaller, untimed.times_faster) == (None, None)

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -174,13 +175,14 @@ def test_a_search_or_a_gate_without_data_says_what_to_pass():
 
 @pytest.mark.parametrize("error", [1.06, 1.15])
 def test_a_reachable_speedup_is_met_although_early_timings_were_too_hopeful(monkeypatch, error):
-    model, truly = sequential([16], dense(512, "a", "tanh"), dense(8, "b")), Evaluator.times_faster
+    model, truly = sequential([16], dense(512, "a", "tanh"), dense(8, "b")), Evaluator.speedup
 
     def hopeful(evaluator, other, *seconds):
         is_calibrated = not np.array_equal(other.read("b/bias"), model.get_weights()[-1])
-        return truly(evaluator, other) * (1 if is_calibrated else error)
+        true = truly(evaluator, other)
+        return true if is_calibrated else replace(true, times_faster=true.times_faster * error)
 
-    monkeypatch.setattr(Evaluator, "times_faster", hopeful)
+    monkeypatch.setattr(Evaluator, "speedup", hopeful)
     small, report = shrink_model(model, Recipe(shrink="auto", goal={"speedup": 2}), X, UNSEEN)
     assert 2 <= report.comparison.times_faster == speed(model, small) < 2.3
     assert report.candidates[0].times_faster < 2

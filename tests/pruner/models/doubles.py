@@ -18,6 +18,7 @@ class Function:
     input_spec: InputSpec = field(default_factory=lambda: InputSpec("x"))
     parameters: int = 100
     runs: int = 0
+    threads: int = 1
 
     def run(self, inputs):
         self.runs += 1

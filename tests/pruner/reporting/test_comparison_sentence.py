@@ -1,6 +1,6 @@
 import pytest
 
-from pruner.reporting.comparison import Comparison
+from pruner.reporting.comparison import Comparison, Speedup
 
 
 @pytest.mark.parametrize(
@@ -44,3 +44,43 @@ from pruner.reporting.comparison import Comparison
 def test_one_sentence_gives_the_gain_and_the_cost(figures, more, sentence):
     fields = dict(zip(("metric", "dense", "pruned", "drop"), figures, strict=True))
     assert str(Comparison(**{"samples": 872, **fields, **more})) == sentence
+
+
+@pytest.mark.parametrize(
+    ("speedup", "gain", "sentence"),
+    [
+        (
+            Speedup(2.02, 32, None, 1),
+            {"times_smaller": 2, "file_size": 98_000},
+            "2.0 times as fast with 50% fewer parameters in a file of 98.0 kB "
+            "(batches of 32, on 1 thread); {}",
+        ),
+        (
+            Speedup(1.7, 73, 28, 2),
+            {
+                "times_smaller": 1.6,
+                "baseline": "dense export",
+                "file_size": 41_200_000,
+                "export_times_faster": 4.6,
+                "quantization_drop": 0.001,
+            },
+            "1.70 times as fast as the dense export with a file of 41.2 MB that is 38% smaller "
+            "(batches of 73 × 28 tokens, on 2 threads); "
+            "exporting alone is 4.6 times as fast as the original; {}",
+        ),
+        (
+            Speedup(3, 8, None, None),
+            {"baseline": "first model"},
+            "3.0 times as fast as the first model as given (batches of 8, on a GPU); {}",
+        ),
+        (
+            None,
+            {"times_smaller": 0.8, "baseline": "dense export", "quantization_drop": 0.02},
+            "a file that is 25% larger than the dense export; {}; "
+            "int8 alone gives a relative drop of 2.0%",
+        ),
+    ],
+)
+def test_the_gain_names_its_baseline_and_its_conditions(speedup, gain, sentence):
+    quality = Comparison(samples=9, metric="error", dense=0, pruned=0.03, drop=0.03)
+    assert str(quality.with_gain(speedup, **gain)) == sentence.format(quality)
