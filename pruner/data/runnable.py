@@ -40,8 +40,8 @@ class InputSpec:
 class Runnable(Protocol):
     """Takes a batch and gives outputs.
 
-    One that may run on a GPU can also have `run_on_device(inputs)`, which waits for the outputs
-    but does not copy them to the host. The timer then calls that in the place of `run`.
+    It may also have `seconds(inputs)`, which runs a batch and returns the time that its runtime
+    took, without the conversions around it. The timer then uses that, and does not time `run`.
     """
 
     @property

@@ -4,8 +4,7 @@ Models are timed in rounds. In each round every model gets one turn, in which it
 batches one after another, so that a change in the machine's load slows all of them alike.
 """
 
-from collections.abc import Callable, Sequence
-from itertools import count
+from collections.abc import Sequence
 from time import perf_counter, process_time, sleep
 
 import numpy as np
@@ -49,40 +48,41 @@ def time_in_turns(
     more likely to get through a turn undisturbed.
     """
     deadline = perf_counter() + seconds
-    # Copying a language model's logits from a GPU can take longer than computing them.
-    runs = [getattr(runnable, "run_on_device", runnable.run) for runnable in runnables]
-    middle = _spread(len(batches), 1)
-    for run in runs:
-        run(batches[middle[0]])  # The first call traces a graph, or packs the weights.
-    one_batch_each = sum(_time_turn(run, batches, middle, 0) for run in runs)
-    affordable = int((deadline - perf_counter()) / max(one_batch_each * _USUAL_ROUNDS, 1e-9))
+    middle = _spread(len(batches), 1)[0]
+    for _ in range(2):  # The first call traces a graph or packs weights. The second shows the cost.
+        start = perf_counter()
+        for runnable in runnables:
+            _time_batch(runnable, batches[middle])
+    one_batch_each = max(perf_counter() - start, 1e-9)
+    affordable = int((deadline - perf_counter()) / (one_batch_each * _USUAL_ROUNDS))
     chosen = _spread(len(batches), min(max(affordable, 1), _MAX_BATCHES))
 
     rounds: list[NDArray[np.float64]] = []
     while len(rounds) < _MIN_ROUNDS or (perf_counter() < deadline and not _is_precise(rounds)):
-        times = np.empty(len(runs))
-        for index in np.roll(range(len(runs)), len(rounds)):
-            times[index] = _time_turn(runs[index], batches, chosen, _MIN_TURN_SECONDS)
+        times = np.empty(len(runnables))
+        for index in np.roll(range(len(runnables)), len(rounds)):
+            times[index] = _time_turn(runnables[index], batches, chosen)
         rounds.append(times)
     typical = np.median(_relative_times(rounds), axis=0) * np.median(np.mean(rounds, axis=1))
     return [float(time) for time in typical]
 
 
-def _time_turn(
-    run: Callable[[Inputs], object], batches: DiskList, chosen: Sequence[int], min_seconds: float
-) -> float:
-    """Run the chosen batches, repeating them to fill `min_seconds`; return their mean time."""
+def _time_turn(runnable: Runnable, batches: DiskList, chosen: Sequence[int]) -> float:
+    """Run the chosen batches once or more, and return their mean time."""
     _wait_for_idle_threads()
-    total = 0.0
-    for passes in count(1):  # noqa: B007
-        for index in chosen:
-            inputs = batches[index]
-            start = perf_counter()
-            run(inputs)
-            total += perf_counter() - start
-        if total >= min_seconds:
-            break
-    return total / (passes * len(chosen))
+    times: list[float] = []
+    end = perf_counter() + _MIN_TURN_SECONDS
+    while not times or perf_counter() < end:
+        times += [_time_batch(runnable, batches[index]) for index in chosen]
+    return sum(times) / len(times)
+
+
+def _time_batch(runnable: Runnable, inputs: Inputs) -> float:
+    if hasattr(runnable, "seconds"):
+        return float(runnable.seconds(inputs))
+    start = perf_counter()
+    runnable.run(inputs)
+    return perf_counter() - start
 
 
 def _wait_for_idle_threads() -> None:

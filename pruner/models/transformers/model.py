@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from time import perf_counter
 from typing import Any, Self
 
 import torch
@@ -48,14 +49,20 @@ class TransformersModel:
         return sum(parameter.numel() for parameter in self.network.module.parameters())
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
-        return [to_numpy(output) for output in self.run_on_device(inputs)]
+        return [to_numpy(output) for output in self._forward(inputs)]
 
-    def run_on_device(self, inputs: Inputs) -> list[torch.Tensor]:
+    def seconds(self, inputs: Inputs) -> float:
+        """Time a batch without copying its outputs from a GPU, which can outlast computing them."""
+        start = perf_counter()
+        self._forward(inputs)
+        if device().type == "cuda":
+            torch.cuda.synchronize()
+        return perf_counter() - start
+
+    def _forward(self, inputs: Inputs) -> list[torch.Tensor]:
         arguments = arguments_for(self.network.module, inputs)
         with contained(CANNOT_RUN), torch.no_grad():
             outputs = self.readout.outputs(self.network.module(**arguments), arguments)
-            if device().type == "cuda":
-                torch.cuda.synchronize()
         return outputs
 
     def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:

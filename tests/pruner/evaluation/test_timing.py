@@ -96,11 +96,16 @@ def test_threads_that_still_spin_do_not_slow_the_next_model(clock):
     assert ratio([spinning(0.06), spinning(0.02)], 1) == pytest.approx(3)
 
 
-def test_copying_outputs_from_a_gpu_does_not_count(clock):
-    models = [taking(clock, lambda _: 1) for _ in range(2)]
-    for model, cost in zip(models, (0.02, 0.01), strict=True):
-        model.run_on_device = taking(clock, lambda _, c=cost: c).run
-    assert ratio(models, 3) == pytest.approx(2)
+def test_a_model_that_times_itself_leaves_out_the_work_around_its_runtime(clock):
+    def timing_itself(cost):
+        def seconds(_):
+            clock.now += cost + 0.5
+            return cost
+
+        return SimpleNamespace(seconds=seconds)
+
+    assert ratio([timing_itself(2e-5), timing_itself(1e-5)], 100) == pytest.approx(2)
+    assert clock.now < 17
 
 
 @pytest.mark.parametrize(
