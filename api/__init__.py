@@ -1,1 +1,1 @@
-"""The REST server. This package imports nothing itself, so `settings` loads without FastAPI."""
+"""The REST server. This file imports nothing, so that `settings` loads without FastAPI."""

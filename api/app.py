@@ -1,4 +1,4 @@
-"""Puts the server together, and runs it."""
+"""Builds the FastAPI application from its routes and middleware, and serves it with uvicorn."""
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -18,16 +18,23 @@ from prometheus_client import (
 from starlette.requests import ClientDisconnect
 
 from pruner.api import openapi
-from pruner.api.middleware import HEALTH_PATH, Admit, LimitTransfers, Linger, Measure, RequireToken
+from pruner.api.middleware import (
+    HEALTH_PATH,
+    DiscardUnreadBody,
+    LimitRequests,
+    LimitTransfers,
+    RecordMetrics,
+    RequireToken,
+)
 from pruner.api.operations import OPERATIONS
 from pruner.api.prune_route import PruneRoute
-from pruner.api.replies import refusal
+from pruner.api.replies import error_reply
 from pruner.api.settings import Settings, TooLargeError
 from pruner.api.tensor_route import TensorRoute
 from pruner.errors import PrunerError, PruningWarning
 from pruner.ops.dispatch import compilations, direct_calls
 
-_DIRECT_GRAPHS = 128  # Each keeps about a third of a megabyte.
+_DIRECT_GRAPHS = 128  # Graphs cached for single input shapes. Each takes about 0.3 MB.
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -38,8 +45,8 @@ def create_app(settings: Settings) -> FastAPI:
         redoc_url=None,
         exception_handlers={
             TooLargeError: _too_large,
-            PrunerError: _unusable,
-            ClientDisconnect: _gone,
+            PrunerError: _invalid_request,
+            ClientDisconnect: _client_disconnected,
             MemoryError: _out_of_memory,
             tf.errors.ResourceExhaustedError: _out_of_memory,
         },
@@ -49,14 +56,14 @@ def create_app(settings: Settings) -> FastAPI:
     _add_monitoring_routes(app, registry)
     document = app.openapi()
 
-    # A request meets the last of these first.
+    # A request passes through these in reverse order: the last one added runs first.
     app.add_middleware(LimitTransfers, settings.transfer_timeout)
-    app.add_middleware(Admit, settings.max_requests, registry)
+    app.add_middleware(LimitRequests, settings.max_requests, registry)
     if settings.api_token:
         app.add_middleware(RequireToken, settings.api_token.get_secret_value())
         openapi.declare_token(document)
-    app.add_middleware(Measure, registry, set(document["paths"]))
-    app.add_middleware(Linger, settings.transfer_timeout)
+    app.add_middleware(RecordMetrics, registry, set(document["paths"]))
+    app.add_middleware(DiscardUnreadBody, settings.transfer_timeout)
     return app
 
 
@@ -90,7 +97,7 @@ def _add_monitoring_routes(app: FastAPI, registry: CollectorRegistry) -> None:
     programs.set_function(lambda: len(compilations))
 
     @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
-    async def signpost() -> dict[str, str | None]:
+    async def index() -> dict[str, str | None]:
         paths = {"docs": app.docs_url, "openapi": app.openapi_url, "health": HEALTH_PATH}
         return {"name": app.title, "version": app.version, **paths}
 
@@ -111,16 +118,16 @@ def _add_monitoring_routes(app: FastAPI, registry: CollectorRegistry) -> None:
 
 
 async def _too_large(_: Request, error: Exception) -> Response:
-    return refusal(413, str(error))
+    return error_reply(413, str(error))
 
 
-async def _unusable(_: Request, error: Exception) -> Response:
-    return refusal(422, str(error))
+async def _invalid_request(_: Request, error: Exception) -> Response:
+    return error_reply(422, str(error))
 
 
-async def _gone(*_: object) -> Response:
-    return refusal(499, "the client left before its body ended")  # Only the metrics see this.
+async def _client_disconnected(*_: object) -> Response:
+    return error_reply(499, "the client left before its body ended")  # Only the metrics see this.
 
 
 async def _out_of_memory(*_: object) -> Response:
-    return refusal(503, "the server is out of memory; try again", {"Retry-After": "1"})
+    return error_reply(503, "the server is out of memory; try again", {"Retry-After": "1"})

@@ -1,4 +1,4 @@
-"""A request's body, piece by piece, never past a limit."""
+"""Streams a request's body in chunks, decompressing gzip and enforcing the size limits."""
 
 import asyncio
 import zlib
@@ -17,6 +17,7 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 
 def content_type(request: Request, *accepted: str) -> str:
+    """Return the request's media type, or refuse it with 415 if it is not in `accepted`."""
     given = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if given not in accepted:
         wanted = " or ".join(accepted)
@@ -25,7 +26,11 @@ def content_type(request: Request, *accepted: str) -> str:
 
 
 def read_body(request: Request, settings: Settings, *limits: SizeLimit) -> Chunks:
-    """Check the headers now, and the bytes as they arrive: chunks and gzip declare no size."""
+    """Return the body's decompressed chunks, which raise once they pass one of the `limits`.
+
+    Content-Length is checked at once. The bytes are also counted as they arrive, because a chunked
+    or compressed body does not declare its size.
+    """
 
     async def limited(chunks: Chunks, what: str) -> Chunks:
         size = 0
@@ -47,7 +52,7 @@ def read_body(request: Request, settings: Settings, *limits: SizeLimit) -> Chunk
 
 
 async def _inflated(chunks: Chunks) -> Chunks:
-    """A gzip file is a series of members, as `bgzip` and `cat a.gz b.gz` make it."""
+    """Decompress a gzip stream, which may have several members, as from `cat a.gz b.gz`."""
     member = zlib.decompressobj(_GZIP)
     try:
         async for chunk in chunks:

@@ -1,4 +1,4 @@
-"""Tensors as nested lists in JSON."""
+"""Reads and writes tensors as nested lists in JSON."""
 
 import json
 from collections import Counter
@@ -76,7 +76,7 @@ def to_array(name: str, nested: Any, dtype: str, settings: Settings) -> NDArray[
 
 
 def _convert(name: str, values: list[Any], dtype: str) -> NDArray[Any]:
-    fault = f"{name} holds NaN, infinity or a number that does not fit dtype {dtype}"
+    message = f"{name} holds NaN, infinity or a number that does not fit dtype {dtype}"
     try:
         with np.errstate(over="ignore", invalid="ignore"):
             if dtype in FLOAT_TYPES:
@@ -86,18 +86,18 @@ def _convert(name: str, values: list[Any], dtype: str) -> NDArray[Any]:
                 array = np.array(values, dtype)
                 fits = array.tolist() == values
     except (OverflowError, ValueError):
-        raise PrunerError(fault) from None
+        raise PrunerError(message) from None
     if not fits:
-        raise PrunerError(fault)
+        raise PrunerError(message)
     return array
 
 
-def json_reply(name: str, array: NDArray[Any], figures: Mapping[str, Any]) -> Response:
+def json_reply(name: str, array: NDArray[Any], scalars: Mapping[str, Any]) -> Response:
     if array.dtype != np.bool_ and not np.isfinite(array).all():
         raise PrunerError(
             "the result holds NaN or infinity, which JSON cannot; accept application/x-npy"
         )
     if array.dtype == ml_dtypes.bfloat16:
         array = array.astype(np.float32)
-    reply = {name: array if array.ndim else array[()], **figures, "shape": array.shape}
+    reply = {name: array if array.ndim else array[()], **scalars, "shape": array.shape}
     return Response(orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY), media_type=JSON)

@@ -1,4 +1,4 @@
-"""What every request passes before its route, and before its body is read."""
+"""ASGI middleware for authentication, limits and metrics. It runs before a body is read."""
 
 import asyncio
 import hmac
@@ -10,15 +10,15 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pruner.api.replies import refusal
+from pruner.api.replies import error_reply
 
 HEALTH_PATH = "/healthz"
 
-_SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
-_SILENT_SECONDS = 2
+_LATENCY_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
+_IDLE_SECONDS = 2
 
 
-class Linger:
+class DiscardUnreadBody:
     """Discards the rest of a refused body before its connection closes.
 
     Closing on unread bytes resets the connection, so a client that sends everything before it
@@ -34,30 +34,30 @@ class Linger:
         if "close" not in connection and scope["http_version"] != "1.0":
             await self.app(scope, receive, send)  # Here uvicorn discards the rest itself.
             return
-        unread, held = True, False
+        unread, withheld = True, False
 
-        async def receive_and_note() -> Message:
+        async def tracked_receive() -> Message:
             nonlocal unread
             message = await receive()
             unread = message.get("more_body", False)
             return message
 
-        async def send_but_hold_open(message: Message) -> None:
-            nonlocal held
+        async def send_without_closing(message: Message) -> None:
+            nonlocal withheld
             if unread and message["type"] == "http.response.body" and not message.get("more_body"):
-                held, message = True, {**message, "more_body": True}
+                withheld, message = True, {**message, "more_body": True}
             await send(message)
 
-        await self.app(scope, receive_and_note, send_but_hold_open)
-        if held:
+        await self.app(scope, tracked_receive, send_without_closing)
+        if withheld:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self.seconds):
                     while unread:
-                        await asyncio.wait_for(receive_and_note(), _SILENT_SECONDS)
+                        await asyncio.wait_for(tracked_receive(), _IDLE_SECONDS)
             await send({"type": "http.response.body"})
 
 
-class Measure:
+class RecordMetrics:
     """Counts and times requests. Unknown paths share a label, so clients cannot add series."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry, paths: Collection[str]) -> None:
@@ -70,7 +70,7 @@ class Measure:
             "pruner_request_seconds",
             "Time from a request's headers to the end of its reply.",
             ["route"],
-            buckets=_SECONDS,
+            buckets=_LATENCY_BUCKETS,
             registry=registry,
         )
 
@@ -78,19 +78,21 @@ class Measure:
         route = scope["path"] if scope["path"] in self.paths else "other"
         start, status = time.perf_counter(), 500
 
-        async def send_and_note(message: Message) -> None:
+        async def tracked_send(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            await self.app(scope, receive, send_and_note)
+            await self.app(scope, receive, tracked_send)
         finally:
             self.requests.labels(route, status).inc()
             self.seconds.labels(route).observe(time.perf_counter() - start)
 
 
 class RequireToken:
+    """Answers 401 to any request without the bearer token, except for the health check."""
+
     def __init__(self, app: ASGIApp, token: str) -> None:
         self.app = app
         self.token = token.encode()
@@ -103,16 +105,16 @@ class RequireToken:
         answer = self.app
         if not (known or scope["path"] == HEALTH_PATH):
             cause = "the token is missing or wrong; send Authorization: Bearer TOKEN"
-            answer = refusal(401, cause, {"WWW-Authenticate": "Bearer"})
+            answer = error_reply(401, cause, {"WWW-Authenticate": "Bearer"})
         await answer(scope, receive, send)
 
 
-class Admit:
+class LimitRequests:
     """Bounds the POST requests in progress, each of which holds memory until its reply is sent."""
 
-    def __init__(self, app: ASGIApp, most: int, registry: CollectorRegistry) -> None:
+    def __init__(self, app: ASGIApp, limit: int, registry: CollectorRegistry) -> None:
         self.app = app
-        self.most = most
+        self.limit = limit
         self.in_progress = 0
         gauge = Gauge("pruner_requests_in_progress", "POST requests admitted.", registry=registry)
         gauge.set_function(lambda: self.in_progress)
@@ -120,9 +122,9 @@ class Admit:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST":
             await self.app(scope, receive, send)
-        elif self.in_progress >= self.most:
-            cause = f"the server is busy with {self.most} requests (--max-requests); try again"
-            await refusal(503, cause, {"Retry-After": "1"})(scope, receive, send)
+        elif self.in_progress >= self.limit:
+            cause = f"the server is busy with {self.limit} requests (--max-requests); try again"
+            await error_reply(503, cause, {"Retry-After": "1"})(scope, receive, send)
         else:
             self.in_progress += 1
             try:
@@ -132,7 +134,7 @@ class Admit:
 
 
 class LimitTransfers:
-    """Keeps a stalled client from holding its place. The clock stops while the server works."""
+    """Limits the time for sending a body and for reading a reply. Computing is not timed."""
 
     def __init__(self, app: ASGIApp, seconds: float) -> None:
         self.app = app
@@ -160,4 +162,4 @@ class LimitTransfers:
         except TimeoutError:
             if not replying:
                 cause = f"the body took over {self.seconds:g} s to arrive (--transfer-timeout)"
-                await refusal(408, cause, {"Connection": "close"})(scope, receive, send)
+                await error_reply(408, cause, {"Connection": "close"})(scope, receive, send)

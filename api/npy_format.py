@@ -1,4 +1,4 @@
-"""Tensors as `.npy` bytes, which pass between the socket and TensorFlow's memory in one copy."""
+"""Reads and writes tensors as `.npy`, with one copy between socket and TensorFlow's memory."""
 
 import io
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -35,22 +35,22 @@ async def receive_npy(
     check(header)
 
     data = aligned_empty((header.nbytes,))
-    promise = f"the {header.nbytes} bytes of {header.dtype.name} {list(header.shape)}"
+    declared = f"the {header.nbytes} bytes of {header.dtype.name} {list(header.shape)}"
     filled = 0
     rest: bytes | None = bytes(start[header.offset :])
     while rest is not None:
         if filled + len(rest) > header.nbytes:
-            raise PrunerError(f"the .npy holds more than {promise} that its header declares")
+            raise PrunerError(f"the .npy holds more than {declared} that its header declares")
         data.data[filled : filled + len(rest)] = rest
         filled += len(rest)
         rest = await anext(chunks, None)
     if filled < header.nbytes:
-        raise PrunerError(f"the .npy is truncated: it holds {filled} of {promise}")
+        raise PrunerError(f"the .npy is truncated: it holds {filled} of {declared}")
     return header, data
 
 
 def _header_size(start: bytearray) -> int:
-    """The magic string ends in the version, which says how wide the length after it is."""
+    """Return the header's size in bytes. Its length field has 2 bytes in version 1, else 4."""
     end = npy.MAGIC_LEN + (2 if start.startswith(npy.magic(1, 0)) else 4)
     return end + min(int.from_bytes(start[npy.MAGIC_LEN : end], "little"), _LONGEST_HEADER)
 

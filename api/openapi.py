@@ -1,4 +1,4 @@
-"""Describes the routes. They read their own bodies, so FastAPI cannot tell from their types."""
+"""Describes the routes for OpenAPI. They parse their own bodies, so FastAPI cannot infer it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ Schema = dict[str, Any]
 
 _BINARY = {"type": "string", "format": "binary"}
 _TENSOR = {"type": ["array", "number", "boolean"], "items": {}}
-_REFUSALS = {
+_ERRORS = {
     401: "The server needs a token, and it is missing or wrong.",
     408: "The body took too long to arrive.",
     413: "The body or the result is past a limit.",
@@ -35,21 +35,24 @@ def describe_tensor_route(route: TensorRoute) -> dict[str, Any]:
     """Return the arguments for `add_api_route`."""
     operation = route.operation
     request = route.json_request.model_json_schema()
-    request["properties"][operation.takes] |= _TENSOR
-    reply = {operation.gives: _TENSOR, "shape": {"type": "array", "items": {"type": "integer"}}}
-    for name, meaning in operation.figures.items():
+    request["properties"][operation.input_name] |= _TENSOR
+    reply = {
+        operation.output_name: _TENSOR,
+        "shape": {"type": "array", "items": {"type": "integer"}},
+    }
+    for name, meaning in operation.scalars.items():
         reply[name] = {"type": ["number", "null"], "description": meaning}
     success = {
         "description": f"JSON or, with `Accept: {NPY}`, .npy bytes with any figures in headers.",
         "content": {JSON: {"schema": _object(reply)}, NPY: {"schema": _BINARY}},
-        "headers": _headers(operation.figures),
+        "headers": _headers(operation.scalars),
     }
     body = {JSON: {"schema": request, "example": operation.example}, NPY: {"schema": _BINARY}}
     return {
         "operation_id": operation.path.strip("/").replace("-", "_"),
         "summary": operation.__doc__,
         "description": "Send JSON, or .npy bytes with the options in the query string.",
-        **_exchange(operation, body, success),
+        **_route_arguments(operation, body, success),
     }
 
 
@@ -69,26 +72,27 @@ def describe_prune_route() -> dict[str, Any]:
     return {
         "operation_id": "prune",
         "summary": "Prune a safetensors or .npz file by a recipe.",
-        **_exchange(PruneQuery, {FORM: {"schema": _object(parts)}}, success),
+        **_route_arguments(PruneQuery, {FORM: {"schema": _object(parts)}}, success),
     }
 
 
 def declare_token(document: Schema) -> None:
+    """Mark every route but the health check as needing the bearer token."""
     document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{"token": []}]
     document["paths"][HEALTH_PATH]["get"]["security"] = []
 
 
-def _exchange(query: type[BaseModel], body: Schema, success: Schema) -> dict[str, Any]:
+def _route_arguments(query: type[BaseModel], body: Schema, success: Schema) -> dict[str, Any]:
     parameters = []
     for name, schema in query.model_json_schema()["properties"].items():
         # Interactive clients send defaults, which would collide with the same keys in JSON.
         schema.pop("default", None)
         meaning = schema.pop("description")
         parameters.append({"name": name, "in": "query", "description": meaning, "schema": schema})
-    refusals = {code: {"model": Refusal, "description": why} for code, why in _REFUSALS.items()}
+    errors = {code: {"model": Refusal, "description": why} for code, why in _ERRORS.items()}
     return {
-        "responses": {200: success, **refusals},
+        "responses": {200: success, **errors},
         "openapi_extra": {
             "parameters": parameters,
             "requestBody": {"required": True, "content": body},
@@ -100,8 +104,8 @@ def _object(properties: Mapping[str, Any]) -> Schema:
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
-def _headers(figures: Mapping[str, str]) -> Schema:
+def _headers(scalars: Mapping[str, str]) -> Schema:
     return {
         header_name(name): {"description": meaning, "schema": {"type": "number"}}
-        for name, meaning in figures.items()
+        for name, meaning in scalars.items()
     }

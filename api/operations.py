@@ -1,4 +1,4 @@
-"""What each tensor route takes and does, with nothing of HTTP."""
+"""The options and the computation of each tensor route, independent of HTTP."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
@@ -18,7 +18,7 @@ Shape = Sequence[int]
 
 
 def _as_list(value: Any) -> Any:
-    """A query string gives one size as `reps=2`, and may give several as `reps=2,3`."""
+    """Return `value` as a list. A query string gives sizes as `reps=2` or `reps=2,3`."""
     if isinstance(value, str):
         return value.split(",")
     return value if isinstance(value, list) else [value]
@@ -36,9 +36,9 @@ def _upper_case(value: Any) -> Any:
     return value.strip().upper() if isinstance(value, str) else value
 
 
-class Result(NamedTuple):
+class OperationResult(NamedTuple):
     tensor: tf.Tensor
-    figures: Mapping[str, float | None] = {}
+    scalars: Mapping[str, float | None] = {}
 
 
 class Operation(StrictModel):
@@ -46,19 +46,19 @@ class Operation(StrictModel):
 
     path: ClassVar[str]
     example: ClassVar[dict[str, Any]]
-    takes: ClassVar[str] = "input"
-    gives: ClassVar[str] = "output"
-    figures: ClassVar[dict[str, str]] = {}
-    """What each of the result's figures means."""
+    input_name: ClassVar[str] = "input"
+    output_name: ClassVar[str] = "output"
+    scalars: ClassVar[dict[str, str]] = {}
+    """The name and meaning of each number that the reply holds beside the tensor."""
 
     def result_shape(self, shape: Shape) -> Shape:
-        """Tell the result's size without computing it. Unfit options are left for `run`."""
+        """Return the result's shape without computing it. `run` refuses invalid options."""
         raise NotImplementedError
 
     def result_itemsize(self, itemsize: int) -> int:
         return itemsize
 
-    def run(self, x: tf.Tensor) -> Result:
+    def run(self, x: tf.Tensor) -> OperationResult:
         raise NotImplementedError
 
 
@@ -66,9 +66,9 @@ class Masks(MaskOptions, Operation):
     """Compute the mask of a weight, true where it is kept."""
 
     path = "/masks"
-    takes = "weights"
-    gives = "mask"
-    figures: ClassVar = {
+    input_name = "weights"
+    output_name = "mask"
+    scalars: ClassVar = {
         "threshold": "The lowest score that is kept, if any is.",
         "sparsity": "The share of weights that is removed.",
     }
@@ -80,11 +80,11 @@ class Masks(MaskOptions, Operation):
     def result_itemsize(self, itemsize: int) -> int:
         return 1
 
-    def run(self, x: tf.Tensor) -> Result:
+    def run(self, x: tf.Tensor) -> OperationResult:
         grid, scores, kept, mask = mask_weights(x, self)
         removed = grid.weights - grid.weights_in(on_host(kept))
         threshold = threshold_of(scores, kept)
-        return Result(mask, {"threshold": threshold, "sparsity": removed / grid.weights})
+        return OperationResult(mask, {"threshold": threshold, "sparsity": removed / grid.weights})
 
 
 class _Windowed(Operation):
@@ -106,7 +106,7 @@ class Patches(_Windowed):
     """Extract the patches of a [batch, planes, rows, columns, channels] volume."""
 
     path = "/patches"
-    gives = "patches"
+    output_name = "patches"
     example: ClassVar = {
         "input": [[[[[1], [2], [3]]]]],
         "ksizes": [1, 1, 2],
@@ -118,15 +118,15 @@ class Patches(_Windowed):
         op = "extract_volume_patches"
         return [size or 0 for size in patches_shape(op, shape, read_windows(op, *self.window))]
 
-    def run(self, x: tf.Tensor) -> Result:
-        return Result(ops.extract_volume_patches(x, *self.window))
+    def run(self, x: tf.Tensor) -> OperationResult:
+        return OperationResult(ops.extract_volume_patches(x, *self.window))
 
 
 class Fold(_Windowed):
     """Put patches back into a volume."""
 
     path = "/fold"
-    takes = "patches"
+    input_name = "patches"
     example: ClassVar = {
         "patches": [[[[[1, 2], [2, 3]]]]],
         "output_shape": [1, 1, 1, 3, 1],
@@ -144,11 +144,13 @@ class Fold(_Windowed):
     def result_shape(self, shape: Shape) -> Shape:
         return self.output_shape
 
-    def run(self, x: tf.Tensor) -> Result:
-        return Result(ops.fold_volume_patches(x, self.output_shape, *self.window, self.reduce))
+    def run(self, x: tf.Tensor) -> OperationResult:
+        return OperationResult(
+            ops.fold_volume_patches(x, self.output_shape, *self.window, self.reduce)
+        )
 
 
-class Tile(Operation):
+class TileTensor(Operation):
     """Repeat the whole tensor along each axis."""
 
     path = "/tile"
@@ -158,10 +160,10 @@ class Tile(Operation):
     """A count for each axis."""
 
     def result_shape(self, shape: Shape) -> Shape:
-        return _grown(shape, self.reps)
+        return _scaled_shape(shape, self.reps)
 
-    def run(self, x: tf.Tensor) -> Result:
-        return Result(ops.tile(x, self.reps))
+    def run(self, x: tf.Tensor) -> OperationResult:
+        return OperationResult(ops.tile(x, self.reps))
 
 
 class ExpandTensor(Operation):
@@ -174,10 +176,10 @@ class ExpandTensor(Operation):
     """The block's size along each axis."""
 
     def result_shape(self, shape: Shape) -> Shape:
-        return _grown(shape, self.block_dims)
+        return _scaled_shape(shape, self.block_dims)
 
-    def run(self, x: tf.Tensor) -> Result:
-        return Result(ops.expand_tensor(x, self.block_dims))
+    def run(self, x: tf.Tensor) -> OperationResult:
+        return OperationResult(ops.expand_tensor(x, self.block_dims))
 
 
 class ExpandSize(Operation):
@@ -192,12 +194,12 @@ class ExpandSize(Operation):
     def result_shape(self, shape: Shape) -> Shape:
         return list(map(max, shape, self.sizes))
 
-    def run(self, x: tf.Tensor) -> Result:
-        return Result(ops.expand_size(x, self.sizes))
+    def run(self, x: tf.Tensor) -> OperationResult:
+        return OperationResult(ops.expand_size(x, self.sizes))
 
 
-def _grown(shape: Shape, factors: Shape) -> Shape:
+def _scaled_shape(shape: Shape, factors: Shape) -> Shape:
     return [size * factor for size, factor in zip(shape, factors, strict=False)]
 
 
-OPERATIONS = (Masks, Patches, Fold, Tile, ExpandTensor, ExpandSize)
+OPERATIONS = (Masks, Patches, Fold, TileTensor, ExpandTensor, ExpandSize)

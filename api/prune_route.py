@@ -1,4 +1,4 @@
-"""Prunes an uploaded checkpoint, in a folder that lasts as long as the request."""
+"""`POST /v1/prune`: prunes an uploaded checkpoint by magnitude, in a temporary folder."""
 
 import asyncio
 import os
@@ -26,7 +26,7 @@ from pruner.workflows.checkpoint import prune_checkpoint
 
 FORM = "multipart/form-data"
 FILE = "application/octet-stream"
-MOST_GLOBS = 1000
+MAX_GLOBS = 1000
 _PATH_KEYS = ("input", "output", "calibration", "evaluation")
 TOTALS = {
     "weights": "All of the model's weights.",
@@ -101,6 +101,6 @@ def _read_recipe(part: UploadFile | str) -> Recipe:
     needs = {"shrink": recipe.shrinks, "recover": recipe.recover, "goal": recipe.goal}
     if running := [key for key, given in needs.items() if given]:
         raise PrunerError(f"recipe: remove {', '.join(running)}; the server runs no model")
-    if sum(len(rule.match) for rule in recipe.rules) > MOST_GLOBS:
-        raise TooLargeError(f"recipe: the rules are over the limit of {MOST_GLOBS} globs")
+    if sum(len(rule.match) for rule in recipe.rules) > MAX_GLOBS:
+        raise TooLargeError(f"recipe: the rules are over the limit of {MAX_GLOBS} globs")
     return recipe

@@ -1,4 +1,4 @@
-"""What the replies of all routes share."""
+"""Builds the headers and the error replies that all routes use."""
 
 from collections.abc import Mapping
 
@@ -6,14 +6,14 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 
 
-def header_name(figure: str) -> str:
-    return "X-Pruner-" + figure.replace("_", "-").title()
+def header_name(scalar: str) -> str:
+    return "X-Pruner-" + scalar.replace("_", "-").title()
 
 
-def as_headers(figures: Mapping[str, float | None]) -> dict[str, str]:
-    """The figures of a reply whose body is a file. One that has no value is left out."""
-    return {header_name(name): str(value) for name, value in figures.items() if value is not None}
+def as_headers(scalars: Mapping[str, float | None]) -> dict[str, str]:
+    """Return `X-Pruner-*` headers for the numbers that go with a file, leaving out any None."""
+    return {header_name(name): str(value) for name, value in scalars.items() if value is not None}
 
 
-def refusal(status: int, cause: str, headers: Mapping[str, str] | None = None) -> Response:
+def error_reply(status: int, cause: str, headers: Mapping[str, str] | None = None) -> Response:
     return JSONResponse({"detail": cause}, status, headers)

@@ -65,12 +65,13 @@ class Settings(StrictModel):
         return self
 
     def check_size(self, what: str, size: int, *limits: SizeLimit) -> None:
-        for limit in limits:
-            most = getattr(self, limit)
-            if size > most:
-                hint = "; use application/x-npy" if limit == "max_json" else ""
+        """Raise TooLargeError if `size`, in bytes, is over any of the named settings."""
+        for name in limits:
+            limit = getattr(self, name)
+            if size > limit:
+                hint = "; use application/x-npy" if name == "max_json" else ""
                 raise TooLargeError(
-                    f"{what} is over the limit of {most.human_readable()} ({flag(limit)}){hint}"
+                    f"{what} is over the limit of {limit.human_readable()} ({flag(name)}){hint}"
                 )
 
     def check_rank(self, what: str, rank: int) -> None:

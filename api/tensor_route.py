@@ -1,4 +1,4 @@
-"""Serves an operation: a tensor and options come in, and a tensor goes out."""
+"""The HTTP side of a tensor route: reads the tensor and its options, and encodes the result."""
 
 import asyncio
 from collections.abc import Iterator
@@ -27,14 +27,14 @@ DType = Annotated[Literal[DTYPES], one_of(*DTYPES)]  # type: ignore[valid-type]
 
 
 class TensorRoute:
-    """The event loop only moves bytes. Parsing, computing and encoding happen in the pool."""
+    """Serves one operation. Parsing, computing and encoding run in `pool`, off the event loop."""
 
     def __init__(self, operation: type[Operation], settings: Settings, pool: Executor) -> None:
         self.operation = operation
         self.settings = settings
         self.pool = pool
         tensor: dict[str, Any] = {
-            operation.takes: (Any, Field(description="The tensor, as nested lists.")),
+            operation.input_name: (Any, Field(description="The tensor, as nested lists.")),
             "dtype": (DType, Field("float32", description="The type of its elements.")),
         }
         self.json_request = create_model(operation.__name__, __base__=operation, **tensor)
@@ -61,7 +61,7 @@ class TensorRoute:
     def _read_json(
         self, body: bytes, query: dict[str, Any], reply_type: str
     ) -> tuple[Operation, NDArray[Any]]:
-        document, name = parse_object(body), self.operation.takes
+        document, name = parse_object(body), self.operation.input_name
         if twice := document.keys() & query.keys():
             raise PrunerError(f"{shorten(min(twice))} is given in both the query and the body")
         options: Any = self.json_request.checked(document | query, context="request")
@@ -71,8 +71,8 @@ class TensorRoute:
 
     def _check(self, options: Operation, reply_type: str, x: StoredArray | NDArray[Any]) -> None:
         """Refuse an input or a result that is too large, by its shape alone."""
-        self.settings.check_tensor(options.takes, x.shape, x.dtype.itemsize, "max_body")
-        with _blaming_the_request():
+        self.settings.check_tensor(options.input_name, x.shape, x.dtype.itemsize, "max_body")
+        with _as_request_errors():
             shape = options.result_shape(x.shape)
         limits: list[SizeLimit] = (
             ["max_output"] if reply_type == NPY else ["max_output", "max_json"]
@@ -81,16 +81,16 @@ class TensorRoute:
         self.settings.check_tensor("the result", shape, itemsize, *limits)
 
     def _compute(self, options: Operation, array: NDArray[Any], reply_type: str) -> Response:
-        with _blaming_the_request():
-            tensor, figures = options.run(as_tensor(array))
+        with _as_request_errors():
+            tensor, scalars = options.run(as_tensor(array))
         if reply_type == NPY:
-            return npy_reply(on_host(tensor), as_headers(figures))
-        return json_reply(options.gives, on_host(tensor), figures)
+            return npy_reply(on_host(tensor), as_headers(scalars))
+        return json_reply(options.output_name, on_host(tensor), scalars)
 
 
 @contextmanager
-def _blaming_the_request() -> Iterator[None]:
-    """The ops refuse bad arguments with a plain ValueError."""
+def _as_request_errors() -> Iterator[None]:
+    """Turn the ValueError with which an op refuses its arguments into a 422."""
     try:
         yield
     except ValueError as error:

@@ -14,12 +14,12 @@ from pruner.formats import open_checkpoint
 from pruner.recipes.validation import shorten
 
 SUFFIXES = (".safetensors", ".npz")
-MOST_TENSORS = 10_000
-MOST_INDEX_BYTES = 4 << 20
+MAX_TENSORS = 10_000
+MAX_INDEX_BYTES = 4 << 20
 
 
 def save_checkpoint(upload: UploadFile, folder: Path, settings: Settings) -> Path:
-    """Store an upload under a name of our own, and refuse it if it is past a limit."""
+    """Save an upload in `folder` under a fixed name, and refuse it if it is past a limit."""
     name = upload.filename or ""
     suffix = next(filter(name.lower().endswith, SUFFIXES), None)
     if suffix is None:
@@ -31,8 +31,8 @@ def save_checkpoint(upload: UploadFile, folder: Path, settings: Settings) -> Pat
     size = _inflated_size(path) if suffix == ".npz" else _safetensors_size(path)
     settings.check_size("the decompressed checkpoint", size, "max_body", "max_output")
     with open_checkpoint(path) as checkpoint:
-        if len(checkpoint.tensors) > MOST_TENSORS:
-            raise TooLargeError(f"the checkpoint is over the limit of {MOST_TENSORS} tensors")
+        if len(checkpoint.tensors) > MAX_TENSORS:
+            raise TooLargeError(f"the checkpoint is over the limit of {MAX_TENSORS} tensors")
         for tensor in checkpoint.tensors:
             settings.check_rank(shorten(tensor.name), len(tensor.shape))
     return path
@@ -48,7 +48,7 @@ def _safetensors_size(path: Path) -> int:
 
 
 def _inflated_size(path: Path) -> int:
-    """The size that the members declare, past which `zipfile` does not inflate them."""
+    """Return the total size that an .npz's members declare. `zipfile` inflates no more."""
     members = []
     # Opening a damaged archive as a checkpoint says what is wrong with it.
     with suppress(BadZipFile, NotImplementedError), _IndexReader(path) as file:
@@ -60,7 +60,7 @@ def _inflated_size(path: Path) -> int:
 
 
 class _IndexReader(io.FileIO):
-    """`zipfile` reads an index whole, and makes an object of every entry."""
+    """A file that refuses large reads, so that `zipfile` cannot load a huge list of members."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         _check_index(size or 0)
@@ -68,7 +68,7 @@ class _IndexReader(io.FileIO):
 
 
 def _check_index(size: int) -> None:
-    if size > MOST_INDEX_BYTES:
+    if size > MAX_INDEX_BYTES:
         raise TooLargeError(
-            f"the checkpoint's list of tensors is over the limit of {MOST_INDEX_BYTES >> 20} MiB"
+            f"the checkpoint's list of tensors is over the limit of {MAX_INDEX_BYTES >> 20} MiB"
         )

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from pruner.cli import compare, export, pack, prune, serve
-from pruner.cli.console import complain
+from pruner.cli.console import print_message
 from pruner.errors import PrunerError, PruningWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -45,16 +45,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, turning its errors and warnings into plain lines on standard error."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # No log level hides its banner.
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or it takes all GPU memory.
-    atexit.register(gc.freeze)  # Or Python spends most of a second on collecting TensorFlow.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Else it takes all GPU memory.
+    atexit.register(gc.freeze)  # Saves most of a second of garbage collection at exit.
     if isinstance(sys.stdout, io.TextIOWrapper):
         # On Windows, a pipe has the encoding of the locale, which lacks most characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("always", PruningWarning)
-        warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+        warnings.showwarning = lambda message, *_, **__: print_message("warning", str(message))
         try:
             app(arguments, prog_name="pruner")
         except PrunerError as error:
-            complain("error", str(error))
+            print_message("error", str(error))
             raise SystemExit(1) from None

@@ -11,7 +11,8 @@ def show(renderable: RenderableType) -> None:
     (console if console.is_terminal else Console(width=UNWRAPPED)).print(renderable)
 
 
-def complain(kind: str, message: str) -> None:
+def print_message(kind: str, message: str) -> None:
+    """Print each line of `message` to standard error, after `error: ` or `warning: `."""
     label = Text(f"{kind}: ", "bold red" if kind == "error" else "yellow")
     for line in message.split("\n"):
         Console(stderr=True).print(label + printable(line), soft_wrap=True)

@@ -6,7 +6,7 @@ import typer
 from rich.filesize import decimal
 
 import pruner
-from pruner.cli.console import complain, show
+from pruner.cli.console import print_message, show
 from pruner.reporting.terminal import printable
 
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
@@ -24,7 +24,7 @@ def pack(
     sizes = f"{decimal(packed)}, {packed / original:.1%} of the original {decimal(original)}"
     show(printable(f"Wrote {output}: {sizes}"))
     if packed >= original:
-        complain("warning", "it has too few zero blocks to shrink; `pruner prune` it first")
+        print_message("warning", "it has too few zero blocks to shrink; `pruner prune` it first")
 
 
 def unpack(

@@ -22,7 +22,7 @@ Page = Annotated[
 def page_writer(
     page: Path | None, inputs: Iterable[str | Path], output: str | None, force: bool
 ) -> Iterator[Callable[[Report], object]]:
-    """Refuse a bad path now, before the work, and yield the function that fills the page."""
+    """Check the page's path before any work is done, and yield a function that writes it."""
     if page is None:
         yield lambda _: None
         return

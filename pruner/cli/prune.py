@@ -56,7 +56,7 @@ def prune(
         with (
             page_writer(page, [recipe_file, source], output, force) as write_page,
             progress_bar("Pruning") as advance,
-            _rare_collections(),
+            _infrequent_garbage_collection(),
         ):
             report = prune_checkpoint(
                 source, output, recipe, force=force, dry_run=dry_run, progress=advance, ray=ray
@@ -93,8 +93,8 @@ def inspect(
 
 
 @contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Importing TensorFlow makes a million objects and no garbage, which is slow to look for."""
+def _infrequent_garbage_collection() -> Iterator[None]:
+    """Collect garbage less often. Importing TensorFlow makes a million objects to scan."""
     usual = gc.get_threshold()
     gc.set_threshold(100_000)
     try:

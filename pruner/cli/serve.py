@@ -36,13 +36,14 @@ def serve(**options: Any) -> None:
 
 
 def _port(text: str) -> int:
-    """Ignore the address that Kubernetes puts in PRUNER_PORT for a Service named `pruner`."""
+    """Parse a port. Kubernetes puts a Service's address in PRUNER_PORT, which is ignored."""
     if text == os.environ.get("PRUNER_PORT") and text.startswith(("tcp://", "udp://", "sctp://")):
         return Settings().port
     return int(text)
 
 
 def _as_parameter(name: str) -> inspect.Parameter:
+    """Return the Typer option for the field `name` of the settings."""
     field = Settings.model_fields[name]
     kind, default = field.annotation, field.default
     reading: dict[str, Any] = {}

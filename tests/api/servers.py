@@ -22,7 +22,7 @@ def client_for(port):
 
 @contextmanager
 def serving_in_thread(**options):
-    """Run uvicorn in this process, which spares settings of their own a TensorFlow import."""
+    """Run uvicorn in this process, so that a test's own settings cost no TensorFlow import."""
     settings = Settings(port=0, **options)
     server = uvicorn.Server(uvicorn_config(create_app(settings), settings))
     thread = threading.Thread(target=server.run, daemon=True)

@@ -115,14 +115,14 @@ def test_every_route_but_health_needs_the_token():
 
 
 def test_a_busy_server_says_503_and_stays_healthy(monkeypatch):
-    running, go_on, tile = [], threading.Event(), operations.Tile.run
+    running, go_on, tile = [], threading.Event(), operations.TileTensor.run
 
     def held(self, x):
         running.append(x)
         go_on.wait()
         return tile(self, x)
 
-    monkeypatch.setattr(operations.Tile, "run", held)
+    monkeypatch.setattr(operations.TileTensor, "run", held)
     with serving_in_thread(workers=1, max_requests=2) as client, ThreadPoolExecutor() as pool:
         try:
             admitted = [pool.submit(client.post, "/v1/tile", json=TILE) for _ in range(2)]
@@ -148,8 +148,8 @@ def test_a_stalled_client_loses_its_place_but_slow_work_does_not(monkeypatch):
             assert connection.getresponse().status == 200  # Its 64 MB are never read.
             wait_until(lambda: in_progress(client) == 0)
 
-        tile, pause = operations.Tile.run, threading.Event().wait
-        monkeypatch.setattr(operations.Tile, "run", lambda *given: pause(0.8) or tile(*given))
+        tile, pause = operations.TileTensor.run, threading.Event().wait
+        monkeypatch.setattr(operations.TileTensor, "run", lambda *given: pause(0.8) or tile(*given))
         assert client.post("/v1/tile", json=TILE).status_code == 200
 
 

@@ -112,7 +112,7 @@ def test_bad_upload(strict, arguments, status, cause):
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize(("limit", "value"), [("MOST_TENSORS", 2), ("MOST_INDEX_BYTES", 100)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_TENSORS", 2), ("MAX_INDEX_BYTES", 100)])
 def test_too_many_tensors(strict, monkeypatch, name, limit, value):
     monkeypatch.setattr(uploads, limit, value)
     assert_refused(upload(strict, name), 413, "tensors")
