@@ -1,4 +1,4 @@
-"""Sample data, from the forms in which people have it to checked batches on disk."""
+"""Reads sample data, from files or Python objects, into checked batches that are kept on disk."""
 
 from pruner.data.loading import load_samples
 from pruner.data.samples import Samples, hold_out, thinned

@@ -22,15 +22,15 @@ from pruner.data.samples import Samples
 from pruner.errors import PrunerError
 
 _BATCH_SIZE = 32
-_MOST_BATCH_BYTES = 32 * 2**20
+_MAX_BATCH_BYTES = 32 * 2**20
 
 
 def array_samples(whole: Batch, request: ReadRequest) -> Samples:
-    """Samples from arrays that each hold all of them, and of which only slices are read."""
+    """Cut arrays that hold all the samples into batches, reading one slice at a time."""
     count = count_samples(whole.inputs, request)
     whole = whole._replace(labels=matching_labels(whole.labels, count, request))
     size = batch_size(whole.inputs, request)
-    chosen = evenly_spaced(count, request.most)
+    chosen = evenly_spaced(count, request.limit)
 
     def pieces() -> Iterator[Batch]:
         for start in range(0, count, size):
@@ -44,6 +44,7 @@ def array_samples(whole: Batch, request: ReadRequest) -> Samples:
 
 
 def count_samples(arrays: Any, request: ReadRequest) -> int:
+    """Return the length of the first axis, which all the arrays must share."""
     shapes = [array.shape for array in tf.nest.flatten(arrays)]
     if () in shapes:
         raise request.error("holds a single value where an array of samples is needed")
@@ -55,15 +56,16 @@ def count_samples(arrays: Any, request: ReadRequest) -> int:
 
 
 def batch_size(inputs: Any, request: ReadRequest) -> int:
+    """Return how many such samples fit in a batch, within the limits on bytes and tokens."""
     sample_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in tf.nest.flatten(inputs))
-    size = min(_BATCH_SIZE, _MOST_BATCH_BYTES // max(sample_bytes, 1))
+    size = min(_BATCH_SIZE, _MAX_BATCH_BYTES // max(sample_bytes, 1))
     if isinstance(inputs, dict) and TOKENS in inputs:
         size = min(size, request.tokens_per_batch // max(inputs[TOKENS].shape[-1], 1))
     return max(size, 1)
 
 
 def checked(batch: Batch, request: ReadRequest) -> Batch:
-    """The batch as a model can take it, with labels only if there is one for each sample."""
+    """Check that the inputs are dense and finite, and add an attention mask if one is missing."""
     inputs = tf.nest.map_structure(partial(_checked_array, request=request), batch.inputs)
     takes_mask = MASK in (*request.input_names, *request.model.input_spec.optional_names)
     if takes_mask and isinstance(inputs, dict) and TOKENS in inputs and MASK not in inputs:
@@ -75,11 +77,12 @@ def checked(batch: Batch, request: ReadRequest) -> Batch:
 
 
 def matching_labels(labels: Any, count: int | None, request: ReadRequest) -> Any:
+    """Return the labels if there is one for each sample. Otherwise refuse or drop them."""
     if labels is None or count is None:
         return None
     if common_length(labels) == count:
         return labels
-    if request.needs_sound_labels:
+    if request.needs_valid_labels:
         shapes = map_arrays(lambda array: list(array.shape), labels)
         raise request.error(f"has labels of shape {shapes} for {count} samples")
     return None
@@ -89,11 +92,11 @@ def _checked_array(values: NDArray[Any], request: ReadRequest) -> NDArray[Any]:
     try:
         tensor = tf.convert_to_tensor(values)
     except (TypeError, ValueError) as error:
-        raise not_dense(request) from error
+        raise not_dense_error(request) from error
     if tensor.dtype.is_floating and not tf.reduce_all(tf.math.is_finite(tensor)):
         raise request.error("holds NaN or infinity")
     return np.asarray(tensor)
 
 
-def not_dense(request: ReadRequest) -> PrunerError:
+def not_dense_error(request: ReadRequest) -> PrunerError:
     return request.error("must be dense arrays of numbers or text")

@@ -1,4 +1,4 @@
-"""Batches of samples, and how they are taken apart and put together."""
+"""Batches of samples, and functions that select, split and join them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
@@ -19,11 +19,12 @@ class Batch(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Arrays with no first axis in common, such as those of a graph, are one sample."""
+        """The number of samples. Inputs whose first axes differ, as in a graph, are one sample."""
         length = common_length(self.inputs)
         return 1 if length is None else length
 
     def rows(self, chosen: slice | NDArray[Any]) -> "Batch":
+        """Return the samples that a slice, a boolean mask or an array of indices selects."""
         if common_length(self.inputs) is None:
             return self
         return Batch(*(map_arrays(lambda array: array[chosen], part) for part in self))
@@ -34,30 +35,32 @@ Batching = Callable[[Iterable[Batch]], Iterator[Batch]]
 
 
 def map_arrays(function: Callable[..., Any], *nests: Any) -> Any:
+    """Apply `function` to the arrays of nested structures. None stays None."""
     return None if nests[0] is None else tf.nest.map_structure(function, *nests)
 
 
 def common_length(arrays: Any) -> int | None:
+    """Return the length of the first axis, or None unless all the arrays share it."""
     lengths = {array.shape[0] if array.shape else None for array in tf.nest.flatten(arrays)}
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def evenly_spaced(count: int, most: int | None) -> NDArray[np.intp]:
-    """At most `most` of `count` positions, from the first to the last."""
-    return np.linspace(0, count - 1, min(count, most or count)).round().astype(np.intp)
+def evenly_spaced(count: int, limit: int | None) -> NDArray[np.intp]:
+    """Return at most `limit` of `count` positions, spread from the first to the last."""
+    return np.linspace(0, count - 1, min(count, limit or count)).round().astype(np.intp)
 
 
-def evenly_spaced_groups(groups: NDArray[Any], most: int | None) -> NDArray[np.intp]:
-    """Return the positions of evenly spaced whole groups: at most `most`, or else one group."""
+def evenly_spaced_groups(groups: NDArray[Any], limit: int | None) -> NDArray[np.intp]:
+    """Return the positions of evenly spaced whole groups: at most `limit`, or else one group."""
     ids, sizes = np.unique(groups, return_counts=True)
     chosen = np.arange(len(ids))
-    while most and len(chosen) > 1 and (total := sizes[chosen].sum()) > most:
-        chosen = evenly_spaced(len(ids), max(len(chosen) * most // total, 1))
+    while limit and len(chosen) > 1 and (total := sizes[chosen].sum()) > limit:
+        chosen = evenly_spaced(len(ids), max(len(chosen) * limit // total, 1))
     return np.flatnonzero(np.isin(groups, ids[chosen]))
 
 
 def in_batches_of(size: int, pieces: Iterable[Batch]) -> Iterator[Batch]:
-    """Only neighbours whose samples have the same shape can share a batch."""
+    """Regroup samples into batches of `size`. A batch ends early where the shape changes."""
     for _, alike in groupby(pieces, _sample_shapes):
         waiting: list[Batch] = []
         room = size
@@ -67,10 +70,10 @@ def in_batches_of(size: int, pieces: Iterable[Batch]) -> Iterator[Batch]:
                 waiting.append(piece.rows(slice(start, start + room)))
                 start, room = start + room, room - waiting[-1].size
                 if not room:
-                    yield _joined(waiting)
+                    yield _concatenate(waiting)
                     waiting, room = [], size
         if waiting:
-            yield _joined(waiting)
+            yield _concatenate(waiting)
 
 
 def _sample_shapes(batch: Batch) -> object:
@@ -79,7 +82,7 @@ def _sample_shapes(batch: Batch) -> object:
     return [(x.shape[1:], x.dtype) for x in tf.nest.flatten(batch) if x is not None]
 
 
-def _joined(pieces: list[Batch]) -> Batch:
+def _concatenate(pieces: list[Batch]) -> Batch:
     if len(pieces) == 1:
         return pieces[0]
     parts = zip(*pieces, strict=True)

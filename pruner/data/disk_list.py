@@ -9,7 +9,7 @@ from pruner.errors import PrunerError
 
 
 class DiskList:
-    """A list to fill and then read. Its file has no name, so it cannot outlive the process."""
+    """A list in an unnamed temporary file, which cannot outlive the process."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -29,7 +29,7 @@ def read_images(folder: Path, request: ReadRequest) -> Samples:
     if not files:
         raise request.error(f"holds no images; their names must end in {', '.join(_SUFFIXES)}")
     labels = _labels(files, request)
-    chosen = evenly_spaced(len(files), request.most_or(_IMAGES))
+    chosen = evenly_spaced(len(files), request.sample_limit(_IMAGES))
 
     def batches() -> Iterator[Batch]:
         for start in range(0, len(chosen), _BATCH_SIZE):
@@ -65,7 +65,7 @@ def _labels(files: list[Path], request: ReadRequest) -> NDArray[Any] | None:
     subfolders = sorted(set(filter(None, names)))
     if any(map(Classes(label_names).knows, subfolders)):
         return read_labels(zip(map(str, files), names, strict=True), request)
-    if len(subfolders) > 1 and label_names and request.needs_sound_labels:
+    if len(subfolders) > 1 and label_names and request.needs_valid_labels:
         warnings.warn(
             f"{request.source} is taken as unlabelled, because its folders {shorten(subfolders)} "
             f"are named neither by class index nor by the labels {shorten(list(label_names))}",

@@ -56,7 +56,7 @@ def read_labels(labels: Iterable[tuple[str, Any]], request: ReadRequest) -> NDAr
         try:
             numbers.append(classes.number(label))
         except PrunerError as error:
-            if request.needs_sound_labels:
+            if request.needs_valid_labels:
                 raise PrunerError(f"{request.source}, {position}, {error}") from None
             return None
     return np.array(numbers)

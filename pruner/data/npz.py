@@ -16,30 +16,30 @@ from pruner.data.arrays import array_samples
 from pruner.data.batches import Batch
 from pruner.data.request import ReadRequest
 from pruner.data.samples import Samples
-from pruner.data.structure import LABELS, by_name
+from pruner.data.structure import LABELS, dict_to_batch
 from pruner.errors import PrunerError
 
 
 def read_npz(path: Path, request: ReadRequest) -> Samples:
-    with path.open("rb") as file, _explained(request), ZipFile(file) as archive:
+    with path.open("rb") as file, _refusing_damage(request), ZipFile(file) as archive:
         return archive_samples(archive, request)
 
 
 def archive_samples(archive: ZipFile, request: ReadRequest) -> Samples:
-    with _explained(request), ExitStack() as stack:
+    with _refusing_damage(request), ExitStack() as stack:
         arrays = {
             member.removesuffix(".npy"): _array(stack.enter_context(archive.open(member)))
             for member in archive.namelist()
         }
         if request.input_names:
-            return array_samples(by_name(arrays, request), request)
+            return array_samples(dict_to_batch(arrays, request), request)
         labels = arrays.pop(LABELS, None) if len(arrays) > 1 else None
         inputs = next(iter(arrays.values())) if len(arrays) == 1 else arrays
         return array_samples(Batch(inputs, labels), request)
 
 
 @contextmanager
-def _explained(request: ReadRequest) -> Iterator[None]:
+def _refusing_damage(request: ReadRequest) -> Iterator[None]:
     try:
         yield
     except PrunerError:
@@ -60,7 +60,7 @@ def _array(file: IO[bytes]) -> Any:
 
 
 class _StoredRows:
-    """An array in an open file, of which slices are read as they are asked for."""
+    """An array in an open file. Slicing it reads only those rows."""
 
     def __init__(self, file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype

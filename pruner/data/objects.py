@@ -1,4 +1,4 @@
-"""Reads the forms in which Python programs hold their data."""
+"""Reads samples from Python objects: arrays, lists, dicts, strings, datasets and iterators."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -21,13 +21,13 @@ from pruner.data.batches import Batch, in_batches_of, map_arrays
 from pruner.data.npz import archive_samples
 from pruner.data.request import ReadRequest
 from pruner.data.samples import Samples
-from pruner.data.structure import arranged, as_labels, is_array, unpacked
+from pruner.data.structure import as_labels, is_array, to_batch, tuple_to_batch
 from pruner.data.text import Sentence, sentence_samples
 from pruner.errors import PrunerError, PruningWarning
 
 # How much is read of a stream that does not say how long it is.
-_MOST_BATCHES = 10_000
-_MOST_BYTES = 2 * 2**30
+_MAX_BATCHES = 10_000
+_MAX_BYTES = 2 * 2**30
 
 
 def read_object(data: Any, request: ReadRequest) -> Samples:
@@ -42,12 +42,12 @@ def read_object(data: Any, request: ReadRequest) -> Samples:
     if isinstance(data, list | tuple) and data:
         return _sequence_samples(data, request)
     if isinstance(data, Mapping) or is_array(data):
-        return array_samples(arranged(data, None, request), request)
+        return array_samples(to_batch(data, None, request), request)
     return Samples(_checked_batches(_stream(data, request), request), request.purpose)
 
 
 def _is_text(data: Any, request: ReadRequest) -> bool:
-    """Whether `data` is strings that the model cannot take as they are."""
+    """Return whether `data` is strings that need a tokenizer. Raises if the model has none."""
     is_flat = isinstance(data, list | tuple) or getattr(data, "ndim", None) == 1
     if not (is_flat and isinstance(next(iter(data), None), str)):
         return False
@@ -70,13 +70,13 @@ def _text_samples(texts: Any, labels: Any, request: ReadRequest) -> Samples:
 
 
 def _sequence_samples(parts: Sequence[Any], request: ReadRequest) -> Samples:
-    """A list or tuple holds numbers, a model's several inputs, inputs and labels, or batches."""
+    """Read a list or tuple of numbers, of several inputs, of inputs and labels, or of batches."""
     if _is_one_input_each(parts, request):
-        return array_samples(arranged(parts, None, request), request)
+        return array_samples(to_batch(parts, None, request), request)
     if isinstance(parts, tuple) and len(parts) <= max(len(request.input_names), 1) + 2:
-        return array_samples(unpacked(parts, request), request)
+        return array_samples(tuple_to_batch(parts, request), request)
     if is_array(parts):
-        return array_samples(arranged(parts, None, request), request)
+        return array_samples(to_batch(parts, None, request), request)
     batches = _checked_batches(parts, request)
     if (first := next(batches, None)) is None:
         raise request.error("is empty")
@@ -85,6 +85,7 @@ def _sequence_samples(parts: Sequence[Any], request: ReadRequest) -> Samples:
 
 
 def _is_one_input_each(parts: Sequence[Any], request: ReadRequest) -> bool:
+    """Return whether `parts` holds one array for each of the model's inputs."""
     if names := request.model.input_spec.names:
         if len(request.input_names) == 1:
             return False
@@ -95,9 +96,9 @@ def _is_one_input_each(parts: Sequence[Any], request: ReadRequest) -> bool:
 
 
 def _runs_on(inputs: Any, request: ReadRequest) -> bool:
-    """What a model does not declare about its inputs, it shows only by running."""
+    """Return whether the model accepts `inputs`, by running it on their first rows."""
     try:
-        whole = arranged(inputs, None, request)
+        whole = to_batch(inputs, None, request)
         count_samples(whole.inputs, request)
         first = whole.rows(slice(batch_size(whole.inputs, request)))
         request.model.run(map_arrays(lambda x: np.asarray(tf.constant(x)), first.inputs))
@@ -114,21 +115,22 @@ def _checked_batches(elements: Iterable[Any], request: ReadRequest) -> Iterator[
         is_list = isinstance(element, list) and not is_array(element)
         from_torch = is_list and hasattr(tf.nest.flatten(element)[0], "detach")
         if isinstance(element, tuple) or from_torch:
-            batch = unpacked(element, request)
+            batch = tuple_to_batch(element, request)
         else:
-            batch = arranged(element, None, request)
+            batch = to_batch(element, None, request)
         if batch.size:
             yield checked(batch, request)
 
 
 def _stream(data: Any, request: ReadRequest) -> Iterable[Any]:
+    """Return the batches of a dataset or an iterator, up to a limit if its length is unknown."""
     if isinstance(data, tf.data.Dataset):
         if data.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise request.error("never ends; limit it with .take(batches)")
         return _capped(data, request) if data.cardinality() < 0 else data
     if hasattr(data, "num_batches") and hasattr(data, "__getitem__"):  # Keras's PyDataset
         if data.num_batches is None:
-            return _capped(map(data.__getitem__, range(_MOST_BATCHES + 1)), request)
+            return _capped(map(data.__getitem__, range(_MAX_BATCHES + 1)), request)
         return map(data.__getitem__, range(data.num_batches))
     if not isinstance(data, Iterable):
         raise request.error(
@@ -148,7 +150,7 @@ def _has_length(data: Any) -> bool:
 def _capped(elements: Iterable[Any], request: ReadRequest) -> Iterator[Any]:
     size = 0
     for count, element in enumerate(elements):
-        if count == _MOST_BATCHES or size >= _MOST_BYTES:
+        if count == _MAX_BATCHES or size >= _MAX_BYTES:
             warnings.warn(
                 f"{request.source} has no known end, so only its first {count:,} batches are "
                 "used; give it a length, or limit it with itertools.islice or .take",

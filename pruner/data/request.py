@@ -1,4 +1,4 @@
-"""What every reader of samples is told."""
+"""The settings that every reader of samples is given, and the errors that readers share."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,18 +18,20 @@ class ReadRequest:
     model: Runnable
     purpose: Purpose
     source: str
-    """What messages call the data."""
-    most: int | None = None
+    """The name of the data in messages, such as "calibration data reviews.txt"."""
+    limit: int | None = None
+    """The most samples to take, if the user set that."""
     length: int | None = None
+    """The most tokens in a sample, if the user set that."""
 
     @property
     def input_names(self) -> list[str]:
-        """Empty if the model does not declare them."""
+        """The names of the model's inputs, flat. Empty if it does not declare them."""
         names = self.model.input_spec.names
         return [] if names is None else list(tf.nest.flatten(names))
 
     @property
-    def needs_sound_labels(self) -> bool:
+    def needs_valid_labels(self) -> bool:
         """Whether labels that do not fit are an error. Otherwise they are left out."""
         return self.purpose == "evaluation" and self.model.task not in ("language", "embedding")
 
@@ -38,12 +40,12 @@ class ReadRequest:
         # A language model gives a logit for each token and each word of its vocabulary.
         return 512 if self.model.task == "language" else 2048
 
-    def most_or(self, default: int) -> int | None:
-        """The most samples to take. Unless told otherwise, an evaluation takes all."""
-        return self.most or (default if self.purpose == "calibration" else None)
+    def sample_limit(self, default: int) -> int | None:
+        """Return the most samples to take. Without a setting, an evaluation takes all: None."""
+        return self.limit or (default if self.purpose == "calibration" else None)
 
     def accepted(self, features: Any) -> dict[str, Any]:
-        """Those of a tokenizer's or a processor's results that the model takes."""
+        """Return those of a tokenizer's or an image processor's outputs that the model takes."""
         known = {*self.input_names, *self.model.input_spec.optional_names, MASK}
         return {k: v for k, v in features.items() if k in known or not self.input_names}
 

@@ -1,4 +1,4 @@
-"""The least that can be given samples and evaluated: a model, or a file that was exported."""
+"""The interface of anything that can be run on samples: a model, or an exported file."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Samples on disk, and the evenly spaced parts of them."""
+"""Keeps batches of samples on disk, and takes evenly spaced subsets of them."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -14,11 +14,11 @@ from pruner.data.disk_list import DiskList
 Purpose = Literal["calibration", "evaluation"]
 
 _ONE_HELD_OUT_IN = 8
-_MOST_HELD_OUT = 512
+_MAX_HELD_OUT = 512
 
 
 class Samples:
-    """Batches as a model takes them. Each `Samples` has files of its own, until it is closed."""
+    """Batches as a model takes them, in temporary files that last until `close`."""
 
     def __init__(
         self,
@@ -27,9 +27,10 @@ class Samples:
         batching: Batching | None = None,
         unit: int = 1,
     ) -> None:
-        """Without `batching`, parts of these samples keep the size of the largest batch.
+        """Write `batches` to disk.
 
-        Any part has a multiple of `unit` samples.
+        `batching` regroups any subset into batches; by default they are as large as the largest
+        here. The number of samples in a subset is a multiple of `unit`.
         """
         self.unit = unit
         self.purpose = purpose
@@ -71,24 +72,29 @@ class Samples:
 
 
 def hold_out(samples: Samples) -> tuple[Samples, Samples]:
-    """The part to fit on, and about an eighth to judge by. One sample leaves none to judge by."""
+    """Split the samples into the rest and about an eighth that is held out, in that order.
+
+    Groups stay whole. If there is only one sample or group, nothing is held out.
+    """
     held = np.zeros(samples.count, bool)
     if samples.count > samples.unit:
-        held[_spaced(samples, min(samples.count // _ONE_HELD_OUT_IN, _MOST_HELD_OUT))] = True
+        held[_spaced_positions(samples, min(samples.count // _ONE_HELD_OUT_IN, _MAX_HELD_OUT))] = (
+            True
+        )
     if held.all():  # A single group cannot be divided.
         held[:] = False
-    return _part(samples, ~held), _part(samples, held)
+    return _subset(samples, ~held), _subset(samples, held)
 
 
-def thinned(samples: Samples, most: int) -> Samples:
-    """A copy of at most `most` evenly spaced samples."""
+def thinned(samples: Samples, limit: int) -> Samples:
+    """Return a copy of at most `limit` evenly spaced samples, in whole groups."""
     chosen = np.zeros(samples.count, bool)
-    chosen[_spaced(samples, most)] = True
-    return _part(samples, chosen)
+    chosen[_spaced_positions(samples, limit)] = True
+    return _subset(samples, chosen)
 
 
 def in_whole_batches(samples: Samples, size: int) -> Samples:
-    """A copy for a model that takes only batches of `size`. What fills none is left out."""
+    """Return a copy in batches of exactly `size`, without the samples that are left over."""
 
     def batching(pieces: Iterable[Batch]) -> Iterator[Batch]:
         return (batch for batch in in_batches_of(size, pieces) if batch.size == size)
@@ -96,14 +102,14 @@ def in_whole_batches(samples: Samples, size: int) -> Samples:
     return Samples(batching(samples), samples.purpose, batching, unit=size)
 
 
-def _spaced(samples: Samples, most: int) -> NDArray[np.intp]:
-    most = max(most // samples.unit, 1) * samples.unit
+def _spaced_positions(samples: Samples, limit: int) -> NDArray[np.intp]:
+    limit = max(limit // samples.unit, 1) * samples.unit
     if samples.groups:
-        return evenly_spaced_groups(np.concatenate(list(samples.groups)), most)
-    return evenly_spaced(samples.count, most)
+        return evenly_spaced_groups(np.concatenate(list(samples.groups)), limit)
+    return evenly_spaced(samples.count, limit)
 
 
-def _part(samples: Samples, chosen: NDArray[np.bool_]) -> Samples:
+def _subset(samples: Samples, chosen: NDArray[np.bool_]) -> Samples:
     def pieces() -> Iterator[Batch]:
         start = 0
         for batch in samples:

@@ -1,4 +1,4 @@
-"""Tells inputs from labels, and puts the inputs in the structure that the model takes."""
+"""Separates inputs from labels, and puts the inputs in the structure that the model takes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from pruner.data.arrays import count_samples, not_dense
+from pruner.data.arrays import count_samples, not_dense_error
 from pruner.data.batches import Batch
 from pruner.data.request import ReadRequest
 from pruner.errors import PrunerError
@@ -16,7 +16,7 @@ LABELS = "labels"
 
 
 def is_array(values: Any) -> bool:
-    """Whether `values` is one array, which nested lists of numbers or strings also are."""
+    """Return whether `values` is one array. Nested lists of numbers or strings count as one."""
     if not isinstance(values, list | tuple):
         return hasattr(values, "shape")
     while isinstance(values, list | tuple) and values:
@@ -25,7 +25,7 @@ def is_array(values: Any) -> bool:
 
 
 def as_arrays(values: Any, request: ReadRequest) -> Any:
-    """NumPy arrays, in the dicts, lists and tuples in which they came."""
+    """Convert tensors to NumPy arrays, keeping the dicts, lists and tuples that hold them."""
     if isinstance(values, Mapping):
         return {key: as_arrays(part, request) for key, part in values.items()}
     if isinstance(values, list | tuple) and not is_array(values):
@@ -35,23 +35,24 @@ def as_arrays(values: Any, request: ReadRequest) -> Any:
         values = values.detach().cpu()
         values = values.float() if str(values.dtype) == "torch.bfloat16" else values
     if isinstance(values, tf.SparseTensor | tf.RaggedTensor):
-        raise not_dense(request)
+        raise not_dense_error(request)
     try:
         return np.asarray(values)
     except (TypeError, ValueError) as error:
-        raise not_dense(request) from error
+        raise not_dense_error(request) from error
 
 
 def as_labels(labels: Any, request: ReadRequest) -> Any:
     try:
         return None if labels is None else as_arrays(labels, request)
     except PrunerError:
-        if request.needs_sound_labels:
+        if request.needs_valid_labels:
             raise
         return None
 
 
-def arranged(inputs: Any, labels: Any, request: ReadRequest) -> Batch:
+def to_batch(inputs: Any, labels: Any, request: ReadRequest) -> Batch:
+    """Return a batch whose inputs have the model's structure, matched by name or by order."""
     labels = as_labels(labels, request)
     names = request.input_names
     if isinstance(inputs, list | tuple) and len(inputs) == len(names) > 1:
@@ -64,7 +65,7 @@ def arranged(inputs: Any, labels: Any, request: ReadRequest) -> Batch:
             labels = arrays.get(LABELS)
         return Batch(arrays, labels)
     if isinstance(arrays, dict):
-        named = by_name(arrays, request)
+        named = dict_to_batch(arrays, request)
         return named if labels is None else Batch(named.inputs, labels)
     flat = tf.nest.flatten(arrays)
     if len(flat) == len(names):
@@ -75,16 +76,16 @@ def arranged(inputs: Any, labels: Any, request: ReadRequest) -> Batch:
     )
 
 
-def unpacked(parts: Sequence[Any], request: ReadRequest) -> Batch:
-    """Read (inputs, labels, weights), where several inputs may also stand side by side."""
+def tuple_to_batch(parts: Sequence[Any], request: ReadRequest) -> Batch:
+    """Read `(inputs, labels, weights)`. Several inputs may be flat, as in `(a, b, labels)`."""
     count = len(request.input_names)
     if 1 < count <= len(parts) and all(map(is_array, parts[:count])):
         parts = [parts[:count], *parts[count:]]
-    return arranged(parts[0], parts[1] if len(parts) > 1 else None, request)
+    return to_batch(parts[0], parts[1] if len(parts) > 1 else None, request)
 
 
-def by_name(arrays: dict[str, Any], request: ReadRequest) -> Batch:
-    """Give each of the model's inputs the array of its name. A lone input takes a lone array."""
+def dict_to_batch(arrays: dict[str, Any], request: ReadRequest) -> Batch:
+    """Match arrays to the model's inputs by name. If there is one of each, any name will do."""
     structure, names = request.model.input_spec.names, request.input_names
     optional = request.model.input_spec.optional_names
     has_labels = LABELS in arrays and LABELS not in names and len(arrays) > 1

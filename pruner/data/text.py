@@ -32,7 +32,7 @@ def sentence_samples(sentences: Sequence[Sentence], request: ReadRequest) -> Sam
     """A sample for each sentence. Those of similar length share a batch, to save padding."""
     sentences = [sentence for sentence in sentences if sentence.text.strip()]
     labels = read_labels(((s.position, s.label) for s in sentences), request)
-    chosen = evenly_spaced(len(sentences), request.most_or(_SENTENCES))
+    chosen = evenly_spaced(len(sentences), request.sample_limit(_SENTENCES))
     length = _length(request)
 
     def encoded(index: int) -> Batch:
@@ -58,7 +58,7 @@ def window_samples(text: str, request: ReadRequest) -> Samples:
         raise request.error("is empty, or too short to predict one token from another")
     length = min(_length(request) or _WINDOW_LENGTH, len(tokens))
     windows = tokens[: len(tokens) // length * length].reshape(-1, length)
-    windows = windows[evenly_spaced(len(windows), request.most or _WINDOWS)]
+    windows = windows[evenly_spaced(len(windows), request.limit or _WINDOWS)]
     return _samples([Batch({TOKENS: windows, MASK: np.ones_like(windows)})], request)
 
 

@@ -1,4 +1,4 @@
-"""Checkpoint formats, and the choice between them."""
+"""Recognises the format of a checkpoint, and opens it."""
 
 import os
 import pkgutil
@@ -17,35 +17,38 @@ PICKLE_SUFFIXES = (".bin", ".ckpt", ".joblib", ".pickle", ".pkl", ".pt", ".pth")
 _SAFETENSORS_INDEX = ".safetensors*.index*.json"
 
 
-def _named(*endings: str) -> Callable[[Path], bool]:
+def _file_ending_in(*endings: str) -> Callable[[Path], bool]:
     return lambda path: (
         path.is_file() and any(fnmatch(path.name.lower(), f"*{ending}") for ending in endings)
     )
 
 
-def _holding(*patterns: str) -> Callable[[Path], bool]:
+def _folder_with(*patterns: str) -> Callable[[Path], bool]:
     return lambda path: any(any(path.glob(pattern)) for pattern in patterns)
 
 
 def _is_checkpoint_prefix(path: Path) -> bool:
-    """A TensorFlow checkpoint is named by what its files share, or by one of them."""
+    """Return whether `path` is the prefix of a TensorFlow checkpoint, or one of its files."""
     return Path(f"{prefix_of(path)}.index").is_file()
 
 
 # The first match wins. Each opener takes the path, and is imported only when chosen.
 _FORMATS: tuple[tuple[Callable[[Path], bool], str], ...] = (
-    (_named(".safetensors"), "safetensors.file:SafetensorsFile"),
-    (_named(_SAFETENSORS_INDEX), "safetensors.index:ShardedSafetensors"),
-    (_named(".npz"), "npz:NpzFile"),
-    (_named(".keras"), "keras.whole_model:open_keras_file"),
-    (_named(".h5", ".hdf5"), "keras.weights_files:KerasHdf5"),
-    (_named(".weights.json"), "keras.weights_files:ShardedKerasHdf5"),
-    (_named("saved_model.pb"), "tensorflow.checkpoint:SavedModel"),
+    (_file_ending_in(".safetensors"), "safetensors.file:SafetensorsFile"),
+    (_file_ending_in(_SAFETENSORS_INDEX), "safetensors.index:ShardedSafetensors"),
+    (_file_ending_in(".npz"), "npz:NpzFile"),
+    (_file_ending_in(".keras"), "keras.whole_model:open_keras_file"),
+    (_file_ending_in(".h5", ".hdf5"), "keras.weights_files:KerasHdf5"),
+    (_file_ending_in(".weights.json"), "keras.weights_files:ShardedKerasHdf5"),
+    (_file_ending_in("saved_model.pb"), "tensorflow.checkpoint:SavedModel"),
     (_is_checkpoint_prefix, "tensorflow.checkpoint:CheckpointPrefix"),
-    (_holding("*.safetensors", f"*{_SAFETENSORS_INDEX}"), "safetensors.model_folder:ModelFolder"),
-    (_holding("model.weights.h5", "model.weights.json"), "keras.whole_model:KerasFolder"),
-    (_holding("saved_model.pb", "saved_model.pbtxt"), "tensorflow.checkpoint:SavedModel"),
-    (_holding("*.index"), "tensorflow.checkpoint:CheckpointFolder"),
+    (
+        _folder_with("*.safetensors", f"*{_SAFETENSORS_INDEX}"),
+        "safetensors.model_folder:ModelFolder",
+    ),
+    (_folder_with("model.weights.h5", "model.weights.json"), "keras.whole_model:KerasFolder"),
+    (_folder_with("saved_model.pb", "saved_model.pbtxt"), "tensorflow.checkpoint:SavedModel"),
+    (_folder_with("*.index"), "tensorflow.checkpoint:CheckpointFolder"),
 )
 
 
@@ -77,9 +80,11 @@ def _opener(path: Path) -> Callable[[Path], Checkpoint]:
     check_not_v1(path)
     if not path.exists():
         raise PrunerError(f"{path} does not exist")
-    if _named(*PICKLE_SUFFIXES)(path) or _holding(*(f"*{end}" for end in PICKLE_SUFFIXES))(path):
+    if _file_ending_in(*PICKLE_SUFFIXES)(path) or _folder_with(
+        *(f"*{end}" for end in PICKLE_SUFFIXES)
+    )(path):
         raise _pickle_refusal(path)
-    if _holding("*/*.safetensors")(path):  # Its config names them, or it has several parts.
+    if _folder_with("*/*.safetensors")(path):  # The weights lie in subfolders.
         return _imported("safetensors.model_folder:ModelFolder")
     raise PrunerError(
         f"{path} is not a known kind of checkpoint: safetensors (a file, an index or a model "

@@ -1,4 +1,4 @@
-"""What lies around the weights in a model's folder."""
+"""Lists and copies the other files of a model's folder, such as its config and tokenizer."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ _WEIGHTS = ("*.h5", "*.keras", "*.pt", "*.pth", "*.safetensors", "*model*.bin")
 
 
 def files_in(folder: Path, _ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every file, except in hidden folders such as `.git`, which hold the dense weights too.
+    """Yield every file, except those in hidden folders: `.git` would hold the dense weights.
 
     Links are followed, unless they lead back to a folder that holds them.
     """
@@ -43,5 +43,5 @@ def copy_files(paths: Collection[Path], source: Path, destination: Path) -> None
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether `name` stays in its folder on every system."""
+    """Return whether `name` is a file name without a path, on Windows as well."""
     return name not in ("", "..") and "\0" not in name and PureWindowsPath(name).name == name

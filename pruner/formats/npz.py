@@ -1,4 +1,4 @@
-"""NumPy's `.npz`: a zip archive of `.npy` files."""
+"""Reads and writes checkpoints in NumPy's `.npz` format, a zip archive of `.npy` files."""
 
 import copy
 import shutil
@@ -102,6 +102,7 @@ class NpzFile:
 
     @contextmanager
     def _reading(self, *also: type[Exception]) -> Iterator[None]:
+        """Turn the errors of a damaged archive, and those in `also`, into a PrunerError."""
         signs_of_damage = _ZIP_ERRORS + also
         try:
             yield

@@ -1,4 +1,7 @@
-"""Outputs that appear whole or not at all."""
+"""Writes outputs atomically, so that they appear whole or not at all.
+
+An output is written in a hidden staging folder, and then published: renamed into its place.
+"""
 
 import os
 from collections.abc import Collection, Iterable, Iterator
@@ -85,7 +88,7 @@ def check_output(
 
 
 def check_suffix(destination: str | os.PathLike[str], suffix: str) -> None:
-    """Refuse a name that promises another format than that of `suffix`; a folder's is empty."""
+    """Refuse a name whose suffix is that of another format. `suffix` is empty for a folder."""
     given = Path(destination).suffix.lower()
     if given in FORMAT_SUFFIXES and given != suffix.lower():
         kind = f"a {suffix} file" if suffix else "a folder"
@@ -104,6 +107,7 @@ def _ends_in_slash(destination: str | os.PathLike[str]) -> bool:
 
 
 def _contents_of_copy(inputs: Collection[Path]) -> Iterator[Path]:
+    """Yield the relative paths that a copy of `inputs` would have."""
     folders = [path for path in inputs if path.is_dir()]
     for path in inputs:
         root = next((folder for folder in folders if folder in path.parents), path.parent)
@@ -111,6 +115,7 @@ def _contents_of_copy(inputs: Collection[Path]) -> Iterator[Path]:
 
 
 def _check_place(target: Path, written: Path, inputs: Collection[Path], force: bool) -> None:
+    """Refuse to publish `written` as `target` if that would lose an input or unrelated files."""
     check_replaceable(target, inputs, force)
     if not target.is_dir():
         return
@@ -120,11 +125,12 @@ def _check_place(target: Path, written: Path, inputs: Collection[Path], force: b
 
 
 def _publishing_order(path: Path, target: Path) -> tuple[bool, bool]:
-    """Data first, then the file that readers open, then TensorFlow's pointer to that file."""
+    """Sort data files first, then the file that loaders open, then TensorFlow's state file."""
     return path.name == "checkpoint", path.name in (target.name, f"{target.name}.index")
 
 
 def _publish(written: list[Path], folder: Path, old: Path, outdated: Collection[Path]) -> None:
+    """Move `written` into `folder`. The files that they replace, and `outdated`, go to `old`."""
     if len(written) == 1 and written[0].is_file() and not outdated:
         written[0].replace(folder / written[0].name)
     else:
@@ -137,6 +143,7 @@ def _publish(written: list[Path], folder: Path, old: Path, outdated: Collection[
 
 
 def _rename_all(moves: list[tuple[Path, Path]]) -> None:
+    """Rename each (source, target), and undo them all if one fails."""
     done = []
     try:
         for source, target in moves:

@@ -1,4 +1,4 @@
-"""What the engine needs from a checkpoint format."""
+"""The interface that every checkpoint format implements."""
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pruner.weights.tensors import TensorInfo
 
 Replace = Callable[[str], NDArray[Any]]
-"""Gives a tensor's new values, in its own shape and type. Threads may call it at once."""
+"""Returns a tensor's new values, in its stored shape and type. It must be thread-safe."""
 
 
 class Checkpoint(Protocol):
@@ -17,14 +17,11 @@ class Checkpoint(Protocol):
 
     @property
     def tensors(self) -> Sequence[TensorInfo]:
-        """Every stored tensor, each under a name of its own."""
+        """Every stored tensor. Their names are unique."""
 
     @property
     def files(self) -> Sequence[Path]:
-        """Its folder, if it is one, and each file that goes into a copy.
-
-        No output may replace any of them.
-        """
+        """The checkpoint's folder, if it is one, and its files. No output may replace them."""
 
     def read(self, name: str) -> NDArray[Any]:
         """Return one tensor's values, keeping no reference to them."""

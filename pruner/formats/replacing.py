@@ -1,4 +1,4 @@
-"""What an output may take the place of."""
+"""Decides which existing files an output may replace."""
 
 import glob
 import json
@@ -10,6 +10,7 @@ from pruner.formats.folders import is_plain_name
 
 
 def check_replaceable(target: Path, inputs: Collection[Path], force: bool) -> None:
+    """Refuse a `target` that overlaps an input, or that exists unless `force` is set."""
     for source in inputs:
         real = source.resolve()
         if real.is_relative_to(target) or (target.exists() and target.samefile(real)):
@@ -25,9 +26,10 @@ def check_replaceable(target: Path, inputs: Collection[Path], force: bool) -> No
 
 
 def check_nothing_lost(folder: Path, contents: Iterable[Path]) -> None:
-    """Let `force` replace an earlier output, but not empty a folder named by mistake.
+    """Refuse to replace a folder that has files which the new output lacks.
 
-    `contents` are the new output's files, relative to it.
+    So `force` replaces an earlier output, but never empties a folder that was named by mistake.
+    `contents` are the paths of the new output's files, relative to it.
     """
     replaced = {folder / path for path in contents}
     replaced.update(*map(shards_of, list(replaced)))
@@ -40,7 +42,7 @@ def check_nothing_lost(folder: Path, contents: Iterable[Path]) -> None:
 
 
 def outdated_shards(replaced: Collection[Path], inputs: Collection[Path]) -> set[Path]:
-    """The shards that nothing will list, once the indexes among `replaced` are new."""
+    """Return the shards that no index will list once the indexes in `replaced` are replaced."""
     shards = {shard for path in replaced for shard in shards_of(path)} - {*replaced}
     for folder in {shard.parent for shard in shards}:
         for other in set(folder.glob("*.json")) - {*replaced}:
@@ -50,7 +52,7 @@ def outdated_shards(replaced: Collection[Path], inputs: Collection[Path]) -> set
 
 
 def shards_of(index: Path) -> set[Path]:
-    """The files that belong to an index of TensorFlow, safetensors or Keras, if it is one."""
+    """Return the shards of a TensorFlow, safetensors or Keras index. Other files have none."""
     if index.name.endswith(".index") and index.is_file():
         prefix = glob.escape(index.name.removesuffix(".index"))
         return {*index.parent.glob(f"{prefix}.data-*-of-*"), *index.parent.glob(f"{prefix}.meta")}
@@ -62,4 +64,4 @@ def shards_of(index: Path) -> set[Path]:
         paths = {index.with_name(name) for name in names if is_plain_name(name)}
         return {path for path in paths if path.suffix in (".safetensors", ".h5") and path.is_file()}
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return set()  # An index that cannot be read vouches for nothing.
+        return set()  # If the index cannot be read, no file is known to be its shard.

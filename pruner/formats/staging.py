@@ -1,4 +1,4 @@
-"""The hidden folders in which outputs are written before they are published."""
+"""Makes the hidden folders in which outputs are written before they are renamed into place."""
 
 import errno
 import hashlib
@@ -20,7 +20,7 @@ _UNFINISHED = ".pruner-unfinished-"
 
 @contextmanager
 def temporary_staging(target: Path) -> Iterator[Path]:
-    """Make a folder that is locked while in use, and clear those that killed runs left."""
+    """Make a staging folder that is locked while in use, and delete those of killed runs."""
     parent = existing_parent(target)
     for mark in parent.glob(f"{_PARTIAL}*/new"):
         with suppress(OSError):
@@ -39,9 +39,9 @@ def temporary_staging(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def resumable_staging(target: Path, key: str) -> Iterator[Path]:
-    """Make the folder of this `target` and `key`, or find the one that a failed run left.
+    """Make the staging folder for this `target` and `key`, or reuse the one of a failed run.
 
-    It outlives a failure if there is anything in its `journal`.
+    If the block fails, the folder is kept, provided that its `journal` records some finished work.
     """
     prefix = f"{_UNFINISHED}{_digest(os.fsencode(target))}-"
     name = prefix + _digest(key.encode())
@@ -49,7 +49,7 @@ def resumable_staging(target: Path, key: str) -> Iterator[Path]:
     found = [path for parent in target.parents for path in parent.glob(f"{prefix}*")]
     staging = next((path for path in found if path.name == name), existing_parent(target) / name)
     outdated = set(found) - {staging}
-    spent: set[Path] = set()
+    to_delete: set[Path] = set()
     try:
         with ExitStack() as locks:
             for folder in (*outdated, staging):
@@ -58,24 +58,24 @@ def resumable_staging(target: Path, key: str) -> Iterator[Path]:
                     locks.enter_context(FileLock(folder / "lock", timeout=0))
                 except Timeout:
                     raise PrunerError(f"another run is writing {target}") from None
-            spent = {*outdated, staging}
+            to_delete = {*outdated, staging}
             for folder in outdated:
                 shutil.rmtree(folder, ignore_errors=True)
             try:
                 yield staging
             except BaseException:
                 if any(staging.glob("journal/*")):
-                    spent.remove(staging)
+                    to_delete.remove(staging)
                     message = f"finished work is kept in {staging}; run this again to resume"
                     warnings.warn(message, PruningWarning, stacklevel=1)
                 raise
     finally:
-        for folder in spent:  # Only now, since Windows cannot delete a lock that is held.
+        for folder in to_delete:  # Only now, since Windows cannot delete a lock that is held.
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def journal_folder(staged: Path) -> Path:
-    """Where the writer of `staged` may note its progress. Nothing in it is published."""
+    """Return the folder for records of progress on `staged`. Nothing in it is published."""
     return staged.parent.with_name("journal")
 
 

@@ -1,4 +1,4 @@
-"""Notices that an input has changed, without reading it again."""
+"""Detects that an input file has changed, from its stamp: its size and its times of change."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ def take_stamps(paths: Iterable[Path]) -> Stamps:
 
 @contextmanager
 def unchanged(stamps: Stamps) -> Iterator[None]:
-    """Fail the block if a file has changed by its end, which also explains any other failure."""
+    """Raise if a file has changed by the end of the block, in place of any other error."""
     try:
         yield
     except Exception:

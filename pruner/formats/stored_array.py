@@ -33,7 +33,7 @@ class StoredArray:
         return self.shape[::-1] if self.fortran else self.shape
 
     def decode(self, data: NDArray[np.uint8]) -> NDArray[Any]:
-        """Return the values in row-major order and native bytes, copying only if they are not."""
+        """Return the values in row-major order and native byte order, copying only if needed."""
         values = np.ndarray(self.shape, self.dtype, data, order="F" if self.fortran else "C")
         return values if values.flags.c_contiguous and self.dtype.isnative else aligned_copy(values)
 

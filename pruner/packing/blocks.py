@@ -1,4 +1,8 @@
-"""Find the blocks in which a tensor's zeros lie, and split it into kept values and an index."""
+"""Finds the block size of a tensor's zeros, and splits it into kept values and an index.
+
+The index has a bit for each block, which is 1 if the block is kept. `words` are a tensor's elements
+viewed as unsigned integers of the same size.
+"""
 
 import itertools
 import math
@@ -11,10 +15,10 @@ from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]
 
-# A block size is a candidate if its edges explain this share of the changes between zero and
-# non-zero. Shares below 1 see past weights that happen to be zero inside kept blocks.
+# A block size is tried if this share of the changes between zero and non-zero lie on its block
+# boundaries. Shares below 1 allow for weights that happen to be zero inside kept blocks.
 _EXPLAINED_SHARES = (1.0, 0.97, 0.85, 0.6, 0.3)
-_LARGEST_BLOCK = 1024  # Along one axis, short of the whole axis. Beyond, the index is negligible.
+_LARGEST_BLOCK = 1024  # Along one axis. Larger blocks would save next to nothing of the index.
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Tiling:
 
     @property
     def grid(self) -> tuple[int, ...]:
+        """The number of blocks along each axis."""
         return tuple(-(-size // step) for size, step in zip(self.view, self.block, strict=True))
 
     @property
@@ -33,6 +38,7 @@ class Tiling:
         return -(-math.prod(self.grid) // 8)
 
     def kept_blocks(self, nonzero: Mask) -> Mask:
+        """Return, in the shape of `grid`, whether each block has a non-zero element."""
         kept = nonzero.reshape(self.view)
         for axis, step in enumerate(self.block):
             kept = _any_within(kept, axis, step)
@@ -48,6 +54,7 @@ class Tiling:
         return kept.ravel()
 
     def count_kept(self, kept_blocks: Mask) -> int:
+        """Count the elements of the kept blocks. Blocks at the far edges may be partial."""
         counts: NDArray[Any] = kept_blocks
         for size, step in reversed(list(zip(self.view, self.block, strict=True))):
             overhang = -size % step
@@ -64,12 +71,13 @@ def find_tiling(words: NDArray[Any]) -> tuple[Tiling, int]:
 
 
 def split(words: NDArray[Any], tiling: Tiling) -> tuple[NDArray[Any], NDArray[np.uint8]]:
+    """Return the elements of the kept blocks, flat, and the index."""
     kept_blocks = tiling.kept_blocks(words != 0)
     return words.ravel()[tiling.expand(kept_blocks)], np.packbits(kept_blocks, bitorder="little")
 
 
 def join(values: NDArray[Any], index: NDArray[np.uint8], tiling: Tiling) -> NDArray[Any]:
-    """The inverse of `split`, flat. Raises ValueError if the parts do not fit together."""
+    """Undo `split`, and return the flat tensor. Raises ValueError if the parts do not fit."""
     bits = np.unpackbits(index, count=math.prod(tiling.grid), bitorder="little")
     kept = tiling.expand(bits.view(np.bool_).reshape(tiling.grid))
     words = np.zeros(kept.size, values.dtype)
@@ -101,6 +109,7 @@ def _candidate_sizes(nonzero: Mask, axis: int) -> list[int]:
 
 
 def _any_within(mask: Mask, axis: int, step: int) -> Mask:
+    """Reduce each run of `step` elements along `axis` to whether any of them is True."""
     if step == 1:
         return mask
     if step == mask.shape[axis]:

@@ -1,4 +1,4 @@
-"""What a packed file says about itself. docs/packing.md gives the layout."""
+"""The manifest of a packed file, which lists the original files. docs/packing.md has the format."""
 
 import zlib
 from collections.abc import Mapping
@@ -21,11 +21,12 @@ Sizes = tuple[PositiveInt, ...]
 
 
 class Member(BaseModel):
-    """A file of the checkpoint or of its archive: a head, followed by any tensors."""
+    """One file of the checkpoint, or one entry of an `.npz` archive."""
 
     path: str
     kind: Kind
     head: NonNegativeInt
+    """The number of bytes before its first tensor: its header, or all of a file without tensors."""
     crc32: int
     deflated: bool = False
     tilings: dict[str, tuple[Sizes, Sizes]] = {}

@@ -1,4 +1,8 @@
-"""A checkpoint seen as files, each of them a head followed by the bytes of its tensors."""
+"""Lists the members of a checkpoint: its files, or the entries of an `.npz` archive.
+
+Each member is a head followed by the bytes of its tensors. The head is the format's header, or the
+whole of a file that has no tensors.
+"""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager

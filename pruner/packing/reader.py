@@ -1,4 +1,4 @@
-"""Unpacking, to files or to arrays."""
+"""Unpacks a packed file, to the original files or to arrays."""
 
 import io
 import math
@@ -23,7 +23,7 @@ from pruner.packing.manifest import HEADS, Manifest, Member, index_key, values_k
 from pruner.recipes.paths import user_path
 
 Piece = tuple[StoredArray | None, NDArray[np.uint8]]
-"""Consecutive bytes of a member: one tensor's, or some of the head's."""
+"""Consecutive bytes of an original file, with the tensor that they hold, or None for a header."""
 
 
 def unpack(

@@ -1,4 +1,8 @@
-"""Packing. A safetensors header comes first and gives every size, so the input is read twice."""
+"""Writes a packed file.
+
+A safetensors header comes first and gives the size of every tensor, so the input is read twice:
+once to find the sizes, and once to write the values.
+"""
 
 import os
 import zlib
@@ -48,9 +52,9 @@ def pack(
         staged_output(output, inputs=checkpoint.files, force=force) as staged,
     ):
         container, sources = list_members(checkpoint)
-        surveys = [_survey(source) for source in sources]
-        manifest = Manifest(container=container, members=[survey.member for survey in surveys])
-        _write(staged, manifest, surveys)
+        scans = [_scan(source) for source in sources]
+        manifest = Manifest(container=container, members=[scan.member for scan in scans])
+        _write(staged, manifest, scans)
         original = sum(source.size for source in sources)
         if container == "npz":  # Its members may be compressed.
             original = checkpoint.files[0].stat().st_size
@@ -58,13 +62,16 @@ def pack(
 
 
 @dataclass(frozen=True)
-class _Survey:
+class _ScannedMember:
+    """What the first pass found out about one file of the checkpoint."""
+
     source: SourceMember
     member: Member
     kept: dict[str, int]
     """How many elements each tensor with a tiling keeps."""
 
     def entries(self) -> Iterator[tuple[str, tuple[int, ...], np.dtype[Any]]]:
+        """Yield the name, shape and type of each tensor that it adds to the packed file."""
         for array in self.source.arrays:
             shape = array.storage_shape
             if array.name in self.kept:
@@ -77,8 +84,8 @@ class _Survey:
                 yield values_key(array.name), (*shape, array.dtype.itemsize), _BYTE
 
 
-def _survey(source: SourceMember) -> _Survey:
-    """The first reading: each tensor's tiling, where one saves space, and the checksum."""
+def _scan(source: SourceMember) -> _ScannedMember:
+    """Make the first pass: find each tensor's block size, and the file's checksum."""
     tilings, kept, crc32 = {}, {}, 0
     with source.open() as stream:
         for chunk in read_chunks(stream, source.head):
@@ -86,7 +93,7 @@ def _survey(source: SourceMember) -> _Survey:
         for array in source.arrays:
             data = read_bytes(stream, array.nbytes)
             crc32 = zlib.crc32(data.data, crc32)
-            if found := _tiling_that_pays(data, array):
+            if found := _tiling_if_smaller(data, array):
                 tiling, kept[array.name] = found
                 tilings[array.name] = tiling.view, tiling.block
     member = Member(
@@ -97,10 +104,11 @@ def _survey(source: SourceMember) -> _Survey:
         deflated=source.deflated,
         tilings=tilings,
     )
-    return _Survey(source, member, kept)
+    return _ScannedMember(source, member, kept)
 
 
-def _tiling_that_pays(data: NDArray[np.uint8], array: StoredArray) -> tuple[Tiling, int] | None:
+def _tiling_if_smaller(data: NDArray[np.uint8], array: StoredArray) -> tuple[Tiling, int] | None:
+    """Return the best tiling and its number of kept elements, or None if it saves no space."""
     itemsize = array.dtype.itemsize
     if itemsize not in (1, 2, 4, 8):
         return None
@@ -117,25 +125,25 @@ def _words(data: NDArray[np.uint8], array: StoredArray) -> NDArray[Any]:
     return data.view(f"u{array.dtype.itemsize}").reshape(array.storage_shape)
 
 
-def _write(path: Path, manifest: Manifest, surveys: list[_Survey]) -> None:
-    entries = [entry for survey in surveys for entry in survey.entries()]
+def _write(path: Path, manifest: Manifest, scans: list[_ScannedMember]) -> None:
+    entries = [entry for scan in scans for entry in scan.entries()]
     entries.append((HEADS, (sum(member.head for member in manifest.members),), _BYTE))
     with path.open("wb") as packed:
         offsets = write_header(packed, entries, manifest.to_metadata())
-        for survey in surveys:
-            with survey.source.open() as stream:
-                for key, data in _pieces(stream, survey):
+        for scan in scans:
+            with scan.source.open() as stream:
+                for key, data in _pieces(stream, scan):
                     packed.seek(offsets[key])
                     offsets[key] += packed.write(data.data)
 
 
-def _pieces(stream: IO[bytes], survey: _Survey) -> Iterator[tuple[str, NDArray[np.uint8]]]:
-    """The second reading: bytes to append to the packed file's tensors."""
-    member, crc32 = survey.member, 0
+def _pieces(stream: IO[bytes], scan: _ScannedMember) -> Iterator[tuple[str, NDArray[np.uint8]]]:
+    """Make the second pass: yield names in the packed file, and the bytes to append to each."""
+    member, crc32 = scan.member, 0
     for chunk in read_chunks(stream, member.head):
         crc32 = zlib.crc32(chunk.data, crc32)
         yield HEADS, chunk
-    for array in survey.source.arrays:
+    for array in scan.source.arrays:
         data = read_bytes(stream, array.nbytes)
         crc32 = zlib.crc32(data.data, crc32)
         if array.name in member.tilings:

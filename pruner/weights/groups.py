@@ -1,4 +1,8 @@
-"""Groups: the slices of tensors that must be cut together for a model to get narrower."""
+"""Dependency groups for structured pruning.
+
+A unit is a channel, a neuron or an attention head. A group is a set of interchangeable units,
+together with every tensor slice that must be removed when one of them is.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,9 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 Part = Literal["produces", "carries", "reads"]
-"""A kernel that makes the units, a tensor that passes them on one by one, or one that mixes them.
+"""How a tensor relates to a group's units.
 
-A unit is silenced, and has no effect on the model's outputs, once its slices that read are zero.
+"produces": the units are its outputs, as with a layer's kernel. "carries": it treats each unit
+separately, as a batch norm does. "reads": the units are its inputs, as with the next layer's
+kernel. A unit has no effect on the model's outputs once its slices in every reading tensor are
+zero.
 """
 
 Indices = NDArray[np.intp]
@@ -18,7 +25,7 @@ Indices = NDArray[np.intp]
 
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """Where a group's units lie along one axis of one tensor."""
+    """Which indices along one axis of one tensor belong to which of a group's units."""
 
     tensor: str
     axis: int
@@ -27,7 +34,7 @@ class Cut:
     """For each index of the axis, the unit that it belongs to, or -1 if it is not the group's."""
 
     def indices_of(self, units: NDArray[np.bool_]) -> Indices:
-        """The indices of the axis that belong to the flagged units."""
+        """Return the indices of the axis that belong to the units that are True in `units`."""
         return np.flatnonzero((self.owners >= 0) & units[self.owners])
 
     def __str__(self) -> str:
@@ -36,17 +43,17 @@ class Cut:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Interchangeable units: channels, neurons or heads. Any of them can go, but never all."""
+    """Interchangeable channels, neurons or heads. Any can be removed, but one must remain."""
 
     name: str
     width: int
     cuts: tuple[Cut, ...]
     obstacle: str | None = None
-    """Why it must stay whole."""
+    """Why no unit can be removed, if that is so."""
     setting: str | None = None
-    """What states its width in the model's config. Groups that share one keep equal widths."""
+    """The config key that holds its width. Groups with the same key must keep equal widths."""
     widths: tuple[int, ...] | None = None
-    """The widths that the config can state, if it cannot state them all."""
+    """The widths that the config can express, or None if it can express any."""
 
     def cuts_that(self, part: Part) -> list[Cut]:
         return [cut for cut in self.cuts if cut.part == part]
@@ -63,7 +70,7 @@ KeptUnits = Mapping[Group, NDArray[np.bool_]]
 def removed_indices(
     kept: KeptUnits, parts: Iterable[Part] = ("produces", "carries", "reads")
 ) -> dict[str, dict[int, Indices]]:
-    """For each tensor and axis, the indices that go. Several groups may share one axis."""
+    """Return the indices to remove, by tensor and axis. Several groups may share one axis."""
     removed: dict[str, dict[int, Indices]] = {}
     for group, units in kept.items():
         for cut in (cut for part in parts for cut in group.cuts_that(part)):

@@ -30,11 +30,11 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerFacts:
-    """What a source knows of a layer."""
+    """What a file or a live model says about a layer. Any of it may be missing."""
 
     class_name: str = ""
     labels: str = ""
-    """The layer's name and the attribute that holds it: hints, when the class says nothing."""
+    """The layer's name and the attribute that holds it, used as hints if the class is unknown."""
     config: Mapping[str, Any] = field(default_factory=dict)
     build_config: Mapping[str, Any] = field(default_factory=dict)
 
@@ -99,41 +99,44 @@ def snake_case(class_name: str) -> str:
 
 
 def family_of(class_name: str) -> str | None:
-    """The family of a built-in class, or None for any other."""
+    """Return the key in `_FAMILIES` of a built-in class, or None for any other class."""
     spelled = snake_case(class_name)
     return next((name for name, regex in _FAMILIES.items() if re.fullmatch(regex, spelled)), None)
 
 
 def describe_weights(layer: LayerFacts, weights: Sequence[Weight]) -> list[TensorInfo]:
-    """Describe a layer's own weights, given in Keras's order, under names local to the layer."""
+    """Return the name, role and layout of each weight of one layer.
+
+    `weights` are in Keras's order, without those of sublayers. The names have no layer prefix.
+    """
     if not weights:
         return []
     family = family_of(layer.class_name)
     if family == "attention" and any(len(weight.shape) > 1 for weight in weights):
-        family = None  # A popular name for a class of one's own.
+        family = None  # Many custom classes are also called Attention.
     assumed = family in (None, "spectral")  # That wrapper's kernel is the wrapped layer's.
-    labels = f"{snake_case(layer.class_name)} {layer.labels}".lower()
+    hints = f"{snake_case(layer.class_name)} {layer.labels}".lower()
     if not layer.class_name:
-        family = _family_by_names(labels, weights)
+        family = _family_by_names(hints, weights)
     keeps_names = family is not None or all(_role_by_name(weight.name) for weight in weights)
-    family = family or _family_by_shapes(layer, labels, weights)
+    family = family or _family_by_shapes(layer, hints, weights)
 
     described = []
     for weight, name in zip(weights, _weight_names(family, layer.config, weights), strict=True):
-        if weight.name and (keeps_names or _is_no_kernel(weight, name)):
+        if weight.name and (keeps_names or _name_rules_out_kernel(weight, name)):
             name = weight.name
         role = _role(family, name, weight.shape)
         info = TensorInfo(name, weight.shape, weight.dtype, role, assumed=assumed)
-        if role == "kernel" and _ROUTER_HINT.search(labels):
+        if role == "kernel" and _ROUTER_HINT.search(hints):
             info = replace(info, role="router", assumed=True)
         elif role in ("kernel", "embedding", "depthwise"):
-            info = _with_layout(info, family, layer.config, labels, weights)
+            info = _with_layout(info, family, layer.config, hints, weights)
         described.append(info)
     return described
 
 
 def describe_paths(weights: Sequence[Weight], layers: Mapping[str, LayerFacts]) -> list[TensorInfo]:
-    """Describe weights named `layer/kernel`, where `layers` has what is known of each `layer`."""
+    """Describe weights with names like `layer/kernel`. `layers` is keyed by the `layer` part."""
     owners: dict[tuple[str, int], list[int]] = defaultdict(list)
     repeats: Counter[str] = Counter()
     for index, weight in enumerate(weights):
@@ -144,44 +147,44 @@ def describe_paths(weights: Sequence[Weight], layers: Mapping[str, LayerFacts]) 
     described = {}
     for (path, _), indices in owners.items():
         facts = layers.get(path, LayerFacts(labels=path.rpartition("/")[-1]))
-        own = [weights[i]._replace(name=weights[i].name.rpartition("/")[-1]) for i in indices]
-        for index, info in zip(indices, describe_weights(facts, own), strict=True):
+        local = [weights[i]._replace(name=weights[i].name.rpartition("/")[-1]) for i in indices]
+        for index, info in zip(indices, describe_weights(facts, local), strict=True):
             described[index] = replace(info, name=f"{path}/{info.name}".lstrip("/"))
     return [described[index] for index in range(len(weights))]
 
 
 def with_unique_names(tensors: Mapping[Key, TensorInfo]) -> dict[Key, TensorInfo]:
-    """Number the repeats of a name, since Keras lets sublayers share theirs."""
+    """Add a number to repeated names, since Keras lets sublayers have the same name."""
     names = _numbered(info.name for info in tensors.values())
     return {k: replace(i, name=name) for (k, i), name in zip(tensors.items(), names, strict=True)}
 
 
 def _numbered(names: Iterable[str]) -> list[str]:
     wanted = list(names)
-    taken, seen, unique = set(wanted), set(), []
+    taken, used, unique = set(wanted), set(), []
     for name in wanted:
         candidate, count = name, 0
-        while name in seen and candidate in taken:
+        while name in used and candidate in taken:
             count += 1
             candidate = f"{name}_{count}"
-        seen.add(name)
+        used.add(name)
         taken.add(candidate)
         unique.append(candidate)
     return unique
 
 
-def _family_by_names(labels: str, weights: Sequence[Weight]) -> str | None:
-    """The family whose weights have just these names, where a file stores names but no classes."""
+def _family_by_names(hints: str, weights: Sequence[Weight]) -> str | None:
+    """Return the family whose weights have exactly these names, for files without classes."""
     names = [weight.name for weight in weights]
-    if names == ["scale"] and (not weights[0].shape or ATTENTION_HINT.search(labels)):
+    if names == ["scale"] and (not weights[0].shape or ATTENTION_HINT.search(hints)):
         return "attention"
     return next((family for family, known in _WEIGHT_NAMES.items() if names == known), None)
 
 
-def _family_by_shapes(layer: LayerFacts, labels: str, weights: Sequence[Weight]) -> str:
-    family = guess_family(labels, [weight.shape for weight in weights])
+def _family_by_shapes(layer: LayerFacts, hints: str, weights: Sequence[Weight]) -> str:
+    family = guess_family(hints, [weight.shape for weight in weights])
     is_kernel = weights[0].name == "kernel" or layer.config.keys() & {"kernel_size", "equation"}
-    if len(weights) > 1 or is_kernel or "conv" in labels:
+    if len(weights) > 1 or is_kernel or "conv" in hints:
         return family
     shape = weights[0].shape
     if family == "dense" and is_table_of_positions(shape, layer.build_config.get("input_shape")):
@@ -194,7 +197,7 @@ def _family_by_shapes(layer: LayerFacts, labels: str, weights: Sequence[Weight])
 
 
 def _weight_names(family: str, config: Mapping[str, Any], weights: Sequence[Weight]) -> list[str]:
-    """The name at each index. A weight that the family does not explain keeps its number."""
+    """Return the name of each weight. One that the family does not have is named by its index."""
     count = len(weights)
     names = _WEIGHT_NAMES.get(family, ["kernel", "bias"])
     if family == "custom":
@@ -211,7 +214,7 @@ def _weight_names(family: str, config: Mapping[str, Any], weights: Sequence[Weig
 
 
 def _dense_names(weights: Sequence[Weight]) -> list[str]:
-    """Quantised layers add state, and only the count tells whether a bias is among it."""
+    """Name a dense layer's weights. If it is quantised, their number shows if it has a bias."""
     count = len(weights)
     if weights[0].dtype == "int8":
         return ["kernel", *["bias"] * (count % 2), "kernel_scale", "zero_point", "g_idx"]
@@ -239,10 +242,11 @@ def _is_matrix(weight: Weight) -> bool:
     return sum(size > 1 for size in weight.shape) >= 2
 
 
-def _is_no_kernel(weight: Weight, guessed_name: str) -> bool:
-    """Whether a weight that might pass for a kernel has a name of its own that says otherwise.
+def _name_rules_out_kernel(weight: Weight, guessed_name: str) -> bool:
+    """Return whether a weight that is shaped like a kernel is named as something else.
 
-    Otherwise the guess stands, so that one recipe fits the live layer and its file.
+    Other custom names are replaced by the guessed one. Files do not store them, and one recipe
+    should fit both the live layer and its file.
     """
     return ("kernel" in guessed_name or (guessed_name.isdigit() and _is_matrix(weight))) and bool(
         EMBEDDING_HINT.search(weight.name)
@@ -264,7 +268,7 @@ def _role(family: str, name: str, shape: tuple[int, ...]) -> Role:
 
 
 def _with_layout(
-    info: TensorInfo, family: str, config: Mapping[str, Any], labels: str, weights: Sequence[Weight]
+    info: TensorInfo, family: str, config: Mapping[str, Any], hints: str, weights: Sequence[Weight]
 ) -> TensorInfo:
     rank = len(info.shape)
     if family != "einsum":
@@ -272,14 +276,14 @@ def _with_layout(
         return replace(info, layout=layout)
     layout = _einsum_layout(str(config.get("equation", "")))
     if len(layout) != rank:
-        return replace(info, layout=_guess_einsum_layout(info.shape, labels, weights), assumed=True)
+        return replace(info, layout=_guess_einsum_layout(info.shape, hints, weights), assumed=True)
     if "i" in layout and "o" in layout:
         return replace(info, layout=layout)
     return replace(info, role="other")  # An elementwise scale or an outer product.
 
 
 def _einsum_layout(equation: str) -> str:
-    """Summed axes are inputs and new ones outputs; one that passes through is a position."""
+    """Return the kernel's layout: `i` if an axis is summed, `o` if it is new, and otherwise `s`."""
     match = re.fullmatch(r"(.*),(.*)->(.*)", equation.replace(" ", ""))
     if match is None:
         return ""
@@ -289,14 +293,14 @@ def _einsum_layout(equation: str) -> str:
     )
 
 
-def _guess_einsum_layout(shape: tuple[int, ...], labels: str, weights: Sequence[Weight]) -> str:
+def _guess_einsum_layout(shape: tuple[int, ...], hints: str, weights: Sequence[Weight]) -> str:
     rank = len(shape)
     bias = weights[-1].shape if len(weights) == 2 else ()
     if 0 < len(bias) < rank and shape[-len(bias) :] == bias:
         return "i" * (rank - len(bias)) + "o" * len(bias)
     if rank == 2:
         return "oi" if bias == shape[:1] else "io"
-    if "output" in labels:
+    if "output" in hints:
         return "i" * (rank - 1) + "o"
     # A projection into heads: the model's width is longer than the count of heads.
     return ("oi" if shape[1] > shape[0] else "io") + "o" * (rank - 2)

@@ -1,4 +1,9 @@
-"""The canonical view of a weight, `[positions, inputs, outputs]`, and the blocks laid over it."""
+"""Views any weight as `[positions, inputs, outputs]`, and divides that view into blocks.
+
+A layout has a letter for each axis of a weight: `s` for a spatial position, `i` for inputs and `o`
+for outputs. A Keras Conv2D kernel is "ssio", and a torch Linear weight is "oi". Merging the axes of
+each letter, in the order "sio", gives the canonical view.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,26 +18,28 @@ CANONICAL = "sio"
 
 
 def default_layout(rank: int) -> str | None:
-    """Keras's order, for an array that comes with no layout."""
+    """Return Keras's layout for this rank, which is assumed where no other is known."""
     return "s" * (rank - 2) + "io" if 2 <= rank <= 5 else None
 
 
 def axes_in_order(layout: str, letters: str = CANONICAL) -> list[int]:
-    """The permutation that groups axes by letter, each group in storage order."""
+    """Return the permutation that sorts axes by `letters`, keeping equal letters in order."""
     return sorted(range(len(layout)), key=lambda axis: letters.index(layout[axis]))
 
 
 def view_shape(shape: Any, layout: str, letters: str = CANONICAL) -> tuple[Any, ...]:
-    """The shape with the axes of each letter flattened into one."""
+    """Return the shape after the axes of each letter are merged into one."""
     return tuple(
-        math.prod(size for size, own in zip(shape, layout, strict=True) if own == letter)
+        math.prod(
+            size for size, axis_letter in zip(shape, layout, strict=True) if axis_letter == letter
+        )
         for letter in letters
     )
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The blocks of one weight. All three tuples are in the canonical order."""
+    """The blocks of one weight. `view` and `block` are (positions, inputs, outputs)."""
 
     layout: str
     view: tuple[int, ...]
@@ -40,6 +47,7 @@ class Grid:
 
     @classmethod
     def over(cls, shape: tuple[int, ...], layout: str | None, block: tuple[int, int]) -> Self:
+        """Divide a weight into blocks of (inputs, outputs), where -1 means the whole axis."""
         if len(shape) < 2 or 0 in shape:
             raise PrunerError(f"shape {list(shape)} has no inputs and outputs to lay blocks over")
         layout = layout or default_layout(len(shape))
@@ -54,7 +62,7 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The number of blocks along each axis: the shape of the scores."""
+        """The number of blocks along each axis, which is also the shape of their scores."""
         return tuple(-(-size // dim) for size, dim in zip(self.view, self.block, strict=True))
 
     @property
@@ -67,10 +75,11 @@ class Grid:
 
     @property
     def has_edge_blocks(self) -> bool:
+        """Whether some blocks are smaller, because the block size does not divide an axis."""
         return self.blocks * math.prod(self.block) != self.weights
 
     def block_sizes(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Heights and widths of the blocks, with positions and inputs flattened into rows."""
+        """Return the heights and widths of the blocks. Positions and inputs both count as rows."""
         positions, inputs, outputs = (
             np.minimum(dim, size - np.arange(0, size, dim))
             for size, dim in zip(self.view, self.block, strict=True)

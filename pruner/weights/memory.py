@@ -15,7 +15,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArra
 
 
 def aligned_copy(values: NDArray[Any]) -> NDArray[Any]:
-    """A copy in row-major order and native bytes."""
+    """Return an aligned copy in row-major order and native byte order."""
     copy = aligned_empty(values.shape, values.dtype.newbyteorder("="))
     copy[...] = values
     return copy

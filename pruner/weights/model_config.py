@@ -1,4 +1,4 @@
-"""What a transformers `config.json` says about the tensors beside it."""
+"""Reads model types, quantisation and tied embeddings from a transformers `config.json`."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -17,16 +17,16 @@ _SHARED_TABLE = re.compile(r"(en|de)coder\.embed_tokens\.weight$")
 
 
 def model_types(config: Config) -> set[str]:
-    """The type of the model and those of its parts."""
-    return {str(part["model_type"]) for part in _parts(config) if "model_type" in part}
+    """Return the `model_type` of the config and of every config nested in it."""
+    return {str(part["model_type"]) for part in _nested_configs(config) if "model_type" in part}
 
 
 def is_quantised(config: Config) -> bool:
-    return any(part.get("quantization_config") for part in _parts(config))
+    return any(part.get("quantization_config") for part in _nested_configs(config))
 
 
 def tied_copies(tensors: Mapping[str, TensorInfo], config: Config) -> dict[str, TensorInfo]:
-    """The stored tensors that a loader ties to the table of word embeddings."""
+    """Return the stored tensors that transformers ties to the word embeddings, marked as such."""
     if not _ties_embeddings(config):
         return {}
     tables = [info for info in tensors.values() if info.role == "embedding"]
@@ -34,10 +34,10 @@ def tied_copies(tensors: Mapping[str, TensorInfo], config: Config) -> dict[str, 
     copies = {}
     for name, info in tensors.items():
         if _HEAD.search(name) and info.role == "kernel":
-            table = _nearest(info, shared) or _nearest(info, tables)
-            if table or not any(map(_holds_words, tables)):  # A file may keep only the head.
+            table = _best_match(info, shared) or _best_match(info, tables)
+            if table or not any(map(_is_word_embedding, tables)):  # A file may keep only the head.
                 copies[name] = replace(info, role="embedding", layout="io", follows=table)
-        elif _SHARED_TABLE.search(name) and (table := _nearest(info, shared)):
+        elif _SHARED_TABLE.search(name) and (table := _best_match(info, shared)):
             copies[name] = replace(info, follows=table)
     return copies
 
@@ -51,24 +51,28 @@ def _ties_embeddings(config: Config) -> bool:
     return str(config.get("transformers_version")).startswith("4.")
 
 
-def _holds_words(table: TensorInfo) -> bool:
+def _is_word_embedding(table: TensorInfo) -> bool:
     return (
         re.search(r"word|tok|wte|shared|embed_in|(^|\.)(w|embeddings?)\.w", table.name) is not None
     )
 
 
-def _nearest(copy: TensorInfo, tables: list[TensorInfo]) -> str | None:
-    """Of the tables with the copy's shape, one of words, in its part of the model or a decoder."""
+def _best_match(copy: TensorInfo, tables: list[TensorInfo]) -> str | None:
+    """Return the name of the embedding table that `copy` is most likely tied to.
+
+    It must have the same shape. Word embeddings are preferred, then a similar name, then a
+    decoder's.
+    """
 
     def closeness(table: TensorInfo) -> tuple[bool, int, bool]:
         common = set(table.name.split(".")) & set(copy.name.split("."))
-        return _holds_words(table), len(common), "decoder" in table.name
+        return _is_word_embedding(table), len(common), "decoder" in table.name
 
     alike = [table for table in tables if table.shape == copy.shape]
     return max(alike, key=closeness).name if alike else None
 
 
-def _parts(config: Config) -> Iterator[Config]:
+def _nested_configs(config: Config) -> Iterator[Config]:
     parts = [config]
     while parts:
         yield (part := parts.pop())

@@ -1,4 +1,4 @@
-"""Roles and layouts for files that record neither, from names, shapes and `config.json`."""
+"""Guesses roles and layouts for files that record neither, such as safetensors and `.npz`."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -8,7 +8,7 @@ import numpy as np
 
 from pruner.errors import PrunerError
 from pruner.weights import model_config, neighbours
-from pruner.weights.known_names import KNOWN_NAMES, TORCH_KERNEL, Known
+from pruner.weights.known_names import NAME_RULES, TORCH_KERNEL, NameRule
 from pruner.weights.quantised import mark_quantised
 from pruner.weights.reparametrised import effective_name, mark_normalised
 from pruner.weights.tensors import FLOAT_TYPES, TensorInfo
@@ -28,9 +28,10 @@ class NamedArray(Protocol):
 def guess_tensors(
     arrays: Iterable[NamedArray], config: Mapping[str, Any] | None = None
 ) -> list[TensorInfo]:
-    """Describe a whole checkpoint, where `config` is the `config.json` beside it, if any.
+    """Describe every tensor of a checkpoint. `config` is the `config.json` beside it, if any.
 
-    Each step overrules the one before: a tensor's own name, its neighbours, and the config.
+    The first guess comes from a tensor's name. The other tensors may overrule that, and the config
+    may overrule both.
     """
     config = config or {}
     model_types = model_config.model_types(config)
@@ -45,25 +46,25 @@ def guess_tensors(
 def guess_tensor(
     name: str, shape: tuple[int, ...], dtype: str, model_types: Collection[str] = ()
 ) -> TensorInfo:
-    """Describe a tensor by the first row of the table that fits it."""
+    """Describe one tensor by the first of `NAME_RULES` that fits it."""
     if len(name) > _LONGEST_NAME:
         raise PrunerError(f"the name {name[:60]!r}... is over {_LONGEST_NAME:,} characters long")
     plain = effective_name(name.lower().removesuffix(":0"))
-    known = next(row for row in KNOWN_NAMES if _fits(row, plain, shape, model_types))
-    if known.role == "kernel" and dtype not in FLOAT_TYPES and not re.search(TORCH_KERNEL, plain):
+    rule = next(row for row in NAME_RULES if _fits(row, plain, shape, model_types))
+    if rule.role == "kernel" and dtype not in FLOAT_TYPES and not re.search(TORCH_KERNEL, plain):
         return TensorInfo(name, shape, dtype, "other", assumed=True)  # Labels or indices.
-    return TensorInfo(name, shape, dtype, known.role, _layout(known, shape), assumed=True)
+    return TensorInfo(name, shape, dtype, rule.role, _layout(rule, shape), assumed=True)
 
 
-def _fits(known: Known, name: str, shape: tuple[int, ...], model_types: Collection[str]) -> bool:
-    layout = _layout(known, shape)
+def _fits(rule: NameRule, name: str, shape: tuple[int, ...], model_types: Collection[str]) -> bool:
+    layout = _layout(rule, shape)
     return bool(
         (layout is None or len(layout) == len(shape))
-        and known.fits(shape)
-        and (not known.models or any(re.match(known.models, kind) for kind in model_types))
-        and re.search(known.name, name)
+        and rule.fits(shape)
+        and (not rule.models or any(re.match(rule.models, kind) for kind in model_types))
+        and re.search(rule.name, name)
     )
 
 
-def _layout(known: Known, shape: tuple[int, ...]) -> str | None:
-    return known.layout and known.layout.replace("*", "s" * (len(shape) - 2))
+def _layout(rule: NameRule, shape: tuple[int, ...]) -> str | None:
+    return rule.layout and rule.layout.replace("*", "s" * (len(shape) - 2))

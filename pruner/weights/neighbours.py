@@ -1,4 +1,4 @@
-"""What the other tensors of a PyTorch checkpoint show about one whose name misleads."""
+"""Corrects name-based guesses by looking at the other tensors of a PyTorch checkpoint."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -17,13 +17,13 @@ _BESIDE_EXPERTS = re.compile(r"(.*?)\w*experts?\.")
 
 
 def corrections(tensors: Tensors) -> dict[str, TensorInfo]:
-    """The tensors to describe anew. Later evidence is firmer."""
+    """Return new descriptions for the misread tensors. A later check overrules an earlier one."""
     steps = (_bare_parameters, _gates_without_experts, _gpt2_blocks, _expert_pairs, _biased_layers)
     return {info.name: info for step in steps for info in step(tensors)}
 
 
 def _bare_parameters(tensors: Tensors) -> Iterator[TensorInfo]:
-    """Among PyTorch's names, one without a module is a parameter such as `query_tokens`."""
+    """Reclassify top-level parameters, such as `query_tokens`, which are not kernels."""
     if sum(name.endswith((".weight", ".bias")) for name in tensors) > len(tensors) / 2:
         for name, info in tensors.items():
             if info.role == "kernel" and not re.search(r"[./]|weight|kernel|projection", name):
@@ -31,7 +31,10 @@ def _bare_parameters(tensors: Tensors) -> Iterator[TensorInfo]:
 
 
 def _gates_without_experts(tensors: Tensors) -> Iterator[TensorInfo]:
-    """A `gate` that does not narrow, and has nothing to route to, is half of a gated unit."""
+    """Reclassify a supposed router as the kernel of a gated unit.
+
+    That applies to a `gate` with no experts beside it and at least as many outputs as inputs.
+    """
     mixtures = {match[1] for name in tensors if (match := _BESIDE_EXPERTS.match(name))}
     for name, info in tensors.items():
         parent = name.removesuffix("gate.weight")
@@ -42,7 +45,10 @@ def _gates_without_experts(tensors: Tensors) -> Iterator[TensorInfo]:
 
 
 def _gpt2_blocks(tensors: Tensors) -> Iterator[TensorInfo]:
-    """GPT-Neo, StarCoder and CLIP use GPT-2's names for `oi` kernels, so the shapes decide."""
+    """Give the `io` layout to GPT-2's kernels.
+
+    GPT-Neo, StarCoder and CLIP use the same names for `oi` kernels, so the shapes decide.
+    """
     linears = [
         (match, info)
         for name, info in tensors.items()
@@ -60,9 +66,9 @@ def _inputs_first(layer: str, info: TensorInfo) -> bool:
 
 
 def _expert_pairs(tensors: Tensors) -> Iterator[TensorInfo]:
-    """`gate_up_proj` has twice as many outputs as `down_proj` has inputs.
+    """Find whether fused experts are stored as `sio` or as `soi`.
 
-    That fits only one of the two orders in which checkpoints store them.
+    `gate_up_proj` has twice as many outputs as `down_proj` has inputs, which fits only one order.
     """
     for name, up in tensors.items():
         down = tensors.get(name.replace("gate_up_proj", "down_proj"))
@@ -74,7 +80,7 @@ def _expert_pairs(tensors: Tensors) -> Iterator[TensorInfo]:
 
 
 def _biased_layers(tensors: Tensors) -> Iterator[TensorInfo]:
-    """A bias is as long as the axis of outputs, and an embedding has none."""
+    """Correct a weight by its bias, which is as long as the outputs. Embeddings have no bias."""
     for name, info in tensors.items():
         module, _, leaf = effective_name(name).rpartition(".")
         bias = tensors.get(f"{module}.bias")

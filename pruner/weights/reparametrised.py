@@ -1,4 +1,4 @@
-"""PyTorch weights that are stored in parts, which the layer divides by a norm when it runs."""
+"""Recognises weights that are stored for PyTorch's `weight_norm` or `spectral_norm`."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _MAGNITUDE = {"_v": "_g", ".original1": ".original0"}
 
 
 def effective_name(name: str) -> str:
-    """The name that a stored direction would have as a plain weight."""
+    """Return the name without its reparametrisation, such as `conv.weight` for `conv.weight_v`."""
     match = _STORED_PART.fullmatch(name)
     if match is None:
         return name
@@ -22,7 +22,7 @@ def effective_name(name: str) -> str:
 
 
 def mark_normalised(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
-    """The tensors that are divided by norms, each with the axes that those run along."""
+    """Return the tensors that their layer divides by a norm, with `norm_axes` filled in."""
     marked = {}
     for name, info in tensors.items():
         if len(info.shape) < 2 or not (match := _STORED_PART.fullmatch(name)):

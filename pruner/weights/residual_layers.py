@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ResidualLayer:
-    """A transformer layer, or a block with an identity skip. Dropping it passes its input on."""
+    """A transformer layer, or a block with an identity skip. If dropped, it is the identity."""
 
     name: str
     tensors: frozenset[str]
-    """The stored names of the tensors that go with it."""
+    """The stored names of the tensors that are removed with it."""
     obstacle: str | None = None
     """Why it cannot be dropped."""

@@ -29,13 +29,13 @@ class TensorInfo:
     dtype: str
     role: Role
     layout: str | None = None
-    """A letter per axis, where the source knows or can guess it."""
+    """A letter for each axis, if known: `s` for a position, `i` for inputs, `o` for outputs."""
     assumed: bool = False
-    """The role or the layout is a guess, which the report marks."""
+    """Whether the role or the layout is a guess. The report marks guesses."""
     follows: str | None = None
-    """The weight of which this is a stored average or copy, and whose mask it takes."""
+    """If this is a tied copy or moving average of a weight, that weight. It gets the same mask."""
     norm_axes: tuple[int, ...] | None = None
-    """The layer divides it by its norm along these axes, so no such slice may lose every weight."""
+    """The axes of the norm by which its layer divides it. No such slice may become all zero."""
 
     @property
     def size(self) -> int:
@@ -43,5 +43,5 @@ class TensorInfo:
 
     @property
     def is_matrix(self) -> bool:
-        """It extends along two axes or more, unlike a vector that is shaped to broadcast."""
+        """Whether two or more axes are longer than 1, unlike those of a broadcast vector."""
         return sum(size > 1 for size in self.shape) > 1

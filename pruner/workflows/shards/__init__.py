@@ -1,1 +1,1 @@
-"""Prunes a safetensors checkpoint shard by shard: here or on Ray, and resumably."""
+"""Prunes a safetensors checkpoint shard by shard, locally or on Ray, and can resume."""

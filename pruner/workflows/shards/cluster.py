@@ -40,7 +40,7 @@ def ray_workers(address: str) -> Iterator[Workers]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would try a wrong address for minutes, or start a cluster of its own."""
+    """Refuse a wrong address. Ray would retry it for minutes, or start a new cluster."""
     if address == "auto":
         return
     try:
@@ -66,7 +66,7 @@ def _run_on_ray(tasks: Iterable[Callable[[], Any]]) -> Generator[Any]:
         cause = getattr(error, "cause", error)
         if isinstance(cause, PrunerError):
             raise cause from None
-        # An OSError, because the work is sound and worth resuming.
+        # Not a PrunerError, which would discard the finished shards: this run can resume.
         raise ChildProcessError(
             f"a Ray task failed ({type(cause).__name__}: {cause}). Each node needs this version "
             "of pruner, enough memory, and the input and the output's folder at the same paths"

@@ -20,7 +20,7 @@ from pruner.reporting.progress import WeightCounter
 from pruner.reporting.report import Report, TensorReport
 from pruner.workflows.shards.cluster import Workers
 from pruner.workflows.shards.journal import Journal
-from pruner.workflows.shards.tasks import Prune, Summarise
+from pruner.workflows.shards.tasks import PruneTask, SummariseTask
 
 
 def write_shards(
@@ -37,24 +37,34 @@ def write_shards(
 
     try:
         with checkpoint.copying(staged) as destinations:
-            shares = _shares(checkpoint, plan, cluster, journal)
+            sparsities = _allocate(checkpoint, plan, cluster, journal)
             tasks = []
             for shard, destination in destinations.items():
                 if (finished := journal.rows(destination)) is not None:
                     record(shard, finished)
                     continue
-                part = _part_of(plan, shard)
-                own = {name: shares[name] for name in part.targets.keys() & shares.keys()}
+                shard_plan = _plan_for(plan, shard)
+                amounts = {
+                    name: sparsities[name] for name in shard_plan.targets.keys() & sparsities.keys()
+                }
                 on_pruned = None if cluster else counter.add
-                leaders = part.targets.keys() - shard.header.arrays.keys()
-                elsewhere = {name: checkpoint.shard_of[name] for name in leaders}
+                followed = shard_plan.targets.keys() - shard.header.arrays.keys()
+                other_shards = {name: checkpoint.shard_of[name] for name in followed}
                 tasks.append(
-                    Prune(shard, part, own, elsewhere, destination, journal.folder, on_pruned)
+                    PruneTask(
+                        shard,
+                        shard_plan,
+                        amounts,
+                        other_shards,
+                        destination,
+                        journal.folder,
+                        on_pruned,
+                    )
                 )
             shard_at = {destination: shard for shard, destination in destinations.items()}
             with closing(workers(tasks)) as results:
                 for destination, finished in results:
-                    journal.note_rows(destination, finished)
+                    journal.save_rows(destination, finished)
                     record(shard_at[destination], finished)
             return final_report(plan, rows)
     except PrunerError:
@@ -62,18 +72,19 @@ def write_shards(
         raise
 
 
-def _shares(
+def _allocate(
     checkpoint: Sharded, plan: Plan, cluster: Workers | None, journal: Journal
 ) -> dict[str, float]:
-    if (shares := journal.shares()) is None:
+    """Return each tensor's sparsity, from the journal if an earlier run has computed it."""
+    if (sparsities := journal.sparsities()) is None:
         if cluster:
             found = allocate(plan, partial(_map_on_cluster, checkpoint, cluster))
         else:
             found = allocate_by_magnitude(plan, checkpoint.read)
-        shares = {name: float(share) for name, share in found.items()}
-        if plan.budget:  # Otherwise they cost nothing.
-            journal.note_shares(shares)
-    return shares
+        sparsities = {name: float(sparsity) for name, sparsity in found.items()}
+        if plan.budget:  # Only a shared budget makes them costly to compute again.
+            journal.save_sparsities(sparsities)
+    return sparsities
 
 
 def _map_on_cluster(
@@ -82,11 +93,11 @@ def _map_on_cluster(
     groups: dict[Shard, list[Target]] = {}
     for target in targets:
         groups.setdefault(checkpoint.shard_of[target.name], []).append(target)
-    return cluster(Summarise(shard, own, function) for shard, own in groups.items())
+    return cluster(SummariseTask(shard, members, function) for shard, members in groups.items())
 
 
-def _part_of(plan: Plan, shard: Shard) -> Plan:
-    """A task takes only the targets it needs, or the tasks together would grow with the square."""
+def _plan_for(plan: Plan, shard: Shard) -> Plan:
+    """Return the part of the plan that one shard needs, to keep its task small."""
     held = shard.header.arrays
     followers = {name: plan.followers[name] for name in held if name in plan.followers}
     needed = (*held, *followers.values())

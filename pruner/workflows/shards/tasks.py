@@ -18,8 +18,8 @@ from pruner.reporting.report import TensorReport
 
 
 @dataclass(frozen=True)
-class Summarise:
-    """Applies one of allocation's map functions to the scores of a shard's targets."""
+class SummariseTask:
+    """Summarises the scores of a shard's tensors, as in a histogram, for global allocation."""
 
     shard: Shard
     targets: Sequence[Target]
@@ -30,21 +30,21 @@ class Summarise:
 
 
 @dataclass(frozen=True)
-class Prune:
+class PruneTask:
     """Writes a pruned shard, which appears whole or not at all."""
 
     shard: Shard
     plan: Plan
-    shares: dict[str, float]
-    elsewhere: Mapping[str, Shard]
-    """The shard of each target that is not in this one, but has a follower in it."""
+    sparsities: dict[str, float]
+    other_shards: Mapping[str, Shard]
+    """The shard of each pruned weight that lies elsewhere, but has a tied copy in this shard."""
     destination: Path
     scratch: Path
     on_pruned: Callable[[str], None] | None
 
     def __call__(self) -> tuple[Path, list[TensorReport]]:
-        pruning = MagnitudePruning(self.plan, self._read, self.shares, self.on_pruned)
-        # A name of its own, because a worker that was given up for dead may still be writing.
+        pruning = MagnitudePruning(self.plan, self._read, self.sparsities, self.on_pruned)
+        # A unique name, because an earlier attempt at this task may still be writing.
         draft = self.scratch / f"{uuid4().hex}.draft"
         try:
             self.shard.write_copy(draft, {*self.plan.targets, *self.plan.followers}, pruning.pruned)
@@ -56,4 +56,4 @@ class Prune:
         return self.destination, list(pruning.rows.values())
 
     def _read(self, name: str) -> NDArray[Any]:
-        return self.elsewhere.get(name, self.shard).read(name)
+        return self.other_shards.get(name, self.shard).read(name)

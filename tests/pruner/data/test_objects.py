@@ -79,13 +79,13 @@ LABELLED = {
 @pytest.mark.parametrize("form", UNLABELLED | LABELLED)
 def test_every_form_gives_all_samples_and_holds_out_the_same(form):
     samples = calibration((UNLABELLED | LABELLED)[form]())
-    fitted, held = hold_out(samples)
+    train, held = hold_out(samples)
     rows = [0, 9, 18, 26, 35, 44, 53, 61, 70, 79]
 
-    assert (samples.count, fitted.count, held.count) == (80, 70, 10)
+    assert (samples.count, train.count, held.count) == (80, 70, 10)
     np.testing.assert_array_equal(joined(samples.inputs), X)
     np.testing.assert_array_equal(joined(held.inputs), X[rows])
-    np.testing.assert_array_equal(joined(fitted.inputs), np.delete(X, rows, 0))
+    np.testing.assert_array_equal(joined(train.inputs), np.delete(X, rows, 0))
     if form in LABELLED:
         np.testing.assert_array_equal(joined(held.labels), Y[rows])
     else:
@@ -127,8 +127,8 @@ def test_a_model_that_declares_no_inputs_shows_them_by_running():
 
 def test_arrays_with_no_common_axis_stay_together():
     graphs = [{"nodes": X[: 5 + n], "edges": B[:3]} for n in range(9)]
-    fitted, held = hold_out(calibration(iter(graphs), Function(input_spec=InputSpec())))
-    assert [len(batch["nodes"]) for batch in fitted.inputs] == list(range(6, 14))
+    train, held = hold_out(calibration(iter(graphs), Function(input_spec=InputSpec())))
+    assert [len(batch["nodes"]) for batch in train.inputs] == list(range(6, 14))
     assert [len(batch["nodes"]) for batch in held.inputs] == [5]
 
 
@@ -140,7 +140,7 @@ def test_arrays_with_no_common_axis_stay_together():
         EndlessPages,
     ],
 )
-@pytest.mark.parametrize(("cap", "value"), [("_MOST_BATCHES", 5), ("_MOST_BYTES", 5 * X.nbytes)])
+@pytest.mark.parametrize(("cap", "value"), [("_MAX_BATCHES", 5), ("_MAX_BYTES", 5 * X.nbytes)])
 def test_an_endless_stream_is_taken_up_to_a_cap(monkeypatch, make, cap, value):
     monkeypatch.setattr(objects, cap, value)
     with pytest.warns(PruningWarning, match="only its first 5 batches"):
@@ -148,7 +148,7 @@ def test_an_endless_stream_is_taken_up_to_a_cap(monkeypatch, make, cap, value):
 
 
 def test_a_stream_of_known_length_has_no_cap(monkeypatch):
-    monkeypatch.setattr(objects, "_MOST_BATCHES", 2)
+    monkeypatch.setattr(objects, "_MAX_BATCHES", 2)
     assert [calibration(data).count for data in (Pages(), loader(X), np.split(X, 8))] == [80] * 3
 
 

@@ -39,8 +39,8 @@ def text_model(function=None, task="logits", **input_spec):
     return Function(function, task, InputSpec(names, optional, tokenizer(), **input_spec))
 
 
-def joined(spool, key=None):
-    return np.concatenate([batch if key is None else batch[key] for batch in spool])
+def joined(batches, key=None):
+    return np.concatenate([batch if key is None else batch[key] for batch in batches])
 
 
 def token_rows(samples):

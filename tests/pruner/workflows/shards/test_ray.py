@@ -15,7 +15,7 @@ import ray
 from benchmarks.ray_cluster import local_cluster
 from pruner import PrunerError, PruningWarning, Recipe, prune_checkpoint
 from pruner.workflows.shards import run
-from pruner.workflows.shards.tasks import Prune
+from pruner.workflows.shards.tasks import PruneTask
 from tests.pruner.formats.safetensors.samples import files_in
 from tests.pruner.workflows.shards.samples import names_in, save_model, tied_tensors
 
@@ -46,13 +46,13 @@ def with_fault(monkeypatch, fault):
     """Make the workers call `fault` in the middle of writing the last shard."""
 
     @dataclass(frozen=True)
-    class Faulty(Prune):
+    class Faulty(PruneTask):
         def __call__(self):
             if self.shard.path.name == "part-3.safetensors":
                 vars(self)["on_pruned"] = lambda _: fault(self)
             return super().__call__()
 
-    monkeypatch.setattr(run, "Prune", Faulty)
+    monkeypatch.setattr(run, "PruneTask", Faulty)
 
 
 def test_the_command_writes_what_a_local_run_does(address, model, tmp_path):
@@ -78,10 +78,12 @@ def test_bytes_and_report_match_a_local_run(joined, model, tmp_path, allocation,
 
 
 def test_a_task_sees_no_gpu(joined, model, tmp_path, monkeypatch):
-    seen = tmp_path / "seen"
-    with_fault(monkeypatch, lambda _: seen.write_text(os.environ.get("CUDA_VISIBLE_DEVICES", "")))
+    devices = tmp_path / "devices"
+    with_fault(
+        monkeypatch, lambda _: devices.write_text(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    )
     prune_checkpoint(model, tmp_path / "out", RECIPE, ray=joined)
-    assert seen.read_text() == "-1"
+    assert devices.read_text() == "-1"
 
 
 def test_an_error_in_the_input_reads_as_it_does_locally(joined, tmp_path):

@@ -25,14 +25,14 @@ def model(tmp_path):
 
 @pytest.fixture
 def shards_read(monkeypatch):
-    seen, read = set(), Shard.read
+    names, read = set(), Shard.read
 
     def watched(self, name):
-        seen.add(self.path.name)
+        names.add(self.path.name)
         return read(self, name)
 
     monkeypatch.setattr(Shard, "read", watched)
-    return seen
+    return names
 
 
 def stop_in_third_shard(model, output, error=KeyboardInterrupt, raised=KeyboardInterrupt):
