@@ -3,7 +3,6 @@
 import atexit
 import gc
 import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,7 +13,9 @@ import typer
 
 from pruner.cli import compare, export, pack, prune, serve
 from pruner.cli.console import print_message
+from pruner.cli.signals import cleanup_on_signals
 from pruner.errors import PrunerError, PruningWarning
+from pruner.workflows.process import set_tensorflow_defaults
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(prune.prune)
@@ -43,14 +44,12 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, turning its errors and warnings into plain lines on standard error."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # No log level hides its banner.
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Else it takes all GPU memory.
+    set_tensorflow_defaults()
     atexit.register(gc.freeze)  # Saves most of a second of garbage collection at exit.
     if isinstance(sys.stdout, io.TextIOWrapper):
         # On Windows, a pipe has the encoding of the locale, which lacks most characters.
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
+    with cleanup_on_signals(), warnings.catch_warnings():
         warnings.simplefilter("always", PruningWarning)
         warnings.showwarning = lambda message, *_, **__: print_message("warning", str(message))
         try:

@@ -1,8 +1,5 @@
 """`pruner prune` and `pruner inspect`."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +13,7 @@ from pruner.recipes.recipe import Recipe
 from pruner.reporting.progress import progress_bar
 from pruner.reporting.report import Report
 from pruner.reporting.terminal import render
+from pruner.workflows.process import infrequent_garbage_collection
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
 
@@ -56,7 +54,7 @@ def prune(
         with (
             page_writer(page, [recipe_file, source], output, force) as write_page,
             progress_bar("Pruning") as advance,
-            _infrequent_garbage_collection(),
+            infrequent_garbage_collection(),
         ):
             report = prune_checkpoint(
                 source, output, recipe, force=force, dry_run=dry_run, progress=advance, ray=ray
@@ -90,17 +88,6 @@ def inspect(
         report = Report(tensors=tuple(rows))
         write_page(report)
     _print(report, as_json, every_tensor=True)
-
-
-@contextmanager
-def _infrequent_garbage_collection() -> Iterator[None]:
-    """Collect garbage less often. Importing TensorFlow makes a million objects to scan."""
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 def _print(

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -109,3 +110,31 @@ def test_a_checkpoint_in_place_of_the_recipe_is_explained(capsys):
     with pytest.raises(SystemExit, match="1"):
         main(["prune", "model.keras"])
     assert "recipe.yaml --input model.keras" in capsys.readouterr().err
+
+
+# Sends itself a signal in the middle of writing, and again while it cleans up.
+STOPPED_RUN = """
+import signal, sys
+from pruner.cli import main
+from pruner.formats.output import staged_output
+from pruner.workflows import checkpoint
+
+def prune_checkpoint(source, output, *_, **__):
+    with staged_output(output) as staged:
+        try:
+            signal.raise_signal(int(sys.argv[1]))
+        finally:
+            signal.raise_signal(int(sys.argv[1]))
+            staged.write_text("half")
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+checkpoint.prune_checkpoint = prune_checkpoint
+main(["prune", "r.yaml", "--report", "page.html"])
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_stop_leaves_no_partial_output(number):
+    result = subprocess.run([sys.executable, "-c", STOPPED_RUN, str(int(number))], check=False)
+    assert result.returncode == -number
+    assert not written()
