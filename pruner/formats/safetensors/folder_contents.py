@@ -1,4 +1,4 @@
-"""Which files of a Hugging Face folder are its weights, and which are other copies of them."""
+"""Tells a Hugging Face folder's weights from the other copies of the model that it may hold."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
@@ -30,7 +30,7 @@ _WHOLE_MODEL_NAMES = (
     *(f"*{stem}_model.*" for stem in ("flax", "openvino", "pytorch", "tf")),
     *("*-of-*", "*.index.*json"),
 )
-_SHARE_OF_A_COPY = 1 / 4  # That of an 8-bit copy of float32 weights.
+_SHARE_OF_A_COPY = 1 / 4  # An 8-bit copy of float32 weights has a quarter of their size.
 
 
 def is_weights(name: str) -> bool:
@@ -38,7 +38,7 @@ def is_weights(name: str) -> bool:
 
 
 def named_weights(config: Mapping[str, Any]) -> str | None:
-    """The file that transformers loads in place of the usual ones."""
+    """Return the weights file that the config names in place of the usual ones, if any."""
     name = config.get("transformers_weights")
     if name is None:
         return None
@@ -53,7 +53,7 @@ def named_weights(config: Mapping[str, Any]) -> str | None:
 
 
 def find_weights(folder: Path, config: Mapping[str, Any]) -> Path | None:
-    """The file or the index that a loader would open."""
+    """Return the file or the index that a loader would open."""
     if name := named_weights(config):
         if not (folder / name).is_file():
             raise PrunerError(f"{folder / CONFIG} names the weights {name!r}, which are missing")
@@ -69,7 +69,7 @@ def find_weights(folder: Path, config: Mapping[str, Any]) -> Path | None:
 
 
 def other_copies(folder: Path, others: Iterable[Path], weights: Sequence[Path]) -> list[Path]:
-    """Those of `others` that may hold the same model as `weights`, unpruned."""
+    """Return those of `others` that may hold the same model as `weights`, unpruned."""
     root, real_weights = folder.resolve(), {path.resolve() for path in weights}
     size = sum(path.stat().st_size for path in weights)
 

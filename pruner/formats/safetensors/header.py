@@ -1,4 +1,4 @@
-"""The header of a safetensors file: the library checks it, but neither shows nor writes one."""
+"""Reads and writes safetensors headers. The library validates them, but does not expose them."""
 
 import io
 import json
@@ -79,7 +79,7 @@ def write_header(
     tensors: Iterable[tuple[str, tuple[int, ...], np.dtype[Any]]],
     metadata: Mapping[str, str],
 ) -> dict[str, int]:
-    """Begin a file of the named shapes and types, and return where each one's bytes belong."""
+    """Write the header for tensors of these shapes and types, and return each one's offset."""
     entries: dict[str, Any] = {}
     end = 0
     # Widest first, so that each tensor is aligned for readers that map the file.

@@ -86,7 +86,7 @@ class ShardedSafetensors(Sharded):
             destination.write_text(json.dumps(index, indent=2) + "\n")
 
     def _shard_names(self, new_index: Path) -> dict[str, str]:
-        """Shards follow a renamed index, so that a copy can share the original's folder."""
+        """Name the shards after a renamed index, so that a copy can share the original's folder."""
         old_names = [shard.path.name for shard in self.shards]
         if new_index.name == self.index.name:
             return {name: name for name in old_names}

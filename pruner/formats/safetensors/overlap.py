@@ -1,4 +1,4 @@
-"""Keeps the disk and the cores busy at once while a large file is written."""
+"""Overlaps computing with writing, so that a large file keeps both the cores and the disk busy."""
 
 import os
 from collections import deque
@@ -11,11 +11,11 @@ from threading import Event
 _FLUSH_SECONDS = 0.1
 _WORKERS = 2  # TensorFlow has threads of its own; a second caller only fills its gaps.
 
-Context = tuple[int, Callable[[], object]]
+SizedWork = tuple[int, Callable[[], object]]
 """The bytes that a piece of work holds while it runs, and the work."""
 
 
-def run_overlapped(jobs: Iterable[Context], budget: int) -> None:
+def run_overlapped(jobs: Iterable[SizedWork], budget: int) -> None:
     """Run jobs side by side while they hold at most `budget` bytes together."""
     pending: deque[tuple[int, Future[object]]] = deque()
     held = 0
@@ -39,7 +39,7 @@ def run_overlapped(jobs: Iterable[Context], budget: int) -> None:
 
 @contextmanager
 def flushing(path: Path) -> Iterator[None]:
-    """Create a file and keep sending it to the disk, so that its final sync has little to do."""
+    """Create a file and sync it in the background, so that the final sync has little to do."""
     finished = Event()
 
     def flush(descriptor: int) -> None:

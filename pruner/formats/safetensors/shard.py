@@ -19,7 +19,7 @@ PACKED_VERSION_KEY = "pruner.packed"
 
 
 class Shard:
-    """Holds no open file and no mapping, so memory does not grow with what has been read."""
+    """One safetensors file. It is not kept open or mapped, so reading does not grow memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()  # A worker has a working directory of its own.
@@ -41,8 +41,9 @@ class Shard:
         replace: Replace,
         shapes: Shapes | None = None,
     ) -> None:
-        """Calls `replace` from several threads, for tensors that together fit the largest.
+        """Write a copy in which each of `names` holds `replace(name)`.
 
+        Several threads call `replace`, for tensors whose total size is at most the largest one's.
         Those of `names` that are in `shapes` are stored at that new shape.
         """
         originals = self.header.arrays

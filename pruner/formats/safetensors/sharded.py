@@ -44,7 +44,7 @@ class Sharded(ABC):
 
     @abstractmethod
     def copying(self, destination: Path) -> AbstractContextManager[Destinations]:
-        """Write all of a copy but its shards, and yield where each of those belongs.
+        """Copy every file except the shards, and yield the path to write each shard to.
 
         An index is written last, once the block succeeds. Shards that are there already stay.
         The block fails if a shard of the input has changed since it was opened.

@@ -1,4 +1,4 @@
-"""Hugging Face models, which torch runs."""
+"""Hugging Face models, which are loaded by transformers and run by torch."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""Which torch modules are matrix products, and in what form."""
+"""Describes the torch modules that are matrix products as a `LinearForm`."""
 
 import math
 from contextlib import suppress
@@ -11,8 +11,8 @@ from pruner.models.linear import Convolution, LinearForm, Projection
 
 
 def linear_form(module: nn.Module) -> LinearForm | None:
-    """None if the module may compute anything else with its weight. Inputs have channels last."""
-    if _behaves_as(module, nn.Linear) or _proves_linear(module):
+    """Return the module's form, for inputs with channels last, or None if it is not linear."""
+    if _behaves_as(module, nn.Linear) or _computes_linear(module):
         return Projection(1, module.in_features, "...i->...i", "oi", outputs_last=True)
     if _behaves_as(module, Conv1D):
         return Projection(1, module.nx, "...i->...i", "io", outputs_last=True)
@@ -37,7 +37,7 @@ def channels_last(form: LinearForm, x: torch.Tensor) -> torch.Tensor:
 
 
 def output_axis(form: LinearForm) -> int:
-    """Of the kernel. Its inputs lie along the other of its first two axes."""
+    """Return the kernel's output axis, 0 or 1. The other of those two is its input axis."""
     return int(isinstance(form, Projection) and form.layout == "io")
 
 
@@ -45,8 +45,8 @@ def _behaves_as(module: nn.Module, kind: type[nn.Module]) -> bool:
     return isinstance(module, kind) and type(module).forward is kind.forward
 
 
-def _proves_linear(module: nn.Module) -> bool:
-    """Some subclasses of `Linear` only spell out its product, as Falcon's does."""
+def _computes_linear(module: nn.Module) -> bool:
+    """Test whether a subclass of `Linear` computes the same product, as Falcon's does."""
     if isinstance(module, nn.Linear):
         random = torch.Generator().manual_seed(0)
         x = torch.randn(2, 3, module.in_features, generator=random).to(module.weight)

@@ -11,9 +11,9 @@ from numpy.linalg import norm
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
+from pruner.models.transformers.config_widths import Axis, ConfigProbe, WidthSetting
 from pruner.models.transformers.forms import linear_form, output_axis
 from pruner.models.transformers.network import Network
-from pruner.models.transformers.settings import Axis, Prober, Setting
 from pruner.weights.groups import Cut, Group, Indices, KeptUnits, Part, removed_indices
 
 Run = Callable[[Network], list[NDArray[Any]]]
@@ -26,7 +26,7 @@ _TRIAL_FAILED = "a trial cut did not give the outputs of the model with those un
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StatedGroup(Group):
-    stated_by: Setting
+    stated_by: WidthSetting
 
 
 class _Member(NamedTuple):
@@ -40,22 +40,22 @@ class _Member(NamedTuple):
 
 
 def find_groups(network: Network, run: Run) -> list[Group]:
-    prober, groups = Prober(network.blueprint), list[Group]()
+    probe, groups = ConfigProbe(network.spec), list[Group]()
     taken_keys, taken_axes = set[str](), set[Axis]()
-    for setting in prober.candidates():
+    for setting in probe.candidates():
         if taken_keys & setting.values.keys():
             continue
         # Head counts must often divide another value, so each is tried.
         trials = range(1, setting.steps) if setting.counts_heads else [setting.steps - 1]
-        followers = {steps: axes for steps in trials if (axes := prober.followers(setting, steps))}
+        followers = {steps: axes for steps in trials if (axes := probe.followers(setting, steps))}
         axes = next(iter(followers.values()), [])
         if taken_axes.intersection(axes):  # A head's size moves the same axes as their count.
             continue
-        own = _groups_of(network, setting, axes, list(followers), run)
-        if not own and setting.counts_heads and not axes:
-            own = [Group(setting.name, setting.steps, (), _NO_HEAD_SIZE)]
-        if own:
-            groups += own
+        found = _groups_of(network, setting, axes, list(followers), run)
+        if not found and setting.counts_heads and not axes:
+            found = [Group(setting.name, setting.steps, (), _NO_HEAD_SIZE)]
+        if found:
+            groups += found
             taken_keys.update(setting.values)
             taken_axes.update(axes)
     if not groups:
@@ -85,7 +85,7 @@ def cut_tensors(stored: Mapping[str, torch.Tensor], kept: KeptUnits) -> dict[str
 
 
 def _groups_of(
-    network: Network, setting: Setting, axes: Sequence[Axis], steps: Sequence[int], run: Run
+    network: Network, setting: WidthSetting, axes: Sequence[Axis], steps: Sequence[int], run: Run
 ) -> list[Group]:
     """One for each layer, or none if the axes are not those of a width inside the layers."""
     if any(path not in network.name_of for path, _ in axes):
@@ -95,17 +95,21 @@ def _groups_of(
     if not layers or (len(read_sizes) > 1 and not setting.counts_heads):
         return []
     width = setting.steps if setting.counts_heads else read_sizes.pop()
-    if width % setting.steps or any(own.size % width for members in layers for own in members):
+    if width % setting.steps or any(
+        member.size % width for members in layers for member in members
+    ):
         return []
     step = width // setting.steps  # More than 1 where the config states a ratio.
     widths = (*steps, width) if setting.counts_heads else tuple(range(step, width + 1, step))
 
     # A fused kernel holds its parts one after another, or else unit by unit.
-    is_fused = any(own.size > _read_size(members) for members in layers for own in members)
+    is_fused = any(member.size > _read_size(members) for members in layers for member in members)
     for is_interleaved in (False, True) if is_fused else (False,):
         groups: list[Group] = [
             StatedGroup(
-                next(own.name for own in members if own.part == "produces").removesuffix(".weight"),
+                next(member.name for member in members if member.part == "produces").removesuffix(
+                    ".weight"
+                ),
                 width,
                 _cuts(members, width, is_interleaved),
                 setting=setting.name,
@@ -130,21 +134,23 @@ def _member(network: Network, path: str, axis: int) -> _Member:
 
 def _by_layer(members: Sequence[_Member]) -> list[list[_Member]]:
     """Gather them under the smallest module around each reader that also holds a producer."""
-    producers = [own.path for own in members if own.part == "produces"]
+    producers = [member.path for member in members if member.part == "produces"]
     layers: dict[str, list[_Member]] = {}
-    for reader in (own for own in members if own.part == "reads"):
+    for reader in (member for member in members if member.part == "reads"):
         home = reader.path
         while home and not any(path.startswith(f"{home}.") for path in producers):
             home = home.rpartition(".")[0]
-        layers[home] = [own for own in members if not home or own.path.startswith(f"{home}.")]
+        layers[home] = [
+            member for member in members if not home or member.path.startswith(f"{home}.")
+        ]
     # A tensor that is in no layer, or in two, or has two such axes, is part of a wider stream.
-    gathered = sorted(own.path for layer in layers.values() for own in layer)
-    is_partition = gathered == sorted({own.path for own in members})
+    gathered = sorted(member.path for layer in layers.values() for member in layer)
+    is_partition = gathered == sorted({member.path for member in members})
     return list(layers.values()) if producers and is_partition else []
 
 
 def _read_size(members: Sequence[_Member]) -> int:
-    return max(own.size for own in members if own.part == "reads")
+    return max(member.size for member in members if member.part == "reads")
 
 
 def _cuts(members: Sequence[_Member], width: int, is_interleaved: bool) -> tuple[Cut, ...]:
@@ -152,7 +158,9 @@ def _cuts(members: Sequence[_Member], width: int, is_interleaved: bool) -> tuple
         part_size = size if is_interleaved else min(size, _read_size(members))
         return np.arange(size, dtype=np.intp) // (part_size // width) % width
 
-    return tuple(Cut(own.name, own.axis, own.part, owners(own.size)) for own in members)
+    return tuple(
+        Cut(member.name, member.axis, member.part, owners(member.size)) for member in members
+    )
 
 
 def _survives_trial(network: Network, groups: Sequence[Group], width: int, run: Run) -> bool:

@@ -1,4 +1,4 @@
-"""The tokenizer, image processor and label names that come with a model."""
+"""Reads the tokenizer, image processor and label names that come with a model."""
 
 import warnings
 from collections.abc import Callable
@@ -10,8 +10,8 @@ import transformers
 
 from pruner.data.runnable import InputSpec
 from pruner.errors import PrunerError, PruningWarning
-from pruner.models.transformers.feeding import accepted_names, required_names
-from pruner.models.transformers.library import contained
+from pruner.models.transformers.arguments import accepted_names, required_names
+from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.sentences import Pooling
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
@@ -28,8 +28,8 @@ def read_input_spec(folder: Path, module: Any, pooling: Pooling | None) -> Input
     if "pixel_values" in required and has_processor:
         processor = _optional(f"the image processor of {folder}", lambda: _processor(folder))
 
-    own_limit = pooling and pooling.most_tokens
-    limits = (own_limit or getattr(tokenizer, "model_max_length", None), _positions(module))
+    folder_limit = pooling and pooling.most_tokens
+    limits = (folder_limit or getattr(tokenizer, "model_max_length", None), _position_limit(module))
     labels = config.id2label if "Classification" in type(module).__name__ else {}
     return InputSpec(
         names={name: name for name in required},
@@ -42,9 +42,9 @@ def read_input_spec(folder: Path, module: Any, pooling: Pooling | None) -> Input
 
 
 def _optional(what: str, load: Callable[[], Any]) -> Any:
-    """Samples that are arrays already need neither a tokenizer nor a processor."""
+    """Return `load()`, or warn and return None: samples given as arrays can do without it."""
     try:
-        with contained(f"{what} cannot be loaded"):
+        with calling_transformers(f"{what} cannot be loaded"):
             return load()
     except PrunerError as error:
         warnings.warn(str(error), PruningWarning, stacklevel=1)
@@ -64,7 +64,7 @@ def _processor(folder: Path) -> Any:
     return transformers.AutoImageProcessor.from_pretrained(folder, **_LOCAL)
 
 
-def _positions(module: Any) -> int | None:
+def _position_limit(module: Any) -> int | None:
     for path, table in module.named_modules():
         is_table = path.endswith("position_embeddings") and isinstance(table, torch.nn.Embedding)
         if is_table and table.padding_idx is not None:  # RoBERTa counts on from that index.

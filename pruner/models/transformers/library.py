@@ -1,4 +1,4 @@
-"""The terms on which transformers is called: silent, offline, and with short errors."""
+"""Calls transformers silently and offline, and turns its failures into short errors."""
 
 import logging
 import warnings
@@ -13,8 +13,8 @@ from pruner.models.errors import cause_of
 
 
 @contextmanager
-def contained(failure: str) -> Iterator[None]:
-    """Call transformers within. If it fails, the error is `failure` and then the cause."""
+def calling_transformers(failure: str) -> Iterator[None]:
+    """Wrap calls of transformers. Any exception becomes the error "`failure`: its cause"."""
     verbosity, was_offline = library_logging.get_verbosity(), constants.HF_HUB_OFFLINE
     bar_hook = library_logging.set_tqdm_hook(
         lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True})

@@ -1,4 +1,4 @@
-"""Finds the sites of a traced network, and gathers them into stages."""
+"""Finds the linear ops in a trace, and groups those that take the same input."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -7,24 +7,25 @@ import torch
 
 from pruner.models.linear import Projection
 from pruner.models.protocol import LinearOp, ParallelOps
-from pruner.models.transformers.feeding import Arguments
+from pruner.models.transformers.arguments import Arguments
 from pruner.models.transformers.forms import linear_form
 from pruner.models.transformers.network import Network
-from pruner.models.transformers.padding import Rows, rows_of
-from pruner.models.transformers.sums import Sequel, sequel_of
-from pruner.models.transformers.tracing import RETURN, Call, Trace, Value
+from pruner.models.transformers.padding import TokenLayout, token_layout
+from pruner.models.transformers.residual_paths import ModuleResidualPath, residual_path
+from pruner.models.transformers.tracing import RETURN, ModuleCall, ModuleTrace, TracedTensor
 
 
 @dataclass(frozen=True)
-class Use:
-    """Where a site lies in a trace."""
+class ModuleLinearOp:
+    """A linear op, with its module's path and its calls in a trace."""
 
-    site: LinearOp
+    op: LinearOp
     path: str
-    calls: Sequence[Call]
-    rows: Sequence[Rows]
+    calls: Sequence[ModuleCall]
+    layouts: Sequence[TokenLayout]
     """One for each call."""
-    sum: Sequel | None = None
+    residual: ModuleResidualPath | None = None
+    """Set if the op is fitted to the residual sum that its output joins."""
     gain: torch.Tensor | None = None
 
     @property
@@ -32,34 +33,39 @@ class Use:
         return self.calls[0].start
 
 
-def find_uses(
+def find_linear_ops(
     network: Network,
-    trace: Trace,
+    trace: ModuleTrace,
     kernels: Collection[str],
     arguments: Arguments,
     padded: Collection[str],
-) -> tuple[list[Use], dict[str, str]]:
-    """The uses in the order in which they start, and the obstacle of each other kernel."""
-    found = {name: _use_of(name, network, trace, arguments, padded) for name in kernels}
-    uses = sorted((use for use in found.values() if isinstance(use, Use)), key=lambda u: u.start)
-    return uses, {name: reason for name, reason in found.items() if isinstance(reason, str)}
+) -> tuple[list[ModuleLinearOp], dict[str, str]]:
+    """Return the kernels' linear ops in running order, and why each other kernel has none."""
+    found = {name: _linear_op(name, network, trace, arguments, padded) for name in kernels}
+    traced_ops = sorted(
+        (traced for traced in found.values() if isinstance(traced, ModuleLinearOp)),
+        key=lambda u: u.start,
+    )
+    return traced_ops, {name: reason for name, reason in found.items() if isinstance(reason, str)}
 
 
-def stages_of(uses: Sequence[Use], trace: Trace) -> dict[ParallelOps, Use]:
-    """Each stage in order, with the use of its first site."""
-    latest = _latest_sites(uses, trace)
-    gathered: dict[object, list[Use]] = {}
-    for use in uses:
-        use = _with_sequel(use, latest)
-        is_alone = use.sum is not None or use.gain is not None
-        key = use.path if is_alone else (use.site.form, *(call.input for call in use.calls))
-        gathered.setdefault(key, []).append(use)
-    return {tuple(use.site for use in own): own[0] for own in gathered.values()}
+def parallel_ops(
+    traced_ops: Sequence[ModuleLinearOp], trace: ModuleTrace
+) -> dict[ParallelOps, ModuleLinearOp]:
+    """Group the ops that can share statistics. Map each group, in order, to its first op."""
+    latest = _latest_ops(traced_ops, trace)
+    gathered: dict[object, list[ModuleLinearOp]] = {}
+    for traced in traced_ops:
+        traced = _with_residual(traced, latest)
+        is_alone = traced.residual is not None or traced.gain is not None
+        key = traced.path if is_alone else (traced.op.form, *(call.input for call in traced.calls))
+        gathered.setdefault(key, []).append(traced)
+    return {tuple(traced.op for traced in group): group[0] for group in gathered.values()}
 
 
-def _use_of(
-    name: str, network: Network, trace: Trace, arguments: Arguments, padded: Collection[str]
-) -> Use | str:
+def _linear_op(
+    name: str, network: Network, trace: ModuleTrace, arguments: Arguments, padded: Collection[str]
+) -> ModuleLinearOp | str:
     paths = network.paths_of.get(name, [])
     if len(paths) != 1:
         return "it is tied to another weight" if paths else "transformers does not use it as stored"
@@ -74,17 +80,18 @@ def _use_of(
             return "it is used outside its layer"
     if not calls:
         return "the samples do not reach it"
-    rows = [call.input and rows_of(call.input, form, arguments, padded) for call in calls]
-    if not all(rows):
+    layouts = [call.input and token_layout(call.input, form, arguments, padded) for call in calls]
+    if not all(layouts):
         return "its inputs cannot be told from padding"
     bias = network.name_of.get(f"{path}.bias")
     bias = bias if bias and len(network.paths_of[bias]) == 1 else None
     parts = _parts_of(calls[0].outputs[0]) if isinstance(form, Projection) else 1
-    site = LinearOp(name, bias, form, parts)
-    return Use(site, path, calls, [own for own in rows if own])
+    op = LinearOp(name, bias, form, parts)
+    return ModuleLinearOp(op, path, calls, [layout for layout in layouts if layout])
 
 
-def _parts_of(output: Value) -> int:
+def _parts_of(output: TracedTensor) -> int:
+    """Count the equal parts that the model splits an output into, as for a fused attention."""
     while [reader.name for reader in output.readers] == [RETURN]:
         output = output.readers[0].outputs[0]
     if [reader.name for reader in output.readers] not in (["split"], ["chunk"]):
@@ -93,18 +100,25 @@ def _parts_of(output: Value) -> int:
     return len(widths) if set(widths) == {output.shape[-1] / len(widths)} else 1
 
 
-def _with_sequel(use: Use, latest: dict[Value, int]) -> Use:
-    if len(use.calls) > 1:
-        return use
-    sequel = sequel_of(use.calls[0].outputs[0], use.site.form)
-    if sequel.skip and use.site.form.groups == 1 and latest.get(sequel.skip, -1) < use.start:
-        return replace(use, sum=sequel, gain=sequel.gain)
-    return replace(use, gain=sequel.gain) if sequel.has_batch_norm else use
+def _with_residual(traced: ModuleLinearOp, latest: dict[TracedTensor, int]) -> ModuleLinearOp:
+    """Attach the residual sum, if its other term depends only on ops that are pruned earlier."""
+    if len(traced.calls) > 1:
+        return traced
+    residual = residual_path(traced.calls[0].outputs[0], traced.op.form)
+    if (
+        residual.skip
+        and traced.op.form.groups == 1
+        and latest.get(residual.skip, -1) < traced.start
+    ):
+        return replace(traced, residual=residual, gain=residual.gain)
+    return replace(traced, gain=residual.gain) if residual.has_batch_norm else traced
 
 
-def _latest_sites(uses: Sequence[Use], trace: Trace) -> dict[Value, int]:
-    """For each value, the start of the last site whose kernel it depends on."""
-    latest = {trace.weights[f"{use.path}.weight"]: use.start for use in uses}
+def _latest_ops(
+    traced_ops: Sequence[ModuleLinearOp], trace: ModuleTrace
+) -> dict[TracedTensor, int]:
+    """Map each tensor to the start time of the last linear op that it depends on."""
+    latest = {trace.weights[f"{traced.path}.weight"]: traced.start for traced in traced_ops}
     for operation in trace.operations:
         start = max((latest.get(value, -1) for value in operation.inputs), default=-1)
         latest.update(dict.fromkeys(operation.outputs, start))

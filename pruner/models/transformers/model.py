@@ -15,11 +15,11 @@ from pruner.data.runnable import Inputs, InputSpec, Task
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.model_folder import ModelFolder
 from pruner.models.protocol import Activations, SequentialPass, Student, Values
-from pruner.models.transformers.feeding import CANNOT_RUN, arguments_for, random_batch
+from pruner.models.transformers.arguments import CANNOT_RUN, arguments_for, random_batch
 from pruner.models.transformers.groups import config_changes, cut_tensors, find_groups
 from pruner.models.transformers.input_spec import read_input_spec
-from pruner.models.transformers.library import contained
-from pruner.models.transformers.network import Network, read_blueprint
+from pruner.models.transformers.library import calling_transformers
+from pruner.models.transformers.network import Network, read_spec
 from pruner.models.transformers.readout import Readout, readout_of
 from pruner.models.transformers.sentences import read_pooling
 from pruner.models.transformers.sequential_pass import TransformersPass
@@ -61,9 +61,8 @@ class TransformersModel:
 
     def _forward(self, inputs: Inputs) -> list[torch.Tensor]:
         arguments = arguments_for(self.network.module, inputs)
-        with contained(CANNOT_RUN), torch.no_grad():
-            outputs = self.readout.outputs(self.network.module(**arguments), arguments)
-        return outputs
+        with calling_transformers(CANNOT_RUN), torch.no_grad():
+            return self.readout.outputs(self.network.module(**arguments), arguments)
 
     def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
         return TransformersPass(self.network, kernels, batches)
@@ -93,7 +92,7 @@ class TransformersModel:
         """The folder keeps its stored names, types and shards."""
         assert isinstance(original, ModelFolder)
         stored, before = self.network.stored, {info.name: info for info in original.tensors}
-        shapes = {n: tuple(own.shape) for n, own in stored.items() if own.shape != before[n].shape}
+        shapes = {n: tuple(x.shape) for n, x in stored.items() if x.shape != before[n].shape}
 
         def values_of(name: str) -> NDArray[Any]:
             return to_numpy(stored[name]).astype(before[name].dtype, copy=False)
@@ -112,12 +111,12 @@ class TransformersModel:
 
 def open_transformers(path: Path, checkpoint: Checkpoint) -> TransformersModel:
     pooling = read_pooling(path)
-    blueprint = read_blueprint(path, without_head=pooling is not None)
+    spec = read_spec(path, without_head=pooling is not None)
     stored = {info.name: to_torch(checkpoint.read(info.name)) for info in checkpoint.tensors}
-    network = Network(blueprint, stored)
+    network = Network(spec, stored)
     input_spec = read_input_spec(path, network.module, pooling)
-    needs_pad = blueprint.module_class.__name__.endswith("ForSequenceClassification")
-    if needs_pad and input_spec.tokenizer and blueprint.settings.get("pad_token_id") is None:
+    needs_pad = spec.module_class.__name__.endswith("ForSequenceClassification")
+    if needs_pad and input_spec.tokenizer and spec.settings.get("pad_token_id") is None:
         # A causal classifier finds the end of each sample by it.
         network = network.changed({}, {"pad_token_id": input_spec.tokenizer.pad_token_id})
     return TransformersModel(network, readout_of(network, pooling), input_spec)

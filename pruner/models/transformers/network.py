@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from pruner.errors import PrunerError
-from pruner.models.transformers.library import contained
+from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.tensors import device
 
 # These can name code on the Hub. Without them, transformers picks its built-in default.
@@ -18,7 +18,7 @@ _IMPLEMENTATIONS = {"attn_implementation": None, "experts_implementation": None}
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModuleSpec:
     """All that transformers needs to build a module, except for the weights."""
 
     module_class: Any
@@ -41,8 +41,8 @@ class Blueprint:
         return replace(self, settings=settings)
 
 
-def read_blueprint(folder: Path, *, without_head: bool) -> Blueprint:
-    with contained(f"transformers cannot read the config of {folder}"):
+def read_spec(folder: Path, *, without_head: bool) -> ModuleSpec:
+    with calling_transformers(f"transformers cannot read the config of {folder}"):
         settings, _ = transformers.PreTrainedConfig.get_config_dict(folder, local_files_only=True)
         _check_runnable(folder, settings)
         config = transformers.AutoConfig.from_pretrained(
@@ -62,7 +62,7 @@ def read_blueprint(folder: Path, *, without_head: bool) -> Blueprint:
             f"{folder} names the architecture {config.architectures}, which transformers "
             f"{transformers.__version__} does not have. A model's own code is never run"
         )
-    return Blueprint(kind, type(config), settings)
+    return ModuleSpec(kind, type(config), settings)
 
 
 def _check_runnable(folder: Path, settings: Mapping[str, Any]) -> None:
@@ -77,13 +77,13 @@ def _check_runnable(folder: Path, settings: Mapping[str, Any]) -> None:
 class Network:
     """`stored` holds host tensors under their stored names, which the module uses in place."""
 
-    def __init__(self, blueprint: Blueprint, stored: Mapping[str, torch.Tensor]) -> None:
-        self.blueprint, self.stored = blueprint, stored
-        kind = blueprint.module_class
-        with contained(f"transformers cannot load these weights as a {kind.__name__}"):
+    def __init__(self, spec: ModuleSpec, stored: Mapping[str, torch.Tensor]) -> None:
+        self.spec, self.stored = spec, stored
+        kind = spec.module_class
+        with calling_transformers(f"transformers cannot load these weights as a {kind.__name__}"):
             self.module, loading = kind.from_pretrained(
                 None,
-                config=blueprint.config(),
+                config=spec.config(),
                 state_dict=dict(stored),
                 dtype=torch.float32,
                 generation_config=transformers.GenerationConfig(),
@@ -96,11 +96,11 @@ class Network:
         self.has_random_pooler = any("pooler" in path for path in loading["missing_keys"])
 
         # Loading renames tensors without copying them, so their memory tells which is which.
-        name_at = {_place(tensor): name for name, tensor in stored.items()}
+        name_at = {_memory_address(tensor): name for name, tensor in stored.items()}
         self.name_of = {
-            path: name_at[_place(tensor)]
+            path: name_at[_memory_address(tensor)]
             for path, tensor in state.items()
-            if _place(tensor) in name_at
+            if _memory_address(tensor) in name_at
         }
         """The stored name for each path in the module, unless loading converted the tensor."""
         self.paths_of: dict[str, list[str]] = {}
@@ -112,13 +112,13 @@ class Network:
             for path, parameter in self.module.named_parameters(remove_duplicate=False)
             if parameter.requires_grad
         }
-        with contained(f"the model does not fit on {device()}"):
+        with calling_transformers(f"the model does not fit on {device()}"):
             self.module.requires_grad_(False).to(device())
 
     def changed(
         self, tensors: Mapping[str, torch.Tensor], settings: Mapping[str, Any] | None = None
     ) -> "Network":
-        return Network(self.blueprint.changed(settings or {}), {**self.stored, **tensors})
+        return Network(self.spec.changed(settings or {}), {**self.stored, **tensors})
 
     def private_module(self) -> torch.nn.Module:
         """A copy of the module to tamper with, which shares its weights."""
@@ -126,7 +126,7 @@ class Network:
         return copy.deepcopy(self.module, {id(tensor): tensor for tensor in shared})
 
 
-def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _memory_address(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 

@@ -1,4 +1,4 @@
-"""Finds which of a tensor's rows belong to padding."""
+"""Finds the rows of a layer's input that belong to padding tokens."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ import torch
 
 from pruner.errors import PrunerError
 from pruner.models.linear import Convolution, LinearForm
-from pruner.models.transformers.feeding import Arguments
-from pruner.models.transformers.tracing import Value
+from pruner.models.transformers.arguments import Arguments
+from pruner.models.transformers.tracing import TracedTensor
 
 MASKS = ("attention_mask", "decoder_attention_mask")
 
 
 @dataclass(frozen=True)
-class Rows:
-    """How the leading axes of a site's input line up with a mask of `[samples, tokens]`."""
+class TokenLayout:
+    """How the leading axes of a layer's input line up with a mask of `[samples, tokens]`."""
 
     mask: str | None = None
     """The name of that mask, or None if every row counts."""
@@ -24,7 +24,7 @@ class Rows:
     """Which axis comes first, unless they are merged."""
 
     def real(self, x: torch.Tensor, arguments: Arguments) -> torch.Tensor:
-        """A copy of `x` without its padding."""
+        """Return a copy of `x` without its padding."""
         if self.mask not in arguments:
             return x.clone(memory_format=torch.contiguous_format)
         mask = self.lined_up(arguments[self.mask])
@@ -36,19 +36,26 @@ class Rows:
         return {"samples": mask, "tokens": mask.mT, "flat": mask.flatten()}[self.order]
 
 
-def rows_of(
-    value: Value, form: LinearForm, arguments: Arguments, padded: Collection[str]
-) -> Rows | None:
-    """None if the input may hold padding that cannot be found. `padded` names masks with any."""
+def token_layout(
+    value: TracedTensor, form: LinearForm, arguments: Arguments, padded: Collection[str]
+) -> TokenLayout | None:
+    """Return the layout of a layer's input, or None if it may hold padding in unknown rows.
+
+    `padded` names the attention masks that mark padding in at least one batch.
+    """
     name = MASKS["decoder_input_ids" in value.sources]
     if name not in padded or not value.sources - {"pixel_values", "pixel_mask"}:
-        return Rows()
+        return TokenLayout()
     leading, mask = value.shape[:-1], arguments[name]
     if isinstance(form, Convolution):
         return None
-    for rows in (Rows(name, "samples"), Rows(name, "tokens"), Rows(name, "flat")):
-        shape = tuple(rows.lined_up(mask).shape)
+    for layout in (
+        TokenLayout(name, "samples"),
+        TokenLayout(name, "tokens"),
+        TokenLayout(name, "flat"),
+    ):
+        shape = tuple(layout.lined_up(mask).shape)
         if leading[: len(shape)] == shape:
-            return rows
+            return layout
     is_pooled = leading in ((len(mask),), (len(mask), 1))
-    return Rows() if is_pooled else None
+    return TokenLayout() if is_pooled else None

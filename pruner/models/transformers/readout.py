@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pruner.data.runnable import Task
-from pruner.models.transformers.feeding import (
+from pruner.models.transformers.arguments import (
     Arguments,
     has_decoder,
     has_two_towers,

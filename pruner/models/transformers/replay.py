@@ -1,8 +1,9 @@
-"""Runs a module as far as one site, and skips the calls whose results it remembers.
+"""Runs a module as far as one linear op, with cached results for the calls before it.
 
-A call that ended before the first unsettled site began can never give another result. Only the
-outermost such calls are remembered, and of their tensors only those that something else reads.
-So a batch's memory is about one layer's input, and each product runs once.
+Linear ops are pruned in order, so a call that ends before the current op begins is finished: its
+result will not change again. Only the outermost finished calls are cached, and of their tensors
+only those that a later op reads. A batch's cache is therefore about the size of one layer's
+input, and each matrix product runs once.
 """
 
 import math
@@ -13,21 +14,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from pruner.models.transformers.feeding import Arguments
+from pruner.models.transformers.arguments import Arguments
 from pruner.models.transformers.forms import channels_last
-from pruner.models.transformers.linear_ops import Use
-from pruner.models.transformers.sums import ADDITIONS
-from pruner.models.transformers.tensors import device, mapped, tensors_in, to_numpy
-from pruner.models.transformers.tracing import Call, CallKey, Forward, Interceptor, Trace
+from pruner.models.transformers.linear_ops import ModuleLinearOp
+from pruner.models.transformers.residual_paths import ADDITIONS
+from pruner.models.transformers.tensors import device, map_tensors, tensors_in, to_numpy
+from pruner.models.transformers.tracing import (
+    CallKey,
+    Forward,
+    Interceptor,
+    ModuleCall,
+    ModuleTrace,
+)
 
-Memory = dict[CallKey, Any]
-"""The results of calls on one batch, with a `_Kept` for each tensor."""
+CallCache = dict[CallKey, Any]
+"""The results of calls on one batch, with a `_CachedTensor` for each tensor."""
 
 
-class Settled:
-    """The calls to remember once all that happens before `time` is final."""
+class FinishedCalls:
+    """The outermost calls that end before `time`, and whose results can be cached."""
 
-    def __init__(self, trace: Trace, time: int) -> None:
+    def __init__(self, trace: ModuleTrace, time: int) -> None:
         calls = list(_outermost(trace.root, time))
         self.skipped = np.zeros(len(trace.operations), bool)
         """For each operation, whether one of those calls holds it."""
@@ -43,83 +50,95 @@ class Settled:
         """For each tensor of each call's result, whether any other operation reads it."""
 
 
-class Replay:
-    """One run on one batch. It gathers what the site sees, and the memory for the next run."""
+class PartialRun:
+    """One run on one batch. It collects the op's inputs and skip term, and the next run's cache."""
 
-    def __init__(self, use: Use, settled: Settled, memory: Memory, arguments: Arguments) -> None:
+    def __init__(
+        self,
+        traced: ModuleLinearOp,
+        finished: FinishedCalls,
+        cache: CallCache,
+        arguments: Arguments,
+    ) -> None:
         self.inputs: list[torch.Tensor] = []
         self.skip: torch.Tensor | None = None
-        self.memory: Memory = {}
+        self.cache: CallCache = {}
         self._output_shape: tuple[int, ...] = ()
-        self._use, self._settled, self._recalled, self._arguments = use, settled, memory, arguments
+        self._traced, self._finished, self._earlier_cache, self._arguments = (
+            traced,
+            finished,
+            cache,
+            arguments,
+        )
 
     def run(self, interceptor: Interceptor, weights: Mapping[str, torch.Tensor]) -> None:
         try:
             interceptor.run(self._handle, self._arguments, weights)
-        except _Arrived as arrival:
-            if self._use.sum and arrival.skip is not None:
-                skip = self._use.sum.outputs_last(arrival.skip).reshape(self._output_shape)
-                self.skip = self._use.rows[0].real(skip, self._arguments)
+        except _StopRun as stop:
+            if self._traced.residual and stop.skip is not None:
+                skip = self._traced.residual.outputs_last(stop.skip).reshape(self._output_shape)
+                self.skip = self._traced.layouts[0].real(skip, self._arguments)
 
     def _handle(self, key: CallKey, proceed: Forward, forward: Any, first: Any) -> Any:
-        if key[-1][0] == self._use.path:
-            return self._visit(proceed, forward, first)
-        is_read = self._settled.is_read.get(key)
-        if key in self._recalled:
-            kept = self._recalled[key]
+        if key[-1][0] == self._traced.path:
+            return self._collect(proceed, forward, first)
+        is_read = self._finished.is_read.get(key)
+        if key in self._earlier_cache:
+            kept = self._earlier_cache[key]
             if is_read is not None:
-                self.memory[key] = _each(_Kept.still, kept, is_read, _Kept)
-            return mapped(_Kept.tensor, kept, _Kept)
+                self.cache[key] = _cache_each(_CachedTensor.trimmed, kept, is_read, _CachedTensor)
+            return map_tensors(_CachedTensor.tensor, kept, _CachedTensor)
         result = proceed()
         if is_read is not None:
-            self.memory[key] = _each(_Kept.of, result, is_read, torch.Tensor)
+            self.cache[key] = _cache_each(_CachedTensor.of, result, is_read, torch.Tensor)
         return result
 
-    def _visit(self, proceed: Forward, forward: Any, x: torch.Tensor) -> Any:
-        use, form = self._use, self._use.site.form
-        rows = use.rows[len(self.inputs)]
-        self.inputs.append(rows.real(channels_last(form, x), self._arguments))
-        if len(self.inputs) < len(use.calls):
+    def _collect(self, proceed: Forward, forward: Any, x: torch.Tensor) -> Any:
+        traced, form = self._traced, self._traced.op.form
+        layout = traced.layouts[len(self.inputs)]
+        self.inputs.append(layout.real(channels_last(form, x), self._arguments))
+        if len(self.inputs) < len(traced.calls):
             return proceed()
-        if use.sum is None:
-            raise _Arrived
+        if traced.residual is None:
+            raise _StopRun
         # Only the other term of the sum matters, so zeros stand in for the product.
         output = x.new_zeros(len(x), *forward(x[:0]).shape[1:])
         self._output_shape = channels_last(form, output).shape
-        return output.as_subclass(_Probe)
+        return output.as_subclass(_StopAtAddition)
 
 
-class _Arrived(Exception):  # noqa: N818 - it is no error.
+class _StopRun(Exception):  # noqa: N818 - it is no error.
     def __init__(self, skip: torch.Tensor | None = None) -> None:
         self.skip = skip
 
 
-class _Probe(torch.Tensor):
+class _StopAtAddition(torch.Tensor):
     """Ends the run when it, or a tensor made from it, is added to another."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ in ADDITIONS:
-            raise _Arrived(args[isinstance(args[0], cls)])
+            raise _StopRun(args[isinstance(args[0], cls)])
         return super().__torch_function__(func, types, args, kwargs)
 
 
 @dataclass(frozen=True)
-class _Kept:
-    """A remembered tensor. Both ways it is copied, since the model may overwrite it."""
+class _CachedTensor:
+    """A tensor in the cache. It is copied in and out, since the model may overwrite it."""
 
     shape: tuple[int, ...]
     values: Any
     """An array, or None if nothing will read it."""
 
     @staticmethod
-    def of(tensor: torch.Tensor, is_read: bool) -> "_Kept":
+    def of(tensor: torch.Tensor, is_read: bool) -> "_CachedTensor":
         is_needed = is_read or not tensor.is_floating_point()
-        return _Kept(tuple(tensor.shape), to_numpy(tensor).copy() if is_needed else None)
+        return _CachedTensor(tuple(tensor.shape), to_numpy(tensor).copy() if is_needed else None)
 
-    def still(self, is_read: bool) -> "_Kept":
+    def trimmed(self, is_read: bool) -> "_CachedTensor":
+        """Drop the values once nothing will read them."""
         is_needed = is_read or self.values is None or self.values.dtype.kind != "f"
-        return self if is_needed else _Kept(self.shape, None)
+        return self if is_needed else _CachedTensor(self.shape, None)
 
     def tensor(self) -> torch.Tensor:
         if self.values is None:  # NaN, so that a mistake about what is read cannot go unnoticed.
@@ -127,14 +146,16 @@ class _Kept:
         return torch.tensor(self.values, device=device())
 
 
-def _each(keep: Callable[[Any, bool], _Kept], result: Any, is_read: list[bool], kind: type) -> Any:
+def _cache_each(
+    keep: Callable[[Any, bool], _CachedTensor], result: Any, is_read: list[bool], kind: type
+) -> Any:
     count = len(list(tensors_in(result, kind)))
     # A result that is built otherwise than in the trace is kept whole.
     flags = iter(is_read if count == len(is_read) else [True] * count)
-    return mapped(lambda item: keep(item, next(flags)), result, kind)
+    return map_tensors(lambda item: keep(item, next(flags)), result, kind)
 
 
-def _outermost(call: Call, time: int) -> Iterator[Call]:
+def _outermost(call: ModuleCall, time: int) -> Iterator[ModuleCall]:
     for inner in call.inner:
         if inner.stop <= time and inner.is_replaceable:
             yield inner

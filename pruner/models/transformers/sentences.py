@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from pruner.errors import PrunerError
-from pruner.models.transformers.library import contained
+from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.tensors import device
 
 Step = Callable[[torch.Tensor], torch.Tensor]
@@ -44,7 +44,7 @@ def read_pooling(folder: Path) -> Pooling | None:
     """None unless this is a sentence-transformers folder that pools."""
     if not (folder / "modules.json").is_file():
         return None
-    with contained(f"the sentence-transformers modules of {folder} cannot be read"):
+    with calling_transformers(f"the sentence-transformers modules of {folder} cannot be read"):
         modes, steps = None, []
         for module in _json(folder / "modules.json"):
             kind, home = module["type"].rpartition(".")[2], folder / module["path"]

@@ -1,4 +1,4 @@
-"""Takes the dense and the pruned network from one stage to the next."""
+"""The layer-by-layer calibration pass through a torch module, dense and pruned side by side."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator
@@ -11,56 +11,56 @@ import torch
 from pruner.data.disk_list import DiskList
 from pruner.data.runnable import Inputs
 from pruner.models.protocol import LayerInputs, ParallelOps
-from pruner.models.transformers.feeding import CANNOT_RUN, Arguments, arguments_for
-from pruner.models.transformers.library import contained
-from pruner.models.transformers.linear_ops import Use, find_uses, stages_of
+from pruner.models.transformers.arguments import CANNOT_RUN, Arguments, arguments_for
+from pruner.models.transformers.library import calling_transformers
+from pruner.models.transformers.linear_ops import ModuleLinearOp, find_linear_ops, parallel_ops
 from pruner.models.transformers.network import Network
 from pruner.models.transformers.padding import MASKS
-from pruner.models.transformers.replay import Memory, Replay, Settled
+from pruner.models.transformers.replay import CallCache, FinishedCalls, PartialRun
 from pruner.models.transformers.tensors import device, to_tensorflow, to_torch
-from pruner.models.transformers.tracing import Interceptor, Trace
+from pruner.models.transformers.tracing import Interceptor, ModuleTrace
 
 
 class TransformersPass:
     def __init__(self, network: Network, kernels: Collection[str], batches: DiskList) -> None:
         self._network, self._batches = network, batches
         self._interceptor = Interceptor(_unchunked(network.private_module()))
-        sample, padded = _survey(network.module, batches)
-        with contained(CANNOT_RUN):
-            self._trace = Trace(self._interceptor, sample)
-        uses, self.obstacles = find_uses(network, self._trace, kernels, sample, padded)
-        self._uses = stages_of(uses, self._trace)
-        self.order = list(self._uses)
+        sample, padded = _tracing_batch(network.module, batches)
+        with calling_transformers(CANNOT_RUN):
+            self._trace = ModuleTrace(self._interceptor, sample)
+        traced_ops, self.obstacles = find_linear_ops(network, self._trace, kernels, sample, padded)
+        self._traced_ops = parallel_ops(traced_ops, self._trace)
+        self.order = list(self._traced_ops)
 
         self._substitutes: dict[str, tf.Tensor] = {}
         self._converted: dict[str, torch.Tensor] | None = {}
         """By path, what loading makes of the substitutes that it converts. None if out of date."""
-        self._memories: DiskList | None = None
-        self._settled = Settled(self._trace, 0)
+        self._caches: DiskList | None = None
+        self._finished = FinishedCalls(self._trace, 0)
 
-    def observe(self, stage: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
-        use, weights = self._uses[stage], self._pruned_weights()
-        settled = Settled(self._trace, use.start)
-        recalled: Iterable[tuple[Memory, Memory]] = self._memories or itertools.repeat(({}, {}))
-        memories = DiskList()
+    def observe(self, ops: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
+        traced, weights = self._traced_ops[ops], self._pruned_weights()
+        finished = FinishedCalls(self._trace, traced.start)
+        recalled: Iterable[tuple[CallCache, CallCache]] = self._caches or itertools.repeat(({}, {}))
+        caches = DiskList()
         try:
-            for inputs, (dense_memory, pruned_memory) in zip(self._batches, recalled, strict=False):
-                dense = pruned = self._replay(use, settled, dense_memory, inputs, {})
+            for inputs, (dense_cache, pruned_cache) in zip(self._batches, recalled, strict=False):
+                dense = pruned = self._replay(traced, finished, dense_cache, inputs, {})
                 if self._substitutes:
-                    pruned = self._replay(use, settled, pruned_memory, inputs, weights)
-                if stage != self.order[-1]:
-                    memories.append((dense.memory, pruned.memory))
-                seen = _seen(use, dense)
+                    pruned = self._replay(traced, finished, pruned_cache, inputs, weights)
+                if ops != self.order[-1]:
+                    caches.append((dense.cache, pruned.cache))
+                dense_inputs = _layer_inputs(traced, dense)
                 # Rows that a router picks may differ between the two, and then cannot be paired.
                 is_paired = pruned is not dense and _shapes(pruned) == _shapes(dense)
-                yield seen, _seen(use, pruned) if is_paired else seen
+                yield dense_inputs, _layer_inputs(traced, pruned) if is_paired else dense_inputs
         except BaseException:
-            memories.close()
+            caches.close()
             raise
-        self._forget()
-        self._memories = memories
-        if memories:
-            self._settled = settled
+        self._clear_cache()
+        self._caches = caches
+        if caches:
+            self._finished = finished
 
     def substitute(self, name: str, values: tf.Tensor) -> None:
         self._substitutes[name] = values
@@ -68,22 +68,27 @@ class TransformersPass:
         if paths is None:
             self._converted = None
         if paths is None or any(self._is_skipped(paths[0])):
-            self._forget()
+            self._clear_cache()
 
     def close(self) -> None:
-        self._forget()
+        self._clear_cache()
         self._substitutes, self._converted = {}, {}
 
     def _replay(
-        self, use: Use, settled: Settled, memory: Memory, inputs: Inputs, weights: dict[str, Any]
-    ) -> Replay:
-        replay = Replay(use, settled, memory, arguments_for(self._network.module, inputs))
-        with contained(CANNOT_RUN):
+        self,
+        traced: ModuleLinearOp,
+        finished: FinishedCalls,
+        cache: CallCache,
+        inputs: Inputs,
+        weights: dict[str, Any],
+    ) -> PartialRun:
+        replay = PartialRun(traced, finished, cache, arguments_for(self._network.module, inputs))
+        with calling_transformers(CANNOT_RUN):
             replay.run(self._interceptor, weights)
         return replay
 
     def _pruned_weights(self) -> dict[str, torch.Tensor]:
-        """By path. Only those that will be read are widened, or copied to a GPU."""
+        """Return the substitutes by path, except those that only cached calls would read."""
         paths_of = self._network.paths_of
         if self._converted is None:
             changes = {n: to_torch(v) for n, v in self._substitutes.items() if n not in paths_of}
@@ -100,25 +105,25 @@ class TransformersPass:
         return weights | self._converted
 
     def _is_skipped(self, path: str) -> list[bool]:
-        """For each operation that reads a weight, whether its result is remembered."""
-        return [self._settled.skipped[reader.time] for reader in self._trace.weights[path].readers]
+        """Tell, for each op that reads the weight at `path`, whether a cached call holds it."""
+        return [self._finished.skipped[reader.time] for reader in self._trace.weights[path].readers]
 
-    def _forget(self) -> None:
-        if self._memories is not None:
-            self._memories.close()
-        self._memories, self._settled = None, Settled(self._trace, 0)
+    def _clear_cache(self) -> None:
+        if self._caches is not None:
+            self._caches.close()
+        self._caches, self._finished = None, FinishedCalls(self._trace, 0)
 
 
 def _unchunked(module: torch.nn.Module) -> torch.nn.Module:
-    """An MLP that takes a few tokens at a time would be called differently in each batch."""
+    """Turn off chunked MLPs, whose number of calls would differ from batch to batch."""
     for inner in module.modules():
         if hasattr(inner, "chunk_size_feed_forward"):
             inner.chunk_size_feed_forward = 0
     return module
 
 
-def _survey(module: Any, batches: DiskList) -> tuple[Arguments, set[str]]:
-    """A few samples to trace, and the names of the masks that mark padding in any batch."""
+def _tracing_batch(module: Any, batches: DiskList) -> tuple[Arguments, set[str]]:
+    """Return a few samples to trace, and the names of the masks that mark padding in any batch."""
     first = arguments_for(module, next(iter(batches)))
     masks, padded = [name for name in MASKS if name in first], set()
     for inputs in batches if masks else ():
@@ -132,10 +137,10 @@ def _survey(module: Any, batches: DiskList) -> tuple[Arguments, set[str]]:
     }, padded
 
 
-def _shapes(replay: Replay) -> list[torch.Size]:
+def _shapes(replay: PartialRun) -> list[torch.Size]:
     return [x.shape for x in replay.inputs]
 
 
-def _seen(use: Use, replay: Replay) -> LayerInputs:
-    skip, gain = (None if x is None else to_tensorflow(x) for x in (replay.skip, use.gain))
+def _layer_inputs(traced: ModuleLinearOp, replay: PartialRun) -> LayerInputs:
+    skip, gain = (None if x is None else to_tensorflow(x) for x in (replay.skip, traced.gain))
     return LayerInputs([to_tensorflow(x) for x in replay.inputs], skip, gain)

@@ -1,4 +1,4 @@
-"""Hands tensors between torch and NumPy or TensorFlow. On a CPU, they share their memory."""
+"""Converts tensors between torch and NumPy or TensorFlow, without a copy on a CPU."""
 
 import copy
 import warnings
@@ -18,6 +18,7 @@ from pruner.masks.arrays import as_tensor, on_host
 
 @cache
 def device() -> torch.device:
+    """Return the device that models run on. On a GPU, ask TensorFlow to leave torch room."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     with suppress(RuntimeError):  # It is too late once TensorFlow has taken the whole GPU.
@@ -27,7 +28,7 @@ def device() -> torch.device:
 
 
 def to_torch(values: NDArray[Any] | tf.Tensor) -> torch.Tensor:
-    """A tensor on the host, in float32 if it holds floats. Nothing may write to it."""
+    """Return a host tensor, in float32 if it holds floats. The caller must not write to it."""
     array = values if isinstance(values, np.ndarray) else on_host(values)
     if array.dtype.kind == "f" or array.dtype == ml_dtypes.bfloat16:
         array = array.astype(np.float32, copy=False)
@@ -45,6 +46,7 @@ def to_tensorflow(tensor: torch.Tensor) -> tf.Tensor:
 
 
 def tensors_in(nest: Any, kind: type = torch.Tensor) -> Iterator[Any]:
+    """Yield each instance of `kind` in nested tuples, lists and dicts."""
     if isinstance(nest, kind):
         yield nest
     elif isinstance(nest, tuple | list | dict):
@@ -52,15 +54,17 @@ def tensors_in(nest: Any, kind: type = torch.Tensor) -> Iterator[Any]:
             yield from tensors_in(item, kind)
 
 
-def mapped(function: Callable[[Any], Any], nest: Any, kind: type = torch.Tensor) -> Any:
+def map_tensors(function: Callable[[Any], Any], nest: Any, kind: type = torch.Tensor) -> Any:
     """Apply `function` to each `kind` in a module's result, in the order of `tensors_in`."""
     if isinstance(nest, kind):
         return function(nest)
     if isinstance(nest, dict):
         result = copy.copy(nest)
         for key, item in nest.items():
-            result[key] = mapped(function, item, kind)
+            result[key] = map_tensors(function, item, kind)
         return result
     if isinstance(nest, tuple | list) and not isinstance(nest, torch.Size):
-        return getattr(nest, "_make", type(nest))([mapped(function, item, kind) for item in nest])
+        return getattr(nest, "_make", type(nest))(
+            [map_tensors(function, item, kind) for item in nest]
+        )
     return nest

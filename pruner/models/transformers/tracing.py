@@ -1,4 +1,7 @@
-"""Records one pass through a module: its calls, its operations, and what flows between them."""
+"""Traces a forward pass: the calls of submodules, the torch ops, and the tensors between them.
+
+The time of an op is its index in the trace.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -10,11 +13,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pruner.models.transformers.feeding import Arguments
-from pruner.models.transformers.tensors import mapped, tensors_in
+from pruner.models.transformers.arguments import Arguments
+from pruner.models.transformers.tensors import map_tensors, tensors_in
 
 CallKey = tuple[tuple[str, int], ...]
-"""From the outermost module inward, each one's path and how often its caller called it before."""
+"""Identifies a call across runs, by its call stack from the outermost module inward.
+
+Each entry is a module's path, and how often its caller had called it before.
+"""
 
 Forward = Callable[[], Any]
 Handler = Callable[[CallKey, Forward, Callable[..., Any], Any], Any]
@@ -28,7 +34,7 @@ _MOST_CONSTANT_VALUES = 1 << 16
 
 
 class Interceptor:
-    """Sends each call of a module's submodules to a handler, for good."""
+    """Routes each call of a submodule through a handler. It patches the module, so give a copy."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
@@ -42,7 +48,11 @@ class Interceptor:
     def run(
         self, handler: Handler, arguments: Arguments, weights: Mapping[str, torch.Tensor]
     ) -> None:
-        """The handler gets a call's key, the call to make, its `forward` and its first input."""
+        """Run the module without gradients, with `weights`, by path, in place of its own.
+
+        For each call, `handler` gets its key, a function that makes the call, the submodule's
+        `forward` and its first argument. What it returns is the call's result.
+        """
         self._handler, self._stack = handler, [((), Counter())]
         try:
             with torch.no_grad():
@@ -65,51 +75,55 @@ class Interceptor:
 
 
 @dataclass(eq=False)
-class Value:
-    """A tensor, from when it is made or overwritten until it is next overwritten."""
+class TracedTensor:
+    """One version of a tensor. An in-place op makes a new version."""
 
     shape: tuple[int, ...]
     sources: frozenset[str]
     """The model's inputs that it depends on."""
     constant: torch.Tensor | None
-    """Its content, if it is small and depends on none."""
-    readers: list["Operation"] = field(default_factory=list)
+    """Its values, if it is small and depends on no input."""
+    readers: list["TracedOp"] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class Operation:
+class TracedOp:
     time: int
     """Its index in the trace."""
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    """As in `args`, a `Value` stands for each tensor."""
-    inputs: list[Value]
-    outputs: list[Value]
+    """As in `args`, a `TracedTensor` stands for each tensor."""
+    inputs: list[TracedTensor]
+    outputs: list[TracedTensor]
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
+    """One call of a submodule."""
+
     key: CallKey
     start: int
-    input: Value | None
+    input: TracedTensor | None
     stop: int = 0
-    """Its operations are those from `start` up to here."""
-    outputs: list[Value] = field(default_factory=list)
-    inner: list["Call"] = field(default_factory=list)
+    """Its ops are those with `start <= time < stop`."""
+    outputs: list[TracedTensor] = field(default_factory=list)
+    inner: list["ModuleCall"] = field(default_factory=list)
     is_replaceable: bool = False
-    """Its result can be stored, and nothing else that it makes or overwrites is read later."""
+    """Its result can be cached, and nothing else that it makes or overwrites is read later."""
 
-    def holds(self, operation: Operation) -> bool:
+    def holds(self, operation: TracedOp) -> bool:
         return self.start <= operation.time < self.stop
 
 
-class Trace(TorchFunctionMode):
+class ModuleTrace(TorchFunctionMode):
+    """Runs a module once on `arguments`, and records what it does."""
+
     def __init__(self, interceptor: Interceptor, arguments: Arguments) -> None:
         super().__init__()
-        self.operations: list[Operation] = []
-        self.root = Call((), 0, None)
-        self.calls_of: dict[str, list[Call]] = {}
+        self.operations: list[TracedOp] = []
+        self.root = ModuleCall((), 0, None)
+        self.calls_of: dict[str, list[ModuleCall]] = {}
         self._stack = [self.root]
         self._values = WeakIdKeyDictionary()  # Holding the tensors would take much memory.
         self._is_recording = True
@@ -121,7 +135,7 @@ class Trace(TorchFunctionMode):
         with self:
             interceptor.run(self._record_call, arguments, {})
         for call in _all_within(self.root):
-            call.is_replaceable = call.is_replaceable and not self._leaks(call)
+            call.is_replaceable = call.is_replaceable and not self._has_side_effects(call)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -142,18 +156,18 @@ class Trace(TorchFunctionMode):
 
     def _record_call(self, key: CallKey, proceed: Forward, _: Any, first: Any) -> Any:
         given = self._values.get(first) if isinstance(first, torch.Tensor) else None
-        call = Call(key, len(self.operations), given)
+        call = ModuleCall(key, len(self.operations), given)
         self._stack[-1].inner.append(call)
         self.calls_of.setdefault(key[-1][0], []).append(call)
         self._stack.append(call)
-        result = mapped(self._hand_over, proceed())
+        result = map_tensors(self._record_return, proceed())
         self._stack.pop()
         call.stop, call.is_replaceable = len(self.operations), _is_plain(result)
         call.outputs = [self._values[tensor] for tensor in tensors_in(result)]
         return result
 
-    def _hand_over(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A new object, to tell what reads the result from what reads an input passed through."""
+    def _record_return(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return an alias, so that a result differs from an input that is passed through."""
         self._is_recording = False
         alias = tensor.detach()
         self._record(RETURN, (tensor,), {}, [alias])
@@ -162,24 +176,24 @@ class Trace(TorchFunctionMode):
 
     def _record(self, name: str, args: Any, kwargs: Any, made: list[torch.Tensor]) -> None:
         inputs = [self._value_of(tensor) for tensor in tensors_in((args, kwargs))]
-        args, kwargs = mapped(self._value_of, (args, kwargs))
+        args, kwargs = map_tensors(self._value_of, (args, kwargs))
         sources = frozenset[str]().union(*(value.sources for value in inputs))
         outputs = [self._make(tensor, sources) for tensor in made]
-        operation = Operation(len(self.operations), name, args, kwargs, inputs, outputs)
+        operation = TracedOp(len(self.operations), name, args, kwargs, inputs, outputs)
         self.operations.append(operation)
         for value in inputs:
             value.readers.append(operation)
 
-    def _value_of(self, tensor: torch.Tensor) -> Value:
+    def _value_of(self, tensor: torch.Tensor) -> TracedTensor:
         return self._values.get(tensor) or self._make(tensor, frozenset())
 
-    def _make(self, tensor: torch.Tensor, sources: frozenset[str]) -> Value:
+    def _make(self, tensor: torch.Tensor, sources: frozenset[str]) -> TracedTensor:
         is_kept = not sources and tensor.numel() <= _MOST_CONSTANT_VALUES
-        value = Value(tuple(tensor.shape), sources, tensor.detach() if is_kept else None)
+        value = TracedTensor(tuple(tensor.shape), sources, tensor.detach() if is_kept else None)
         self._values[tensor] = value
         return value
 
-    def _leaks(self, call: Call) -> bool:
+    def _has_side_effects(self, call: ModuleCall) -> bool:
         return any(
             value.readers and value.readers[-1].time >= call.stop and value not in call.outputs
             for operation in self.operations[call.start : call.stop]
@@ -187,7 +201,7 @@ class Trace(TorchFunctionMode):
         )
 
 
-def _all_within(call: Call) -> Iterator[Call]:
+def _all_within(call: ModuleCall) -> Iterator[ModuleCall]:
     for inner in call.inner:
         yield inner
         yield from _all_within(inner)

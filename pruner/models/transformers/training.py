@@ -12,14 +12,14 @@ import torch
 
 from pruner.data.runnable import Inputs
 from pruner.models.protocol import Activations
-from pruner.models.transformers.feeding import (
+from pruner.models.transformers.arguments import (
     CANNOT_RUN,
     Arguments,
     arguments_for,
     output_mask_name,
     real_tokens,
 )
-from pruner.models.transformers.library import contained
+from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.network import Network
 from pruner.models.transformers.readout import Readout
 from pruner.models.transformers.tensors import device, to_numpy, to_tensorflow, to_torch
@@ -29,11 +29,11 @@ LARGE_VOCABULARY = 1024
 MOST_POSITIONS = 96
 
 _Weights = Mapping[str, torch.Tensor]
-"""By stored name, tensors that stand in for the network's own."""
+"""By stored name, tensors that override the network's."""
 
 
 class TransformersStudent:
-    """On a CPU, torch reads the variables where they lie, so a step copies no weight."""
+    """Trainable weights for a network. On a CPU, torch reads the variables without a copy."""
 
     def __init__(self, network: Network, readout: Readout, names: Collection[str]) -> None:
         self._network, self._readout = network, readout
@@ -52,11 +52,11 @@ class TransformersStudent:
         weights = {name: tensor.requires_grad_() for name, tensor in self._current().items()}
         with torch.enable_grad():
             outputs, states = _forward(self._network, self._readout, inputs, weights)
-        seen = _in_tensorflow(outputs, states)
-        watched = [*seen.outputs, *seen.states.values()]
+        activations = _in_tensorflow(outputs, states)
+        watched = [*activations.outputs, *activations.states.values()]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(watched)
-            value = loss(seen)
+            value = loss(activations)
         pairs = [
             (tensor, to_torch(tf.convert_to_tensor(cotangent)).to(device()))
             for tensor, cotangent in zip(
@@ -65,12 +65,15 @@ class TransformersStudent:
             if cotangent is not None and tensor.requires_grad
         ]
         if pairs:
-            with contained("the model's gradients cannot be computed"), _quick_products():
+            with (
+                calling_transformers("the model's gradients cannot be computed"),
+                _bfloat16_products(),
+            ):
                 torch.autograd.backward(*zip(*pairs, strict=True))
         return {name: to_tensorflow(w.grad) for name, w in weights.items() if w.grad is not None}
 
     def _current(self) -> dict[str, torch.Tensor]:
-        """These must not outlive a pass: while they live, an update would copy its variable."""
+        """Return views of the variables. Drop them after a pass, or an update makes copies."""
         return {
             name: to_torch(tf.convert_to_tensor(variable)).to(device())
             for name, variable in self.weights.items()
@@ -85,7 +88,7 @@ def activations_of(
 
 
 @contextmanager
-def _quick_products() -> Iterator[None]:
+def _bfloat16_products() -> Iterator[None]:
     """Let a CPU round the operands of products to bfloat16, which training tolerates.
 
     That also selects oneDNN, which on AMD's processors is twice as fast without any rounding.
@@ -118,15 +121,15 @@ def _in_tensorflow(outputs: list[torch.Tensor], states: _Weights) -> Activations
 def _forward(
     network: Network, readout: Readout, inputs: Inputs, weights: _Weights
 ) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
-    """The outputs and the hidden states, without their padding."""
+    """Return the outputs and the hidden states, without their padding."""
     module, arguments = network.module, arguments_for(network.module, inputs)
     by_path = {path: tensor for name, tensor in weights.items() for path in network.paths_of[name]}
     last_mask = output_mask_name(arguments)
-    with contained(CANNOT_RUN), _quick_products(), ExitStack() as hooks:
+    with calling_transformers(CANNOT_RUN), _bfloat16_products(), ExitStack() as hooks:
         head, positions = module.get_output_embeddings(), None
         if isinstance(head, torch.nn.Linear) and head.out_features >= LARGE_VOCABULARY:
             tokens = arguments.get("decoder_input_ids", arguments.get("input_ids"))
-            positions = _Positions(tokens, real_tokens(arguments, last_mask, tokens))
+            positions = _SampledPositions(tokens, real_tokens(arguments, last_mask, tokens))
             hooks.enter_context(head.register_forward_pre_hook(positions.before_head))
         result = torch.func.functional_call(
             module, by_path, (), arguments | {"output_hidden_states": True}, tie_weights=False
@@ -147,8 +150,8 @@ def _forward(
     return outputs, states
 
 
-class _Positions:
-    """A third of a batch's positions, which depend on its tokens alone."""
+class _SampledPositions:
+    """A third of a batch's positions. The tokens seed the choice, so two models choose alike."""
 
     def __init__(self, tokens: torch.Tensor, real: torch.Tensor) -> None:
         used = np.flatnonzero(to_numpy(real.any(0)))

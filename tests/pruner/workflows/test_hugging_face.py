@@ -1,4 +1,4 @@
-"""Whole runs on tiny Hugging Face folders, judged by stock transformers."""
+"""Whole runs on tiny Hugging Face folders, checked in stock transformers."""
 
 import json
 import sys
@@ -50,9 +50,9 @@ def test_a_shrunk_folder_loads_whole_and_beats_magnitude(tmp_path, kind):
 
     report = prune_checkpoint(dense, "small", Recipe(shrink=0.5, calibration=calibration))
 
-    before, blind, small = (stock_outputs(tmp_path / own) for own in ("dense", "blind", "small"))
+    before, blind, small = (stock_outputs(tmp_path / name) for name in ("dense", "blind", "small"))
     assert np.linalg.norm(small - before) < np.linalg.norm(blind - before)
-    sizes = [stock_module(tmp_path / own).num_parameters() for own in ("dense", "small")]
+    sizes = [stock_module(tmp_path / name).num_parameters() for name in ("dense", "small")]
     assert report.comparison.times_smaller == sizes[0] / sizes[1] > 1.1
     assert report.removed == sizes[0] - sizes[1]
 

@@ -9,9 +9,9 @@ from pruner.formats.safetensors.overlap import flushing, run_overlapped
 
 
 def test_small_jobs_run_together():
-    meeting = Barrier(2, timeout=60)
-    run_overlapped([(5, meeting.wait), (5, meeting.wait)], budget=10)
-    assert not meeting.broken
+    meeting, arrivals = Barrier(2, timeout=60), []
+    run_overlapped([(5, lambda: arrivals.append(meeting.wait()))] * 2, budget=10)
+    assert sorted(arrivals) == [0, 1]
 
 
 def test_running_jobs_never_exceed_the_budget():

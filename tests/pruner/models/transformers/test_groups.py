@@ -72,7 +72,7 @@ def test_a_cut_model_reloads_and_equals_the_silenced_one(
 
 
 def test_a_group_goes_by_stored_names(folder_of):
-    group = next(own for own in opened(folder_of("vit")).groups() if own.width == 40)
+    group = next(found for found in opened(folder_of("vit")).groups() if found.width == 40)
     assert [str(cut) for cut in group.cuts] == [
         "vit.encoder.layer.0.intermediate.dense.weight, axis 0: produces",
         "vit.encoder.layer.0.intermediate.dense.bias, axis 0: carries",

@@ -126,7 +126,7 @@ def test_a_sentence_folder_runs_its_own_modules(tmp_path):
         open_folder(folder)
 
 
-def test_the_intake_holds_what_the_folder_has(folder_of):
+def test_the_input_spec_holds_what_the_folder_has(folder_of):
     text, images = (open_folder(folder_of(kind)).input_spec for kind in ("gpt2", "vit"))
     tokens = text.tokenizer(["good", "a good film"], padding=True)
     assert tokens["attention_mask"] == [[1, 0, 0], [1, 1, 1]]
@@ -175,8 +175,8 @@ def test_with_values_is_the_checkpoint_with_those_values(folder_of, tmp_path, ki
 def test_with_values_copies_no_weight(folder_of):
     model, kernel = open_folder(folder_of("bert")), np.ones((3, 16), np.float32)
     old, new = (
-        {parameter.data_ptr() for parameter in own.network.module.parameters()}
-        for own in (model, model.with_values({"classifier.weight": kernel}))
+        {parameter.data_ptr() for parameter in version.network.module.parameters()}
+        for version in (model, model.with_values({"classifier.weight": kernel}))
     )
     assert new - old == {kernel.ctypes.data}
 

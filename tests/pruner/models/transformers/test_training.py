@@ -28,13 +28,20 @@ def stock_pass(module, batch):
     if module.config.is_encoder_decoder:
         arguments["labels"] = arguments["input_ids"]
     result = module(**arguments, output_hidden_states=True)
-    states = [x for key, own in result.items() if key.endswith("hidden_states") for x in own]
+    states = [
+        x
+        for key, layer_states in result.items()
+        if key.endswith("hidden_states")
+        for x in layer_states
+    ]
     mask = arguments.get("attention_mask")
     return [x[mask.bool()] if x.ndim == 3 else x for x in (result.logits, *states)]
 
 
-def squares(seen):
-    return tf.add_n([tf.reduce_mean(x**2) for x in (*seen.outputs, *seen.states.values())])
+def squares(activations):
+    return tf.add_n(
+        [tf.reduce_mean(x**2) for x in (*activations.outputs, *activations.states.values())]
+    )
 
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "t5", "resnet"])
@@ -55,10 +62,12 @@ def test_gradients_are_those_of_torch(folder_of, kind):
 def test_activations_leave_out_padding(folder_of):
     model = open_folder(folder_of("gpt2"))
     batch = batch_for(model)
-    seen = model.activations(batch)
+    activations = model.activations(batch)
     expected = stock_pass(stock_module(folder_of("gpt2")).requires_grad_(False), batch)
-    assert list(seen.states) == [f"hidden_states.{index}" for index in range(3)]
-    for ours, theirs in zip([*seen.outputs, *seen.states.values()], expected, strict=True):
+    assert list(activations.states) == [f"hidden_states.{index}" for index in range(3)]
+    for ours, theirs in zip(
+        [*activations.outputs, *activations.states.values()], expected, strict=True
+    ):
         assert len(ours) == batch["attention_mask"].sum()
         assert_close(ours, theirs)
 
@@ -68,7 +77,7 @@ def test_the_next_pass_uses_what_is_assigned(folder_of):
     batch, student = batch_for(model), model.student([name, "classifier.bias"])
     before = model.run(batch)[0]
     assert student.gradients(
-        batch, lambda seen: tf.reduce_sum(seen.states["hidden_states.1"])
+        batch, lambda activations: tf.reduce_sum(activations.states["hidden_states.1"])
     ).keys() == {name}
     student.weights[name].assign_add(tf.ones_like(student.weights[name]) * tf.range(40.0) / 9)
     student.weights[name].assign(-student.weights[name])

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
-from pruner.models.transformers.library import contained
+from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.tensors import device, to_torch
 
 Arguments = dict[str, Any]
@@ -79,7 +79,7 @@ def random_batch(module: Any, image_processor: Any) -> dict[str, NDArray[Any]]:
         shape = _shape_of(name, module.config)
         if name == "pixel_values" and image_processor and len(shape) == 3:
             # The config's size is that of the position table, which can be far larger.
-            with contained("the image processor cannot be run"):
+            with calling_transformers("the image processor cannot be run"):
                 image = image_processor([Image.new("RGB", shape[1:])], return_tensors="pt")
             shape = image[name].shape[1:]
         return random.standard_normal((_TRIAL_SAMPLES, *shape), np.float32)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from pruner.errors import PrunerError
-from pruner.models.transformers.library import contained
-from pruner.models.transformers.network import Blueprint
+from pruner.models.transformers.library import calling_transformers
+from pruner.models.transformers.network import ModuleSpec
 
 Axis = tuple[str, int]
 """The path of a tensor in the module, and one of its axes."""
@@ -23,7 +23,7 @@ _UNSET_TRIAL = 7  # for a value of None, which stands for a default that the mod
 
 
 @dataclass(frozen=True)
-class Setting:
+class WidthSetting:
     """Config values that change in proportion to one width."""
 
     values: Mapping[str, int]
@@ -48,33 +48,33 @@ class Setting:
         return {**{key: int(value * share) for key, value in self.values.items()}, **self.pinned}
 
 
-class Prober:
+class ConfigProbe:
     """Builds a model on the meta device, where that takes no memory."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
         self.shapes = self._shapes({}) or {}
 
-    def candidates(self) -> list[Setting]:
+    def candidates(self) -> list[WidthSetting]:
         """Head counts come first: those that go in pairs, as in grouped attention, then all."""
-        with contained("the config cannot be read"):
-            found = list(self._settings_in(self._blueprint.config(), self._blueprint.settings, ""))
+        with calling_transformers("the config cannot be read"):
+            found = list(self._settings_in(self._spec.config(), self._spec.settings, ""))
         heads = [setting for setting in found if setting.counts_heads]
         pairs = [
-            Setting({**more.values, **fewer.values}, more.pinned)
+            WidthSetting({**more.values, **fewer.values}, more.pinned)
             for more in heads
             for fewer in heads
             if more is not fewer and _is_key_value_count(fewer, more)
         ]
         return [*pairs, *heads, *(setting for setting in found if not setting.counts_heads)]
 
-    def followers(self, setting: Setting, steps: int) -> list[Axis] | None:
+    def followers(self, setting: WidthSetting, steps: int) -> list[Axis] | None:
         """The axes that change with that many steps, or None unless all do so in proportion."""
         share = Fraction(steps, setting.steps)
         ratios = self._ratios(setting.changes(share))
         return None if ratios is None or set(ratios.values()) - {share} else list(ratios)
 
-    def _settings_in(self, config: Any, stated: Any, prefix: str) -> Iterator[Setting]:
+    def _settings_in(self, config: Any, stated: Any, prefix: str) -> Iterator[WidthSetting]:
         for key, value in config.to_dict().items():
             if key in config.sub_configs and isinstance(stated.get(key), dict):
                 yield from self._settings_in(getattr(config, key), stated[key], f"{prefix}{key}.")
@@ -82,7 +82,9 @@ class Prober:
                 value = self._default_of(prefix + key) if value is None else value
                 if type(value) is int and value > 1:
                     pinned = _head_size(config, stated) if _HEADS.search(key) else {}
-                    yield Setting({prefix + key: value}, {prefix + k: v for k, v in pinned.items()})
+                    yield WidthSetting(
+                        {prefix + key: value}, {prefix + k: v for k, v in pinned.items()}
+                    )
 
     def _default_of(self, key: str) -> int | None:
         ratios = set((self._ratios({key: _UNSET_TRIAL}) or {}).values())
@@ -100,8 +102,12 @@ class Prober:
         }
 
     def _shapes(self, changes: Mapping[str, int]) -> dict[str, torch.Size] | None:
-        with suppress(PrunerError), contained("the config is refused"), torch.device("meta"):
-            module = self._blueprint.module_class(self._blueprint.changed(changes).config())
+        with (
+            suppress(PrunerError),
+            calling_transformers("the config is refused"),
+            torch.device("meta"),
+        ):
+            module = self._spec.module_class(self._spec.changed(changes).config())
             return {path: tensor.shape for path, tensor in module.state_dict().items()}
         return None
 
@@ -110,7 +116,7 @@ def _ranks(shapes: Mapping[str, torch.Size]) -> dict[str, int]:
     return {path: len(shape) for path, shape in shapes.items()}
 
 
-def _is_key_value_count(fewer: Setting, more: Setting) -> bool:
+def _is_key_value_count(fewer: WidthSetting, more: WidthSetting) -> bool:
     (home, _, key), other_home = fewer.name.rpartition("."), more.name.rpartition(".")[0]
     is_named_so = "key_value" in key or "kv" in key
     return is_named_so and home == other_home and more.steps % fewer.steps == 0
