@@ -14,7 +14,7 @@ from rich.filesize import decimal
 import pruner
 from benchmarks import fashion_mnist
 from benchmarks.timing import print_table
-from pruner.inference.interpreter import measure
+from pruner.inference.litert.interpreter import measure
 
 RECIPE = pruner.Recipe(sparsity=0.95, block=(4, 1), rules=[{"match": "head/*", "skip": True}])
 BATCH = 256
@@ -70,8 +70,8 @@ def main():
     print_table(
         ["File", "Size", "Latency at batch 1", "Test accuracy"],
         [
-            [file.name, decimal(own.size), f"{own.seconds * 1000:.3f} ms", f"{score:.2%}"]
-            for file, own, score in zip(files.values(), (dense, sparse), scores, strict=True)
+            [file.name, decimal(run.size), f"{run.seconds * 1000:.3f} ms", f"{score:.2%}"]
+            for file, run, score in zip(files.values(), (dense, sparse), scores, strict=True)
         ],
     )
     print(

@@ -13,9 +13,9 @@ from pruner.recipes.paths import user_path
 if TYPE_CHECKING:
     import keras
 
-    from pruner.inference.export_report import ExportReport
-    from pruner.inference.litert import Mode
-    from pruner.inference.source import Source
+    from pruner.inference.litert.export import Mode
+    from pruner.inference.litert.report import ExportReport
+    from pruner.inference.sources.protocol import Source
 
 _NOTABLE_ERROR = 0.05
 _KERAS_FOLDER = ("config.json", "metadata.json")
@@ -60,7 +60,7 @@ def export_litert(
     mode = _mode(int8, sparse_int8, full_integer, samples)
     sources = [_model_path(model)] if isinstance(model, str | os.PathLike) else []
     with staged_output(output, inputs=sources, force=force) as staged:
-        from pruner.inference.litert import convert_checked
+        from pruner.inference.litert.export import convert_checked
 
         content, report = convert_checked(_open(sources[0] if sources else model, samples), mode)
         staged.write_bytes(content)
@@ -108,8 +108,8 @@ def _is_saved_model(path: Path) -> bool:
 
 
 def _open(model: "keras.Model | Path", samples: Any) -> "Source":
-    from pruner.inference.keras_source import KerasSource
-    from pruner.inference.saved_model_source import SavedModelSource
+    from pruner.inference.sources.keras import KerasSource
+    from pruner.inference.sources.saved_model import SavedModelSource
     from pruner.models.keras.errors import load_safely
 
     if not isinstance(model, Path):

@@ -32,7 +32,7 @@ _BURST_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Measurement:
-    """A model's bytes, and its median latency on the faster of LiteRT's two CPU back ends."""
+    """A file's size in bytes, and its median latency on the faster of the two CPU back ends."""
 
     size: int
     seconds: float
@@ -40,7 +40,7 @@ class Measurement:
 
 
 def run(model: bytes, runtime: str, examples: Sequence[Arrays]) -> list[Arrays]:
-    """Inputs and outputs are real values, also where the model's own are quantized."""
+    """Return the outputs for each example. Quantized inputs and outputs pass as real values."""
     signature = RUNTIMES[runtime](model_content=model).get_signature_runner()
     return [_invoke(signature, example) for example in examples]
 
@@ -88,7 +88,7 @@ def _load(model: bytes, back_end: str) -> Interpreter:
 
 
 def _burst(interpreter: Interpreter) -> Iterator[float]:
-    """Time calls in a row, so that the cache holds this model rather than its rival."""
+    """Yield the seconds of consecutive calls, so that the CPU's cache holds this model alone."""
     # XNNPACK can leave the wide registers in use, which slows a later SSE kernel, such as the
     # sparse int8 one, fourfold. Any vector loop of NumPy's ends by releasing them.
     np.sqrt(np.ones(256, np.float32) * 2)

@@ -12,7 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
-from pruner.inference.weight_names import WeightNames
+from pruner.inference.litert.weight_names import WeightNames
 from pruner.packing.blocks import Tiling
 
 _Op = schema.BuiltinOperator
@@ -33,9 +33,12 @@ _DTYPES = {schema.TensorType.FLOAT32: "float32", schema.TensorType.INT8: "int8"}
 _SPARSE_FULLY_CONNECTED_VERSION = {"float32": 8, "int8": 15}
 
 KERNEL_BLOCK = {"float32": 4, "int8": 16}
-"""The consecutive inputs of one output that each sparse kernel takes at a time."""
+"""The block that each sparse kernel needs: this many consecutive inputs of one output."""
 LOWEST_FAST_SPARSITY, LOWEST_FAST_SPARSITY_IN_CACHE, CACHE_BYTES = 0.8, 0.9, 1 << 20
-"""Below these the dense kernels win, by wider vectors, most of all on weights that stay cached."""
+"""The sparsity below which the dense kernels, with their wider vector instructions, are faster.
+
+It is higher for a weight that is small enough to stay in the CPU's cache.
+"""
 LOWEST_PRUNED_SPARSITY = 0.3
 MOST_INT8_BLOCKS = 255
 """The int8 kernel keeps each block's position, and each row's count of blocks, in one byte."""
@@ -57,7 +60,7 @@ class ExportedWeight:
     dtype: str
     sparsity: float
     encoding: Literal["sparse", "expanded on loading", "dense"]
-    """Only the first runs on a sparse kernel. The second makes the file smaller."""
+    """Only `sparse` runs on a sparse kernel. `expanded on loading` only makes the file smaller."""
     obstacle: str | None
     """Why a pruned weight does not run on a sparse kernel."""
     name: str | None = None
@@ -65,7 +68,7 @@ class ExportedWeight:
 
 
 def encode_sparse(model: Any, names: WeightNames, sparse_int8: bool) -> list[ExportedWeight]:
-    """Encode the pruned weights of an unpacked flatbuffer, and say what became of each weight."""
+    """Encode the pruned weights of an unpacked flatbuffer in place, and describe every weight."""
     outcomes = [
         _encode_weight(model, graph, index, readers, names, sparse_int8)
         for graph in model.subgraphs
@@ -79,7 +82,7 @@ def encode_sparse(model: Any, names: WeightNames, sparse_int8: bool) -> list[Exp
 
 
 def _weights_and_readers(model: Any, graph: Any) -> dict[int, list[Any]]:
-    """The constant tensors that serve only as weights, each with the operators that read it."""
+    """Map the index of each constant that is used only as a weight to the operators that use it."""
     readers = defaultdict(list)
     other_uses = set(graph.outputs)
     for operator in graph.operators:
@@ -120,8 +123,8 @@ def _encode_weight(
             "LiteRT's sparse kernels serve Dense layers, not convolutions or batched products"
         )
         weight = replace(weight, obstacle=obstacle)
-    elif own_obstacle := _obstacle(values):
-        weight = replace(weight, obstacle=own_obstacle)
+    elif obstacle_in_values := _obstacle(values):
+        weight = replace(weight, obstacle=obstacle_in_values)
     elif dtype == "int8" and not sparse_int8:
         return replace(weight, obstacle=_ONLY_ON_REQUEST)
     else:
@@ -142,7 +145,7 @@ def _encode_weight(
 
 
 def _obstacle(values: NDArray[Any]) -> str | None:
-    """Say why no sparse kernel can multiply `[outputs, inputs]` correctly and faster."""
+    """Return why a weight of `[outputs, inputs]` cannot use a sparse kernel, or None if it can."""
     dtype, inputs = values.dtype.name, values.shape[1]
     block = KERNEL_BLOCK[dtype]
     if inputs % block:

@@ -6,10 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.errors import PrunerError
-from pruner.inference import interpreter
-from pruner.inference.child import Child, ChildError
-from pruner.inference.interpreter import Arrays
-from pruner.inference.source import Source
+from pruner.inference.litert import interpreter
+from pruner.inference.litert.child import Child, ChildError
+from pruner.inference.litert.interpreter import Arrays
+from pruner.inference.sources.protocol import Source
 from pruner.models.errors import cause_of
 from pruner.models.precision import full_precision
 

@@ -11,15 +11,15 @@ import tensorflow as tf
 from ai_edge_litert.tools import flatbuffer_utils
 
 from pruner.errors import PrunerError
-from pruner.inference import converter, interpreter
-from pruner.inference.check import Check
-from pruner.inference.child import Child, ChildError
 from pruner.inference.examples import CHECKED, make_examples
-from pruner.inference.export_report import ExportReport
-from pruner.inference.interpreter import Arrays
-from pruner.inference.source import Source, graph_name
-from pruner.inference.sparse_encoding import encode_sparse
-from pruner.inference.weight_names import WeightNames
+from pruner.inference.litert import converter, interpreter
+from pruner.inference.litert.check import Check
+from pruner.inference.litert.child import Child, ChildError
+from pruner.inference.litert.interpreter import Arrays
+from pruner.inference.litert.report import ExportReport
+from pruner.inference.litert.sparse_encoding import encode_sparse
+from pruner.inference.litert.weight_names import WeightNames
+from pruner.inference.sources.protocol import Source, graph_name
 from pruner.models.errors import cause_of
 
 Mode = Literal["float32", "int8", "sparse int8", "full integer"]
@@ -75,7 +75,7 @@ def _pack(model: Any) -> bytes:
 
 def _convert(source: Source, mode: Mode, examples: Sequence[Arrays], child: Child) -> bytes:
     full_integer, names = mode == "full integer", _graph_names(source)
-    calibration = [{names[name]: x for name, x in own.items()} for own in examples if full_integer]
+    calibration = [{names[name]: x for name, x in xs.items()} for xs in examples if full_integer]
     with tempfile.TemporaryDirectory() as scratch:
         try:
             # Compilers for microcontrollers and NPUs plan their memory ahead of time.
@@ -93,7 +93,7 @@ def _graph_names(source: Source) -> dict[str, str]:
 
 def _restore_input_names(model: Any, source: Source) -> bool:
     """Give the file's signature the names that no graph can hold. Return whether there are any."""
-    originals = {own.encode(): name for name, own in _graph_names(source).items() if own != name}
+    originals = {new.encode(): old for old, new in _graph_names(source).items() if new != old}
     for entry in model.signatureDefs[0].inputs:
         entry.name = originals.get(entry.name, entry.name)
     return bool(originals)

@@ -11,8 +11,8 @@ from ai_edge_litert.interpreter import Interpreter
 
 import pruner
 from pruner import PrunerError, PruningWarning
-from pruner.inference.child import Child
-from tests.pruner.inference.litert_files import (
+from pruner.inference.litert.child import Child
+from tests.pruner.inference.litert.files import (
     assert_close,
     assert_file_matches,
     run_file,
@@ -62,10 +62,12 @@ def test_wrong_outputs_or_a_crash_in_tensorflows_interpreter_alone_stop_the_expo
         "tf.lite.Interpreter cannot run .* crashed": "os._exit(9)",
     }
     with Child("os") as child:
-        monkeypatch.setattr("pruner.inference.litert.Child", lambda _: nullcontext(child))
+        monkeypatch.setattr("pruner.inference.litert.export.Child", lambda _: nullcontext(child))
         for message, override in overrides.items():
             patch = f"RUNTIMES['tf.lite.Interpreter'] = lambda **_: {override}"
-            child.call(exec, f"import os; from pruner.inference.interpreter import *; {patch}", {})
+            child.call(
+                exec, f"import os; from pruner.inference.litert.interpreter import *; {patch}", {}
+            )
             with pytest.raises(PrunerError, match=message):
                 pruner.export_litert(model, "m.tflite")
     assert not Path("m.tflite").exists()

@@ -10,7 +10,7 @@ import pytest
 import pruner
 from pruner import PrunerError, PruningWarning
 from pruner.cli import main
-from tests.pruner.inference.litert_files import (
+from tests.pruner.inference.litert.files import (
     assert_close,
     assert_file_matches,
     run_file,
@@ -18,7 +18,7 @@ from tests.pruner.inference.litert_files import (
 )
 from tests.pruner.inference.sparse_models import dense_model, random_input, sparsify
 
-CONFIGS = Path(__file__).parents[3] / "configs"
+CONFIGS = Path(__file__).parents[4] / "configs"
 
 pytestmark = pytest.mark.usefixtures("exporting")
 
@@ -167,7 +167,7 @@ def test_an_op_that_litert_lacks_is_named():
 
 
 def test_a_wrong_export_is_not_written(monkeypatch):
-    monkeypatch.setattr("pruner.inference.sparse_encoding._obstacle", lambda _: None)
+    monkeypatch.setattr("pruner.inference.litert.sparse_encoding._obstacle", lambda _: None)
     with pytest.raises(PrunerError, match="differ from the original's"):
         pruner.export_litert(dense_model(8192, 16, (16, 1)), "m.tflite", sparse_int8=True)
     assert not list(Path().iterdir())

@@ -17,9 +17,10 @@ class ChildError(Exception):
 
 
 class Child:
-    """One process for many calls. It imports `module` while the parent goes on with its work.
+    """A child process that serves many calls. It imports `module` while the parent works on.
 
-    `multiprocessing` would run the user's script again, unless that has a `__main__` guard.
+    `multiprocessing` is not used, because it runs the user's script again unless that has a
+    `__main__` guard.
     """
 
     def __init__(self, module: str) -> None:
@@ -60,7 +61,7 @@ class Child:
 
 def _serve(module: str) -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What libraries print is no reply.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Keeps what libraries print out of replies.
     importlib.import_module(module)
     while True:
         function, arguments = pickle.load(sys.stdin.buffer)

@@ -1,4 +1,4 @@
-"""What an export gained over the dense one."""
+"""The result of `export_litert`: the written file's size and speed, beside a dense export's."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from rich.console import Group
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from pruner.inference.interpreter import Measurement
-from pruner.inference.sparse_encoding import ExportedWeight
+from pruner.inference.litert.interpreter import Measurement
+from pruner.inference.litert.sparse_encoding import ExportedWeight
 from pruner.reporting.terminal import plain_text, printable
 
 _NAMES_SHOWN = 4
@@ -58,15 +58,15 @@ class ExportReport:
         return plain_text(self)
 
     def obstacles(self) -> list[str]:
-        """A sentence for each reason that keeps pruned weights off the sparse kernels."""
+        """Return a sentence for each reason why pruned weights do not run on sparse kernels."""
         names = defaultdict(list)
         for weight in self.weights:
             if weight.obstacle:
                 names[weight.obstacle].append(weight.name or _shape(weight))
-        return [f"no speed-up for {_some(own)}: {obstacle}" for obstacle, own in names.items()]
+        return [f"no speed-up for {_listed(group)}: {why}" for why, group in names.items()]
 
 
-def _some(names: list[str]) -> str:
+def _listed(names: list[str]) -> str:
     shown, others = ", ".join(names[:_NAMES_SHOWN]), len(names) - _NAMES_SHOWN
     return f"{shown} and {others} more" if others > 0 else shown
 

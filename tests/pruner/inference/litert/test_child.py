@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pruner.inference.child import Child, ChildError
+from pruner.inference.litert.child import Child, ChildError
 
 
 def test_results_errors_and_a_crash_reach_the_parent():

@@ -7,12 +7,16 @@ from pathlib import Path
 import tensorflow as tf
 
 from pruner.errors import PrunerError
-from pruner.inference.interpreter import Arrays
+from pruner.inference.litert.interpreter import Arrays
 from pruner.models.errors import cause_of
 
 
 def convert(folder: Path, signature: str, int8: bool, calibration: Sequence[Arrays]) -> bytes:
-    """Make a dense file of a SavedModel. With `calibration`, it holds integers alone."""
+    """Convert a SavedModel to the bytes of a dense .tflite file.
+
+    `int8` quantizes the weights. With `calibration` inputs, which give the ranges of activations,
+    the activations, inputs and outputs are quantized too.
+    """
     try:
         converter = tf.lite.TFLiteConverter.from_saved_model(str(folder), [signature])
         if int8:
@@ -22,7 +26,7 @@ def convert(folder: Path, signature: str, int8: bool, calibration: Sequence[Arra
             converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
             converter.inference_input_type = converter.inference_output_type = tf.int8
         return bytes(converter.convert())
-    except Exception as error:  # The converter's own class is private.
+    except Exception as error:  # The converter's exception class is private.
         raise PrunerError(_cause(error)) from error
 
 

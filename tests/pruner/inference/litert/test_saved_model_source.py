@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import pruner
 from pruner import PrunerError
-from tests.pruner.inference.litert_files import (
+from tests.pruner.inference.litert.files import (
     assert_close,
     assert_file_matches,
     run_file,

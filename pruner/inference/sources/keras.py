@@ -13,8 +13,8 @@ from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
 from pruner.inference.block_sparse.layer import BlockSparseDense
 from pruner.inference.examples import read_batches
-from pruner.inference.interpreter import Arrays
-from pruner.inference.source import SIGNATURE, traced_inputs
+from pruner.inference.litert.interpreter import Arrays
+from pruner.inference.sources.protocol import SIGNATURE, traced_inputs
 from pruner.models.keras.model import KerasModel
 from pruner.models.keras.weights import model_weights
 
@@ -34,7 +34,7 @@ class KerasSource:
             return [self._call(*map(tf.constant, example.values())) for example in examples]
 
     def weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        return ((own.info.name, own.variable.numpy()) for own in model_weights(self._model))
+        return ((w.info.name, w.variable.numpy()) for w in model_weights(self._model))
 
     def saved_model(self, scratch: Path, fixed_batch: bool) -> tuple[Path, str]:
         def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -4,8 +4,8 @@ from contextlib import nullcontext
 import pytest
 
 from pruner import PruningWarning
-from pruner.inference import interpreter
-from pruner.inference.child import Child
+from pruner.inference.litert import interpreter
+from pruner.inference.litert.child import Child
 
 
 @pytest.fixture(scope="session")
@@ -19,5 +19,5 @@ def shared_child():
 def exporting(shared_child, tmp_path, monkeypatch):
     """An empty folder, warnings as errors, and one child for all exports: it starts slowly."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pruner.inference.litert.Child", lambda _: nullcontext(shared_child))
+    monkeypatch.setattr("pruner.inference.litert.export.Child", lambda _: nullcontext(shared_child))
     warnings.simplefilter("error", PruningWarning)

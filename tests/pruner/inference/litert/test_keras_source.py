@@ -11,7 +11,7 @@ from keras import layers
 
 import pruner
 from pruner import PrunerError, PruningWarning
-from tests.pruner.inference.litert_files import assert_close, assert_file_matches, run_file
+from tests.pruner.inference.litert.files import assert_close, assert_file_matches, run_file
 from tests.pruner.inference.sparse_models import random_input, sparsify
 
 pytestmark = pytest.mark.usefixtures("exporting")
@@ -107,16 +107,16 @@ def test_inputs_keep_any_name_and_samples_go_by_it(names):
 @pytest.mark.parametrize(
     ("shape", "make"),
     [
-        ((4, 4, 4, 16), lambda: layers.Conv3D(16, 3, name="own")),
-        ((2, 2, 2, 16), lambda: layers.Conv3DTranspose(16, 3, name="own")),
-        ((2, 3, 64), lambda: layers.EinsumDense("abcd,bde->abce", (2, 3, 64), name="own")),
-        ((8, 64), lambda: layers.Conv1D(64, 3, name="own")),
+        ((4, 4, 4, 16), lambda: layers.Conv3D(16, 3, name="pruned")),
+        ((2, 2, 2, 16), lambda: layers.Conv3DTranspose(16, 3, name="pruned")),
+        ((2, 3, 64), lambda: layers.EinsumDense("abcd,bde->abce", (2, 3, 64), name="pruned")),
+        ((8, 64), lambda: layers.Conv1D(64, 3, name="pruned")),
     ],
     ids=["Conv3D", "Conv3DTranspose", "batched product", "Conv1D"],
 )
 def test_other_pruned_kernels_are_named_and_make_the_file_smaller(shape, make):
     model = sequential(shape, make(), sparsity=0.9)
-    with pytest.warns(PruningWarning, match="for own/kernel: .*serve Dense layers"):
+    with pytest.warns(PruningWarning, match="for pruned/kernel: .*serve Dense layers"):
         report = pruner.export_litert(model, "m.tflite")
     assert report.times_smaller > 2
     assert_file_matches(model)

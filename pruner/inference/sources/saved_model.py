@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
 from pruner.inference.examples import read_batches
-from pruner.inference.interpreter import Arrays
-from pruner.inference.source import SIGNATURE, traced_inputs
+from pruner.inference.litert.interpreter import Arrays
+from pruner.inference.sources.protocol import SIGNATURE, traced_inputs
 from pruner.models.saved_model.model import SavedModel, load_checked
 
 
@@ -33,8 +33,8 @@ class SavedModelSource:
         return [self._call(*map(tf.constant, example.values())) for example in examples]
 
     def weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        floats = (own for own in self._signature.variables if own.dtype.is_floating)
-        return ((own.name.removesuffix(":0"), own.numpy()) for own in floats)
+        floats = (v for v in self._signature.variables if v.dtype.is_floating)
+        return ((v.name.removesuffix(":0"), v.numpy()) for v in floats)
 
     def saved_model(self, scratch: Path, fixed_batch: bool) -> tuple[Path, str]:
         if not fixed_batch:

@@ -12,9 +12,10 @@ _LEAST_AGREEMENT = 0.7
 
 
 class WeightNames:
-    """The converter drops names, and scales outputs as it quantizes or folds a norm.
+    """Recognizes a model's weights in a converted file by the signs of their values.
 
-    So weights are known by their signs, which within one output all stay or all flip.
+    The converter drops names, and scales each output channel when it quantizes or folds a batch
+    norm. Scaling keeps or flips all the signs of a channel together, so their pattern survives.
     """
 
     def __init__(self, weights: Iterable[tuple[str, NDArray[Any]]]) -> None:
@@ -24,17 +25,17 @@ class WeightNames:
                 self._signs_by_size[values.size][name] = _signs(values)
 
     def find(self, kernel: NDArray[Any]) -> str | None:
-        """`kernel` has its axes in Keras's order."""
+        """Return the name of `kernel`, whose axes are in Keras's order, or None if none matches."""
         outputs = next((size for size in reversed(kernel.shape) if size > 1), 1)
         signs = _signs(kernel).reshape(-1, outputs)
         fullest = np.argsort(np.count_nonzero(signs, axis=0))[-_COLUMNS:]
-        own = signs[:, fullest]
+        probe = signs[:, fullest]
         agreements = {
-            name: np.abs((own * other.reshape(signs.shape)[:, fullest]).sum(axis=0)).sum()
+            name: np.abs((probe * other.reshape(signs.shape)[:, fullest]).sum(axis=0)).sum()
             for name, other in self._signs_by_size[kernel.size].items()
         }
         best = max(agreements, key=agreements.__getitem__, default=None)
-        if best is None or agreements[best] <= _LEAST_AGREEMENT * np.count_nonzero(own):
+        if best is None or agreements[best] <= _LEAST_AGREEMENT * np.count_nonzero(probe):
             return None
         return best
 

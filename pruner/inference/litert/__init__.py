@@ -1,0 +1,1 @@
+"""Exports models as .tflite files, and runs those files in LiteRT."""
