@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pruner.data import load_samples, thinned
 from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
-from pruner.inference.litert.interpreter import Arrays
+from pruner.inference.arrays import Arrays
 from pruner.models.protocol import Model
 
 CHECKED = 8

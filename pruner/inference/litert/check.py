@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.errors import PrunerError
+from pruner.inference.arrays import Arrays
 from pruner.inference.litert import interpreter
 from pruner.inference.litert.child import Child, ChildError
-from pruner.inference.litert.interpreter import Arrays
 from pruner.inference.sources.protocol import Source
 from pruner.models.errors import cause_of
 from pruner.models.precision import full_precision

@@ -11,11 +11,11 @@ import tensorflow as tf
 from ai_edge_litert.tools import flatbuffer_utils
 
 from pruner.errors import PrunerError
+from pruner.inference.arrays import Arrays
 from pruner.inference.examples import CHECKED, make_examples
 from pruner.inference.litert import converter, interpreter
 from pruner.inference.litert.check import Check
 from pruner.inference.litert.child import Child, ChildError
-from pruner.inference.litert.interpreter import Arrays
 from pruner.inference.litert.report import ExportReport
 from pruner.inference.litert.sparse_encoding import encode_sparse
 from pruner.inference.litert.weight_names import WeightNames

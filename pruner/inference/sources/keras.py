@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
+from pruner.inference.arrays import Arrays
 from pruner.inference.block_sparse.layer import BlockSparseDense
 from pruner.inference.examples import read_batches
-from pruner.inference.litert.interpreter import Arrays
 from pruner.inference.sources.protocol import SIGNATURE, traced_inputs
 from pruner.models.keras.model import KerasModel
 from pruner.models.keras.weights import model_weights

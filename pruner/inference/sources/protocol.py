@@ -9,7 +9,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.data.runnable import Inputs
-from pruner.inference.litert.interpreter import Arrays
+from pruner.inference.arrays import Arrays
 
 SIGNATURE = "serving_default"
 

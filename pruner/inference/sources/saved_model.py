@@ -8,8 +8,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
+from pruner.inference.arrays import Arrays
 from pruner.inference.examples import read_batches
-from pruner.inference.litert.interpreter import Arrays
 from pruner.inference.sources.protocol import SIGNATURE, traced_inputs
 from pruner.models.saved_model.model import SavedModel, load_checked
 
