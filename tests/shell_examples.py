@@ -9,7 +9,7 @@ from pruner.cli import main
 LANGUAGES = ("bash", "console", "sh")
 
 # A page marks a command that no test can run with a comment, such as `# needs a cluster`.
-_MARK = re.compile(r"#.*\b(needs a (download|cluster|container|GPU))")
+_MARK = re.compile(r"#.*\b(needs a (download|cluster|container|GPU)|takes minutes)")
 _NEVER_RUN = {
     r"(make|pip) ": "installs packages",
     r"python (-m )?benchmarks\b": "is a benchmark",
