@@ -40,14 +40,14 @@ _FORMATS: tuple[tuple[Callable[[Path], bool], str], ...] = (
     (_file_ending_in(".keras"), "keras.whole_model:open_keras_file"),
     (_file_ending_in(".h5", ".hdf5"), "keras.weights_files:KerasHdf5"),
     (_file_ending_in(".weights.json"), "keras.weights_files:ShardedKerasHdf5"),
-    (_file_ending_in("saved_model.pb"), "tensorflow.checkpoint:SavedModel"),
+    (_file_ending_in("saved_model.pb"), "tensorflow.checkpoint:SavedModelFolder"),
     (_is_checkpoint_prefix, "tensorflow.checkpoint:CheckpointPrefix"),
     (
         _folder_with("*.safetensors", f"*{_SAFETENSORS_INDEX}"),
         "safetensors.model_folder:ModelFolder",
     ),
     (_folder_with("model.weights.h5", "model.weights.json"), "keras.whole_model:KerasFolder"),
-    (_folder_with("saved_model.pb", "saved_model.pbtxt"), "tensorflow.checkpoint:SavedModel"),
+    (_folder_with("saved_model.pb", "saved_model.pbtxt"), "tensorflow.checkpoint:SavedModelFolder"),
     (_folder_with("*.index"), "tensorflow.checkpoint:CheckpointFolder"),
 )
 

@@ -110,7 +110,7 @@ def _is_saved_model(path: Path) -> bool:
 def _open(model: "keras.Model | Path", samples: Any) -> "Source":
     from pruner.inference.sources.keras import KerasSource
     from pruner.inference.sources.saved_model import SavedModelSource
-    from pruner.models.keras.errors import load_safely
+    from pruner.models.keras.loading import load_safely
 
     if not isinstance(model, Path):
         return KerasSource(model, samples)

@@ -1,4 +1,4 @@
-"""Turns the failures of a library, as it runs a user's model, into short messages."""
+"""Shortens the errors that Keras and TensorFlow raise while they run a user's model."""
 
 import re
 
@@ -6,7 +6,7 @@ import tensorflow as tf
 
 
 def cause_of(error: Exception) -> str:
-    """The sentence that matters in the long messages of Keras and TensorFlow."""
+    """Return the one line of a long Keras or TensorFlow error message that names the cause."""
     message = getattr(error, "message", str(error))
     if bold := re.findall(r"\x1b\[1m([^\x1b]*)\x1b\[0m", message):
         message = bold[-1]

@@ -1,8 +1,10 @@
-"""Layers as matrix products: `rows(input) @ matrices(kernel)` is the output before the bias.
+"""Describes dense layers, einsums and convolutions as plain matrix products.
 
-Rows are `[groups, samples, features]` and matrices `[groups, features, outputs]`. There is one
-group, except in a grouped convolution or an einsum with a kernel for each position. Two forms
-that are equal make the same rows from the same input.
+A layer's *form* turns its input into `rows` of `[groups, samples, features]`, and its kernel into
+`matrices` of `[groups, features, outputs]`, so that `rows @ matrices` is its output before the
+bias. A sample is one token or one position of a convolution's window. There is one group, except in
+a grouped convolution or an einsum with a kernel for each position. Two forms compare equal if they
+make the same rows from the same input.
 """
 
 import math
@@ -20,32 +22,37 @@ _PATCH_VALUES = 1 << 24
 
 @dataclass(frozen=True)
 class Projection:
-    """A dense layer or an einsum."""
+    """The form of a dense layer or an einsum."""
 
     groups: int
     features: int
     to_rows: str
     """The einsum that orders the input's axes as groups, samples, features."""
     layout: str = field(compare=False)
+    """A letter for each axis of the kernel: `s` for groups, `i` for features, `o` for outputs."""
     outputs_last: bool = field(compare=False)
-    """The layer's output is the matrix product, reshaped."""
+    """Whether a reshape alone turns the matrix product into the layer's output."""
 
     def pieces(self, x: tf.Tensor) -> list[slice]:
+        """Return the slices of a batch to turn into rows at a time. Here that is all of it."""
         return [slice(None)]
 
     def rows(self, x: tf.Tensor) -> tf.Tensor:
+        """Reshape the layer's input to `[groups, samples, features]`."""
         return tf.reshape(tf.einsum(self.to_rows, x), [self.groups, -1, self.features])
 
     def matrices(self, kernel: tf.Tensor) -> tf.Tensor:
+        """Reshape the stored kernel to `[groups, features, outputs]`."""
         return to_view(kernel, self.layout)
 
     def kernel(self, matrices: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+        """Undo `matrices`, which gives a kernel in the shape of `like`."""
         return from_view(matrices, like, self.layout)
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """A convolution over one to three axes."""
+    """The form of a convolution over one to three axes. Its rows are patches (im2col)."""
 
     groups: int
     features: int
@@ -56,14 +63,15 @@ class Convolution:
     """One of "valid", "same", "causal", or else the zeros before and after each axis."""
     outputs_last: bool
     kernel_outputs_first: bool = False
-    """The kernel is stored as torch does: outputs, inputs, then the window."""
+    """Whether the kernel is stored as in torch: outputs, inputs, then the window."""
 
     def pieces(self, x: tf.Tensor) -> list[slice]:
-        """Parts of a batch to take one at a time: patches are many times larger than `x`."""
+        """Return the slices of a batch to turn into rows at a time, as patches take much memory."""
         step = max(1, _PATCH_VALUES // math.prod([*x.shape[1:], *self.window]))
         return [slice(start, start + step) for start in range(0, len(x), step)]
 
     def rows(self, x: tf.Tensor) -> tf.Tensor:
+        """Extract the patches of the layer's input, as `[groups, samples, features]`."""
         if not self.outputs_last:
             x = tf.transpose(x, [0, *range(2, x.ndim), 1])
         if self.padding != "valid":
@@ -81,7 +89,10 @@ class Convolution:
         return tf.reshape(tf.transpose(patches, [2, 0, 1, 3]), [self.groups, -1, self.features])
 
     def _margins(self, lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """A convolution's padding. `SAME` patches differ from it where strides skip inputs."""
+        """Yield the zeros that the convolution adds before and after each axis.
+
+        Extracting patches with `SAME` would pad differently where the stride skips inputs.
+        """
         if not isinstance(self.padding, str):
             yield from self.padding
             return
@@ -92,11 +103,13 @@ class Convolution:
             yield (reach, 0) if self.padding == "causal" else (total // 2, total - total // 2)
 
     def matrices(self, kernel: tf.Tensor) -> tf.Tensor:
+        """Reshape the stored kernel to `[groups, features, outputs]`."""
         if self.kernel_outputs_first:
             kernel = tf.transpose(kernel, [*range(2, kernel.ndim), 1, 0])
         return tf.transpose(tf.reshape(kernel, [self.features, self.groups, -1]), [1, 0, 2])
 
     def kernel(self, matrices: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+        """Undo `matrices`, which gives a kernel in the shape of `like`."""
         kernel = tf.transpose(matrices, [1, 0, 2])
         if not self.kernel_outputs_first:
             return tf.reshape(kernel, like.shape)
@@ -111,13 +124,13 @@ LinearForm = Projection | Convolution
 
 
 def einsum_form(inputs: str, kernel: str, outputs: str, shape: tuple[int, ...]) -> Projection:
-    """The form of the einsum `inputs,kernel->outputs`, for a kernel of `shape`."""
+    """Return the form of the einsum `inputs,kernel->outputs`, for a kernel of `shape`."""
     layout = "".join("i" if a not in outputs else "s" if a in inputs else "o" for a in kernel)
-    positions, summed, made = (
-        "".join(axis for axis, own in zip(kernel, layout, strict=True) if own == letter)
+    positions, summed, produced = (
+        "".join(axis for axis, kind in zip(kernel, layout, strict=True) if kind == letter)
         for letter in "sio"
     )
     samples = "".join(axis for axis in outputs if axis not in kernel)
     groups, features, _ = view_shape(shape, layout)
     to_rows = f"{inputs}->{positions}{samples}{summed}"
-    return Projection(groups, features, to_rows, layout, outputs == samples + made)
+    return Projection(groups, features, to_rows, layout, outputs == samples + produced)

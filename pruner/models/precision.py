@@ -1,4 +1,4 @@
-"""Keeps float32 products exact on GPUs, which by default round their operands to 10 bits."""
+"""Keeps float32 matrix products exact on GPUs, whose TensorFloat-32 mode rounds to 10 bits."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,1 +1,1 @@
-"""The files that Keras saves, read without Keras."""
+"""Reads and rewrites the files that Keras saves, without importing Keras."""

@@ -1,6 +1,6 @@
-"""The layers of a saved Keras model, from its config and the keys of its weights.
+"""Looks up the layers of a saved Keras model in its config.
 
-A config is only read as data. Any part of it may be missing, as it is for a subclassed model.
+The config is only read as data. Any part of it may be missing, as it is for a subclassed model.
 """
 
 import json
@@ -33,8 +33,8 @@ def parse_config(text: str | bytes, label: object) -> dict[str, Any]:
         raise PrunerError(f"{label} is not valid JSON: {error}") from error
 
 
-def uses_averaging(config: dict[str, Any]) -> bool | None:
-    """Whether the model's optimizer has `use_ema`, or None if the config does not say."""
+def uses_ema(config: dict[str, Any]) -> bool | None:
+    """Return whether the model's optimizer has `use_ema`, or None if the config does not say."""
     optimizer = SavedLayer.of(_as_dict(config.get("compile_config")).get("optimizer"))
     optimizer = SavedLayer.of(optimizer.config.get("inner_optimizer")) or optimizer
     return optimizer.config.get("use_ema")
@@ -64,7 +64,7 @@ class SavedLayer:
 
     @cached_property
     def listed(self) -> dict[str, "SavedLayer"]:
-        """The layers of a model or the cells of a stack, under their keys: `dense`, `dense_1`."""
+        """The layers of a model or the cells of a stack, by their HDF5 keys: `dense`, `dense_1`."""
         entries = self.config.get("layers", self.config.get("cells"))
         counts: Counter[str] = Counter()
         listed = {}
@@ -77,7 +77,7 @@ class SavedLayer:
         return listed
 
     def child(self, keys: Sequence[str]) -> "SavedLayer":
-        """The sublayer stored under an attribute, or under an attribute and a key in its list."""
+        """Return the sublayer stored under `[attribute]`, or under `[attribute, key in a list]`."""
         attribute = keys[0].lstrip("_")
         if len(keys) > 1:
             listed = self.listed.get(keys[-1]) if attribute in ("layers", "cells") else None
@@ -91,7 +91,7 @@ class SavedLayer:
         return SavedLayer.of(self.config.get(attribute))
 
     def descendants(self) -> Iterator[tuple[list[str], "SavedLayer"]]:
-        """Each layer beneath this one with the names that lead to it, the nearest first."""
+        """Yield each sublayer at any depth with the names that lead to it, the nearest first."""
         attributes = ("layer", "forward_layer", "backward_layer", "cell", *_PROJECTIONS)
         children = [*self.listed.values(), *filter(None, (self.child([a]) for a in attributes))]
         yield from (([child.name], child) for child in children)
@@ -99,6 +99,7 @@ class SavedLayer:
             yield from (([child.name, *path], layer) for path, layer in child.descendants())
 
     def _direction(self, prefix: str) -> "SavedLayer":
+        """Return the `forward_` or `backward_` layer of a Bidirectional, with its Keras name."""
         layer = SavedLayer.of(self.config.get(f"{prefix}layer") or self.config.get("layer"))
         if not layer or layer.name.startswith(prefix):
             return layer

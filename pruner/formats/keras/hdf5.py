@@ -1,4 +1,7 @@
-"""An HDF5 file that keeps all its data in itself, and copies of it with new values."""
+"""Reads an HDF5 file, and writes copies of it in which some datasets have new values.
+
+A file that refers to data outside itself is refused.
+"""
 
 import io
 import itertools
@@ -30,7 +33,7 @@ _DAMAGE = (
 
 
 class Hdf5File:
-    """The datasets and group attributes in `stream`, which stays the caller's to close."""
+    """The datasets and group attributes of the file in `stream`, which the caller closes."""
 
     def __init__(self, stream: IO[bytes], label: object) -> None:
         self._stream = stream
@@ -38,7 +41,7 @@ class Hdf5File:
         self._size = stream.seek(0, io.SEEK_END)
         self.arrays: dict[str, StoredArray] = {}
         self.attributes: dict[str, dict[str, Any]] = {}
-        self._scattered: set[str] = set()
+        self._noncontiguous: set[str] = set()
         """The datasets that are not one run of bytes, as after `h5repack`."""
         with self._opened() as file:
             self.attributes[""] = dict(file.attrs)
@@ -54,7 +57,7 @@ class Hdf5File:
 
     def read(self, key: str) -> NDArray[Any]:
         array = self.arrays[key]
-        if key in self._scattered:
+        if key in self._noncontiguous:
             with self._opened() as file:
                 values = np.asarray(file[key][()])
             return values if values.dtype.hasobject else array.decode(values.ravel().view(np.uint8))
@@ -62,11 +65,11 @@ class Hdf5File:
         return array.decode(read_bytes(self._stream, array.nbytes))
 
     def sample(self, key: str) -> NDArray[np.float64]:
-        """About a thousand values, from places that depend on the size alone."""
+        """Read about a thousand values, from the same places in any two datasets of one size."""
         array = self.arrays[key]
         size = math.prod(array.shape)
         step = max(_RUN_LENGTH, size // _SAMPLE_RUNS)
-        whole = self.read(key).ravel() if key in self._scattered else None
+        whole = self.read(key).ravel() if key in self._noncontiguous else None
         runs = []
         for start in range(0, size, step):
             length = min(_RUN_LENGTH, size - start)
@@ -88,7 +91,7 @@ class Hdf5File:
         scratch: Path,
     ) -> None:
         """Stream this file from the start of `source` to `target`, with new values for `keys`."""
-        if self._scattered.intersection(keys):
+        if self._noncontiguous.intersection(keys):
             self._rewrite(source, target, keys, replace, scratch)
             return
         for array in self._in_file_order(keys):
@@ -112,7 +115,7 @@ class Hdf5File:
         with tempfile.TemporaryFile(dir=scratch) as copy:
             shutil.copyfileobj(source, copy, CHUNK_BYTES)
             copy.flush()
-            with _LateErrors(copy.fileno(), "r+", closefd=False) as guarded:
+            with _DeferredErrorFile(copy.fileno(), "r+", closefd=False) as guarded:
                 with h5py.File(guarded, "r+") as file:
                     for key in keys:
                         array, dataset = self.arrays[key], file[key]
@@ -142,7 +145,7 @@ class Hdf5File:
         array = StoredArray(key, tuple(dataset.shape), dtype, offset or 0)
         stored_bytes = dataset.id.get_storage_size()
         if offset is None or dtype.hasobject or not stored_bytes:
-            self._scattered.add(key)
+            self._noncontiguous.add(key)
             fits = array.nbytes <= _MAX_EXPANSION * min(stored_bytes, self._size)
         else:
             fits = array.nbytes == stored_bytes and offset + stored_bytes <= self._size
@@ -151,7 +154,7 @@ class Hdf5File:
         return array
 
     def _in_file_order(self, keys: Collection[str]) -> list[StoredArray]:
-        arrays = (self.arrays[key] for key in keys if key not in self._scattered)
+        arrays = (self.arrays[key] for key in keys if key not in self._noncontiguous)
         return sorted(arrays, key=lambda array: array.offset)
 
     def _refusal(self, reason: str) -> PrunerError:
@@ -170,20 +173,23 @@ class Hdf5File:
             ) from error
 
 
-class _LateErrors(io.FileIO):
-    """Holds back write errors: HDF5 cannot close a file after one, and crashes at exit."""
+class _DeferredErrorFile(io.FileIO):
+    """A file that keeps write errors until `check` is called.
+
+    After such an error, the HDF5 library cannot close the file, and crashes at exit.
+    """
 
     _error: OSError | None = None
 
     def write(self, data: Any, /) -> int:
         remaining = memoryview(data)
-        with self._holding_back():
+        with self._deferring_errors():
             while remaining:
                 remaining = remaining[super().write(remaining) :]
         return len(data)
 
     def truncate(self, size: int | None = None, /) -> int:
-        with self._holding_back():
+        with self._deferring_errors():
             super().truncate(size)
         return size or 0
 
@@ -192,7 +198,7 @@ class _LateErrors(io.FileIO):
             raise self._error
 
     @contextmanager
-    def _holding_back(self) -> Iterator[None]:
+    def _deferring_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,4 +1,7 @@
-"""Describes the datasets of Keras's two kinds of HDF5 file as the model's own weights."""
+"""Gives the datasets of a Keras HDF5 file the names and roles of the model's weights.
+
+Keras 3 files number each layer's weights. Legacy files, which Keras 2 wrote, name them.
+"""
 
 import itertools
 import re
@@ -41,14 +44,14 @@ def describe_numbered(
             owned[_split(key)[:-2]].append(arrays[key])
 
     described = {}
-    for keys, own in owned.items():
-        if _is_optimizer(keys, own):
-            for array in own:
+    for keys, layer_arrays in owned.items():
+        if _is_optimizer(keys, layer_arrays):
+            for array in layer_arrays:
                 name = "/".join((*keys, _split(array.name)[-1]))
                 described[array.name] = TensorInfo(name, array.shape, array.dtype.name, "optimizer")
         else:
             prefix, facts = _find_layer(model, keys, stored_names)
-            for array, info in zip(own, _describe_own(facts, own), strict=True):
+            for array, info in zip(layer_arrays, _describe_layer(facts, layer_arrays), strict=True):
                 described[array.name] = replace(info, name=prefix + info.name)
     return _in_model_order(described, model)
 
@@ -88,7 +91,10 @@ def describe_legacy(arrays: Arrays, attributes: Attributes, label: object) -> di
 def _find_layer(
     model: SavedLayer, keys: Keys, stored_names: Mapping[Keys, str]
 ) -> tuple[str, LayerFacts]:
-    """Walk down from the model; each group with `vars` on the way is a layer."""
+    """Return the name prefix of the layer at `keys`, and what is known of that layer.
+
+    Each HDF5 group on the way that has a `vars` group is a layer.
+    """
     prefix, labels, layer, start = "", stored_names.get((), ""), model, 0
     for end in range(1, len(keys) + 1):
         if keys[:end] in stored_names:
@@ -103,7 +109,10 @@ def _find_layer(
 def _find_legacy_layer(
     top: str, layer: SavedLayer, scopes: list[str]
 ) -> tuple[list[str], SavedLayer]:
-    """A variable's scopes may start with the model's name, and may omit nested models."""
+    """Return the names of the layers that lead to a variable, and the last of those layers.
+
+    The variable's `scopes` may start with the model's name, and may omit nested models.
+    """
     path = [top]
     if below := re.search(rf"(?:^|/){re.escape(top)}(?:/|$)(.*)", "/".join(scopes)):
         scopes = below[1].split("/") if below[1] else []
@@ -116,17 +125,22 @@ def _find_legacy_layer(
     return path, layer
 
 
-def _describe_own(facts: LayerFacts, own: Sequence[StoredArray]) -> list[TensorInfo]:
-    leaves = [_split(array.name)[-1] for array in own]
-    if leaves == [str(index) for index in range(len(own))]:
-        return describe_weights(facts, [Weight(array.shape, array.dtype.name) for array in own])
+def _describe_layer(facts: LayerFacts, layer_arrays: Sequence[StoredArray]) -> list[TensorInfo]:
+    leaves = [_split(array.name)[-1] for array in layer_arrays]
+    if leaves == [str(index) for index in range(len(layer_arrays))]:
+        return describe_weights(
+            facts, [Weight(array.shape, array.dtype.name) for array in layer_arrays]
+        )
     # The layer has a `save_own_variables` that chooses its own keys.
-    return [guess_tensor(leaf, a.shape, a.dtype.name) for leaf, a in zip(leaves, own, strict=True)]
+    return [
+        guess_tensor(leaf, a.shape, a.dtype.name)
+        for leaf, a in zip(leaves, layer_arrays, strict=True)
+    ]
 
 
-def _is_optimizer(keys: Keys, own: Sequence[StoredArray]) -> bool:
-    """Under any attribute, an optimizer starts with its step count and its learning rate."""
-    scalars = "".join(array.dtype.kind if not array.shape else "-" for array in own[:2])
+def _is_optimizer(keys: Keys, layer_arrays: Sequence[StoredArray]) -> bool:
+    """Recognise an optimizer by its first variables: a step count and a learning rate."""
+    scalars = "".join(array.dtype.kind if not array.shape else "-" for array in layer_arrays[:2])
     return scalars == "if" or (scalars.startswith("i") and "opt" in "".join(keys))
 
 
@@ -140,7 +154,7 @@ def _in_model_order(described: dict[str, TensorInfo], model: SavedLayer) -> dict
 
 
 def _saving_order(key: str) -> str:
-    """Private attributes last, and `dense_2` before `dense_10`."""
+    """Sort as Keras saves: private attributes last, and `dense_2` before `dense_10`."""
     return re.sub(r"\d+", lambda number: number[0].zfill(9), f"/{key}".replace("/_", "/~"))
 
 

@@ -15,8 +15,8 @@ from pydantic import BaseModel, ValidationError
 
 from pruner.errors import PrunerError
 from pruner.formats.folders import is_plain_name
-from pruner.formats.keras.config import SavedLayer, parse_config, uses_averaging
-from pruner.formats.keras.followers import find_followers
+from pruner.formats.keras.config import SavedLayer, parse_config, uses_ema
+from pruner.formats.keras.copies import find_averages_and_copies
 from pruner.formats.keras.hdf5 import Hdf5File
 from pruner.formats.keras.names import describe_legacy, describe_numbered, is_legacy
 from pruner.formats.output import check_suffix
@@ -31,7 +31,7 @@ INDEX_SUFFIX = ".weights.json"
 
 
 class KerasWeights:
-    """The tensors of one model, spread over `parts`, under the names of its live weights."""
+    """The tensors of one model in one or more HDF5 `parts`, named as its weights are in memory."""
 
     def __init__(self, parts: Sequence[Hdf5File], config: dict[str, Any], label: object) -> None:
         self._part_of: dict[str, Hdf5File] = {}
@@ -40,10 +40,10 @@ class KerasWeights:
                 if self._part_of.setdefault(key, part) is not part:
                     raise PrunerError(f"{label} holds {key!r} in two shards")
         described = with_unique_names(_describe(parts, config, label))
-        followers = find_followers(
-            described, lambda key: self._part_of[key].sample(key), uses_averaging(config)
+        weight_of = find_averages_and_copies(
+            described, lambda key: self._part_of[key].sample(key), uses_ema(config)
         )
-        for key, weight in followers.items():
+        for key, weight in weight_of.items():
             described[key] = replace(described[key], follows=described[weight].name)
         self.tensors = list(described.values())
         self._keys = {info.name: key for key, info in described.items()}
@@ -87,7 +87,7 @@ class _Hdf5Files:
 
 
 class KerasHdf5(_Hdf5Files):
-    """One file of either kind, which its content tells apart."""
+    """One `.weights.h5` or legacy `.h5` file. Its content shows which kind it is."""
 
     def __init__(self, path: Path, config: dict[str, Any] | None = None) -> None:
         shard = re.fullmatch(r"(.*)_\d{5}\.weights\.h5", path.name)
@@ -106,7 +106,7 @@ class KerasHdf5(_Hdf5Files):
         self._write(self._path, destination, names, replace)
 
 
-class _Index(BaseModel):
+class _KerasShardIndex(BaseModel):
     weight_map: dict[str, str | list[str]]
 
 
@@ -124,9 +124,9 @@ class ShardedKerasHdf5(_Hdf5Files):
                 raise PrunerError(f"{index} places {min(missing)!r} in {path.name}, which lacks it")
 
     def _listed_shards(self) -> dict[str, set[str]]:
-        """The name of each shard, with the groups that it should hold."""
+        """Return the name of each shard, with the HDF5 groups that the index places in it."""
         try:
-            weight_map = _Index.model_validate(self._content).weight_map
+            weight_map = _KerasShardIndex.model_validate(self._content).weight_map
         except ValidationError as error:
             raise PrunerError(f"{self._index} has no `weight_map` of groups to shards") from error
         listed = defaultdict(set)

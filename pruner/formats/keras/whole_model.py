@@ -38,7 +38,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # Ends in the lengths of the name and t
 
 
 def open_keras_file(path: Path) -> Checkpoint:
-    """Before TensorFlow 2.13, a model saved as `.keras` was a legacy HDF5 file."""
+    """Open a `.keras` file. One from before TensorFlow 2.13 is a legacy HDF5 file, not a zip."""
     return KerasHdf5(path) if h5py.is_hdf5(path) else KerasArchive(path)
 
 
@@ -97,7 +97,7 @@ class KerasArchive:
             )
 
     def _open_seekable(self, member: ZipInfo, stack: ExitStack) -> IO[bytes]:
-        """HDF5 seeks often, and `zipfile` seeks by reading again from the start."""
+        """Open a member for random access, which HDF5 needs and `zipfile` makes slow."""
         with self._archive.open(member) as source:
             if member.compress_type != ZIP_STORED:
                 unpacked = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -108,7 +108,7 @@ class KerasArchive:
         file = stack.enter_context(self._path.open("rb"))
         file.seek(member.header_offset)
         skipped: int = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
-        return io.BufferedReader(_Window(file, file.tell() + skipped, member.file_size))
+        return io.BufferedReader(_FileSlice(file, file.tell() + skipped, member.file_size))
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -120,7 +120,7 @@ class KerasArchive:
             ) from error
 
 
-class _Window(io.RawIOBase):
+class _FileSlice(io.RawIOBase):
     """A range of a file's bytes, as a file of its own."""
 
     def __init__(self, file: io.BufferedReader, start: int, size: int) -> None:
@@ -145,7 +145,7 @@ class _Window(io.RawIOBase):
 
 
 class KerasFolder:
-    """What `model.save(zipped=False)` writes, or a KerasHub preset."""
+    """The folder that `model.save(zipped=False)` writes, or a KerasHub preset."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

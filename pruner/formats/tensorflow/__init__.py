@@ -1,1 +1,1 @@
-"""TensorFlow checkpoints and SavedModels."""
+"""Reads and rewrites the variables of TensorFlow checkpoints and SavedModels."""

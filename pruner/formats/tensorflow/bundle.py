@@ -1,4 +1,4 @@
-"""TensorFlow's tensor bundle: `PREFIX.index` and `PREFIX.data-00000-of-00001`."""
+"""Reads and writes TensorFlow's tensor bundle: `PREFIX.index` and `PREFIX.data-00000-of-00001`."""
 
 import glob
 import math
@@ -89,7 +89,7 @@ class Bundle:
         yield shard
 
     def _size(self, key: str) -> int:
-        """The bytes that a tensor takes, or at least takes if its elements vary in length."""
+        """Return a tensor's size in bytes, or a lower bound if its elements vary in length."""
         dtype = self.dtypes[key]
         return math.prod(self.shapes[key]) * (int(dtype.size) if dtype.is_numeric else 1)
 

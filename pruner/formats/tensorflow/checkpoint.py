@@ -84,7 +84,9 @@ class CheckpointFolder(CheckpointPrefix):
         super().write_copy(destination, names, replace)
 
 
-class SavedModel(_Variables):
+class SavedModelFolder(_Variables):
+    """The variables of a SavedModel. A copy gets all its other files, and a new fingerprint."""
+
     def __init__(self, path: Path) -> None:
         self._folder = path if path.is_dir() else path.parent
         if not (self._folder / "variables/variables.index").is_file():
@@ -112,6 +114,7 @@ class SavedModel(_Variables):
 
 
 def _latest_index(folder: Path) -> Path:
+    """Return the `.index` file of a folder's latest checkpoint, or of its only one."""
     if (folder / STATE_FILE).is_file():
         try:
             state = text_format.Parse((folder / STATE_FILE).read_bytes(), checkpoint_state())

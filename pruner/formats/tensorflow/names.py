@@ -1,4 +1,7 @@
-"""Names, roles and followers of the tensors in a TensorFlow checkpoint."""
+"""Gives the tensors of a TensorFlow checkpoint their names and roles.
+
+It also finds the moving averages and copies of weights, which must get their weight's mask.
+"""
 
 import re
 from collections import defaultdict, deque
@@ -26,15 +29,15 @@ def describe_bundle(bundle: Bundle) -> dict[str, TensorInfo]:
     """Describe each tensor, by its key."""
     if _GRAPH_KEY in bundle.shapes:
         graph = _ObjectGraph(bundle)
-        described, followers = graph.describe(), graph.followers
+        described, weight_of = graph.describe(), graph.weight_of
     else:
         described = {
             key: _guess(bundle, key, key.removesuffix(_TF1_AVERAGE)) for key in bundle.shapes
         }
         described = {key: replace(info, name=key) for key, info in described.items()}
-        followers = dict(_tf1_averages(bundle))
+        weight_of = dict(_tf1_averages(bundle))
     described = with_unique_names(described)
-    for key, weight in followers.items():
+    for key, weight in weight_of.items():
         if bundle.shapes[key] == bundle.shapes[weight]:
             described[key] = replace(described[key], follows=described[weight].name)
     return described
@@ -45,6 +48,7 @@ def _guess(bundle: Bundle, key: str, name: str) -> TensorInfo:
 
 
 def _tf1_averages(bundle: Bundle) -> Iterator[tuple[str, str]]:
+    """Yield the key of each `ExponentialMovingAverage` variable, with that of its weight."""
     for key in bundle.shapes:
         if key.endswith(_TF1_AVERAGE):
             # An average made inside a variable scope has that scope before its weight's name.
@@ -55,10 +59,10 @@ def _tf1_averages(bundle: Bundle) -> Iterator[tuple[str, str]]:
 
 
 class _ObjectGraph:
-    """The objects of a TensorFlow 2 checkpoint.
+    """The graph of Python objects that a TensorFlow 2 checkpoint stores beside its tensors.
 
-    A key is only the shortest path to a variable, which for a Keras 3 weight leads through the
-    optimizer. So the variable's own name and the edges to it decide what it is.
+    A tensor's key is only the shortest path to its variable, which for a Keras 3 weight leads
+    through the optimizer. So the variable's name and the edges that lead to it decide what it is.
     """
 
     def __init__(self, bundle: Bundle) -> None:
@@ -76,12 +80,12 @@ class _ObjectGraph:
             for value in (a for a in node.attributes if a.name == "VARIABLE_VALUE"):
                 self._add_variable(number, value)
         self._paths = self._find_weights()
-        self.followers = self._copies()
-        self.followers |= {key: self.followers.get(w, w) for key, w in self._averages()}
+        self.weight_of = self._copies()
+        self.weight_of |= {key: self.weight_of.get(w, w) for key, w in self._averages()}
 
     def describe(self) -> dict[str, TensorInfo]:
         bundle = self._bundle
-        names = {key: self._name(key) for key in self._paths if key not in self.followers}
+        names = {key: self._name(key) for key in self._paths if key not in self.weight_of}
         if any(_KERAS_EDGES & edges.keys() for edges in self._edges.values()):
             described = _describe_keras(bundle, names)
         else:
@@ -100,7 +104,7 @@ class _ObjectGraph:
         self._full_names[value.checkpoint_key] = value.full_name
 
     def _find_weights(self) -> dict[str, list[str]]:
-        """The key of each variable that is not an optimizer's own, with the edges to it."""
+        """Return the path of edges to each variable, by its key, leaving out optimizer state."""
         optimizers = [e for e in self._edges.values() if {"_iterations", "_variables"} <= e.keys()]
         state = {slot.slot_variable_node_id for slot in self._slots}
         for edges in optimizers:
@@ -129,7 +133,7 @@ class _ObjectGraph:
         return "/".join(steps)
 
     def _copies(self) -> dict[str, str]:
-        """`model.export` of Keras 3.3 to 3.12 stores each weight again in `_all_variables`."""
+        """Map the copies that Keras 3.3 to 3.12 export in `_all_variables` to their weights."""
         originals = defaultdict(list)
         for key, path in self._paths.items():
             if "_all_variables" not in path:
@@ -145,6 +149,7 @@ class _ObjectGraph:
         return copies
 
     def _averages(self) -> Iterator[tuple[str, str]]:
+        """Yield the key of each moving average, with that of its weight."""
         pairs = [
             (slot.slot_variable_node_id, slot.original_variable_node_id)
             for slot in self._slots
@@ -180,7 +185,7 @@ class _ObjectGraph:
 
 
 def _describe_keras(bundle: Bundle, names: dict[str, str]) -> dict[str, TensorInfo]:
-    """Leave out the model's own name, which Sequential and subclassed models put first."""
+    """Describe Keras weights, without the model's name at the start of theirs."""
     paths = [name.split("/") for key, name in names.items() if len(bundle.shapes[key]) > 1]
     tops = {path[0] for path in paths}
     prefix = f"{tops.pop()}/" if len(tops) == 1 and max(map(len, paths)) > 2 else ""

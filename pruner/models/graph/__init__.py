@@ -1,1 +1,1 @@
-"""What Keras models and SavedModels share, once they are one TensorFlow graph."""
+"""Runs and calibrates a model as one TensorFlow graph. Keras models and SavedModels share this."""

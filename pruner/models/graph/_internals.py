@@ -9,17 +9,17 @@ from tensorflow.python.saved_model import loader_impl
 
 
 def meta_graphs(folder: Path) -> list[Any]:
-    """A SavedModel's graphs, from the file that `tf.saved_model.load` would read. Nothing runs."""
+    """Parse a SavedModel's graphs from the file that TensorFlow would load, and run nothing."""
     return list(loader_impl.parse_saved_model(str(folder)).meta_graphs)
 
 
 def op_definition(name: str) -> Any:
-    """The `OpDef` of a registered op, or None."""
+    """Return the `OpDef` of a registered op, or None."""
     return op_def_registry.get(name)
 
 
 def called_graph(call: tf.Operation) -> tf.Graph:
-    """The body of the function that a `PartitionedCall` runs."""
+    """Return the body of the function that a `PartitionedCall` op runs."""
     return call.graph._get_function(call.get_attr("f").name).graph
 
 

@@ -12,23 +12,24 @@ _OF_THE_OLD_GRAPH = ("_class", "_output_shapes")
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    """The same op on other `inputs`, with all that is known of its outputs' shapes."""
+    """Create the same op on other `inputs`, and keep the static shapes of its outputs."""
     graph = tf.compat.v1.get_default_graph()
     attrs = {name: attr for name, attr in op.node_def.attr.items() if name not in _OF_THE_OLD_GRAPH}
     for name in functions_in(attrs.values()):
         copy_function(name, op.graph, graph)
     copy = graph.create_op(op.type, list(inputs), name=op.name, attrs=attrs)
-    for own, copied in zip(op.outputs, copy.outputs, strict=True):
-        copied.set_shape(own.shape)
+    for original, copied in zip(op.outputs, copy.outputs, strict=True):
+        copied.set_shape(original.shape)
     return copy
 
 
 def copy_between(
     known: Mapping[str, tf.Tensor], stop: Sequence[tf.Tensor], captured: Mapping[str, tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Copies of `stop`, computed from the tensors that are `known` or `captured`, by name.
+    """Copy the ops that compute `stop`, and return the copies of `stop`.
 
-    It takes time only for the ops that it copies, unlike `prune` of a wrapped function.
+    Copying ends at the tensors whose names are in `known`, which holds their replacements, or in
+    `captured`. Unlike `WrappedFunction.prune`, this takes time only for the ops that it copies.
     """
     graph = tf.compat.v1.get_default_graph()
     copies: dict[tf.Operation, tf.Operation] = {}
@@ -46,8 +47,10 @@ def copy_between(
         op = waiting.pop()
         if op in copies:
             continue
-        if first := [own for own in (*missing(op.inputs), *op.control_inputs) if own not in copies]:
-            waiting += [op, *first]
+        if uncopied := [
+            needed for needed in (*missing(op.inputs), *op.control_inputs) if needed not in copies
+        ]:
+            waiting += [op, *uncopied]
             continue
         checks = [copies[check] for check in op.control_inputs]
         with graph.device(op.device), graph.control_dependencies(checks):
@@ -56,7 +59,7 @@ def copy_between(
 
 
 def functions_in(attrs: Iterable[Any]) -> Iterator[str]:
-    """The names of the functions that an op's attributes refer to."""
+    """Yield the names of the functions that an op's attributes refer to."""
     for attr in attrs:
         for function in [attr.func] if attr.HasField("func") else attr.list.func:
             yield function.name

@@ -1,4 +1,8 @@
-"""A model's forward pass as one flat graph, in which any variable can be given a stand-in."""
+"""A model's forward pass as one flat TensorFlow graph, of which any part can be run.
+
+An *override* is a variable that the graph reads in the place of one of the model's. Pruned weights
+are run as overrides, so the model itself never changes.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,23 +23,26 @@ Overrides = Mapping[str, tf.Variable]
 
 @dataclass(frozen=True)
 class Graph:
+    """A traced forward pass, with the variables that it reads under their weights' names."""
+
     function: Any
-    """From `tf.compat.v1.wrap_function`, which orders no op by its side effects."""
+    """Made by `tf.compat.v1.wrap_function`, which adds no automatic control dependencies."""
     inputs: list[tf.Tensor]
-    """In the order of a flattened batch."""
+    """In the order that `tf.nest.flatten` gives a batch."""
     outputs: list[tf.Tensor]
     variables: Mapping[str, tf.Variable]
 
     def weight(self, name: str) -> tf.Tensor:
-        """The tensor that stands for a variable in the graph."""
+        """Return the tensor through which the graph reads a variable."""
         return self.function.graph.capture(self.variables[name].handle)
 
     def override(self, name: str, values: Any) -> tf.Variable:
+        """Create an override with these values for the variable `name`."""
         return tf.Variable(tf.cast(values, self.variables[name].dtype))
 
     @cached_property
     def captured(self) -> Mapping[str, tf.Tensor]:
-        """Handles and constants from outside, by the names of the tensors that stand for them."""
+        """The variable handles and constants that the graph captures, by placeholder name."""
         return {inner.name: outer for outer, inner in self.function.graph.captures}
 
     @cached_property
@@ -45,22 +52,31 @@ class Graph:
 
 
 class Subgraph:
-    """The ops that lead from some tensors of a graph to others. It updates no variable."""
+    """A copy of the ops that compute the tensors `stop` of a graph from the tensors `start`.
+
+    It leaves out every op that updates a variable.
+    """
 
     def __init__(self, graph: Graph, start: Sequence[tf.Tensor], stop: Any) -> None:
         def forward(*fed: tf.Tensor) -> list[tf.Tensor]:
-            known = {own.name: x for own, x in zip(start, fed, strict=True)}
+            known = {original.name: x for original, x in zip(start, fed, strict=True)}
             return copy_between(known, tf.nest.flatten(stop), graph.captured)
 
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in start]
         self._run = tf.compat.v1.wrap_function(forward, specs)
-        self._own = list(self._run.captured_inputs)
+        self._captures = list(self._run.captured_inputs)
         self._graph, self._stop = graph, stop
 
     def __call__(self, start: Sequence[Any], overrides: Overrides) -> Any:
-        chosen = [overrides.get(self._graph.names.get(id(own), "")) for own in self._own]
+        """Compute `stop`, in the structure in which it was given, from the values of `start`."""
+        chosen = [
+            overrides.get(self._graph.names.get(id(capture), "")) for capture in self._captures
+        ]
         self._run.set_external_captures(
-            [own if v is None else v.handle for own, v in zip(self._own, chosen, strict=True)]
+            [
+                capture if v is None else v.handle
+                for capture, v in zip(self._captures, chosen, strict=True)
+            ]
         )
         try:
             return tf.nest.pack_sequence_as(
@@ -72,8 +88,8 @@ class Subgraph:
             ) from error
 
 
-class Runner:
-    """Runs whole batches, and traces again only for one that the last trace does not fit."""
+class GraphRunner:
+    """Runs a model on batches, and traces it again only if a batch does not fit the last trace."""
 
     def __init__(self, trace: Callable[[Any], Graph]) -> None:
         self._trace = trace
@@ -90,10 +106,16 @@ class Runner:
 
 
 def common_specs(batches: Iterable[Inputs], specs: Any = None) -> Any:
-    """The tightest specs that all `batches` fit, and any earlier `specs`, in their structure."""
+    """Return the most specific `TensorSpec`s that fit all `batches` and any earlier `specs`."""
     for batch in batches:
-        own = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, tf.as_dtype(x.dtype)), batch)
-        specs = own if specs is None else tf.nest.map_structure(_common_spec, specs, own)
+        batch_specs = tf.nest.map_structure(
+            lambda x: tf.TensorSpec(x.shape, tf.as_dtype(x.dtype)), batch
+        )
+        specs = (
+            batch_specs
+            if specs is None
+            else tf.nest.map_structure(_common_spec, specs, batch_specs)
+        )
     return specs
 
 

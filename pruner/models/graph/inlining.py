@@ -13,25 +13,26 @@ CONVOLUTIONS = ("Conv2D", "Conv3D")
 
 
 def inline(graph: Any, arguments: Sequence[tf.Tensor], compiled: bool = False) -> list[tf.Tensor]:
-    """The outputs of a function's `graph`. `arguments` end with what it captures.
+    """Copy a function's `graph`, and return its outputs.
 
-    Control dependencies are dropped, so assertions and updates of variables do not run.
+    `arguments` are its inputs and then its captures. `compiled` says that the function asked for
+    XLA. Control dependencies are dropped, so assertions and updates of variables do not run.
     """
-    copies = {own.name: given for own, given in zip(graph.inputs, arguments, strict=True)}
+    copies = {original.name: given for original, given in zip(graph.inputs, arguments, strict=True)}
     for op in graph.get_operations():
         if not op.outputs or op.outputs[0].name in copies:
             continue
         outputs = _copied(op, [copies[tensor.name] for tensor in op.inputs], compiled)
-        for own, copy in zip(op.outputs, outputs, strict=True):
-            copy.set_shape(own.shape)
-            copies[own.name] = copy
+        for original, copy in zip(op.outputs, outputs, strict=True):
+            copy.set_shape(original.shape)
+            copies[original.name] = copy
     return [copies[tensor.name] for tensor in graph.outputs]
 
 
 def uncompiled(op: tf.Operation) -> tf.Operation:
-    """The convolution in a call that `inline` made. Any other op is itself."""
+    """Return the convolution that `inline` wrapped in an XLA call, or any other op as it is."""
     inner = called_graph(op).get_operations() if op.type in CALLS else []
-    return next((own for own in inner if own.type in CONVOLUTIONS), op)
+    return next((inner_op for inner_op in inner if inner_op.type in CONVOLUTIONS), op)
 
 
 def _copied(op: tf.Operation, inputs: list[tf.Tensor], compiled: bool) -> Sequence[tf.Tensor]:

@@ -1,4 +1,4 @@
-"""Reads a graph's matrix products and einsums as projections."""
+"""Describes a `MatMul`, `BatchMatMul` or `Einsum` op as a `Projection` of a stored kernel."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,12 +12,14 @@ MATMULS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 
 
 @dataclass(frozen=True)
-class Product:
+class MatrixProduct:
+    """One place at which a graph multiplies an input by a kernel."""
+
     form: LinearForm
     input: tf.Tensor
     output: tf.Tensor
     axes: tuple[int, ...]
-    """Those of `output` that run over the form's outputs, counted from the end. Maybe unknown."""
+    """The axes of `output` that hold the output features, as negative indices. Empty if unknown."""
 
 
 def projection(
@@ -26,7 +28,12 @@ def projection(
     kernel: tf.Tensor,
     stored: Sequence[Sequence[int]],
     shape: tuple[int, ...],
-) -> Product:
+) -> MatrixProduct:
+    """Describe an op that multiplies `x` by `kernel`, or raise `ObstacleError`.
+
+    `kernel` may be a reshaped or transposed view of a weight of `shape`. For each of its axes,
+    `stored` lists the axes of the weight that it merges.
+    """
     operands, result = _equation(op).split("->")
     inputs, letters = operands.split(",")[:: 1 if x is op.inputs[0] else -1]
     named = inputs.replace("...", "")
@@ -44,19 +51,20 @@ def projection(
     # The layout so far is that of the operand, whose axes may each join several stored ones.
     layout = ["o"] * len(shape)
     for kind in "sio":
-        own = flattened([a for a, k in zip(stored, form.layout, strict=True) if k == kind])
-        if own != sorted(own):
+        of_kind = flattened([a for a, k in zip(stored, form.layout, strict=True) if k == kind])
+        if of_kind != sorted(of_kind):
             raise ObstacleError("it is rearranged before it is applied")
-        for axis in own:
+        for axis in of_kind:
             layout[axis] = kind
-    made = [axis for axis in letters if axis not in named]
+    produced = [axis for axis in letters if axis not in named]
     tail = result.rpartition("...")[-1]
-    has_axes = form.groups == 1 and made == [axis for axis in tail if axis in made]
-    axes = tuple(tail.index(axis) - len(tail) for axis in made) if has_axes else ()
-    return Product(replace(form, layout="".join(layout)), x, op.outputs[0], axes)
+    has_axes = form.groups == 1 and produced == [axis for axis in tail if axis in produced]
+    axes = tuple(tail.index(axis) - len(tail) for axis in produced) if has_axes else ()
+    return MatrixProduct(replace(form, layout="".join(layout)), x, op.outputs[0], axes)
 
 
 def _equation(op: tf.Operation) -> str:
+    """Return the einsum equation that the op computes."""
     if op.type == "Einsum":
         return str(op.get_attr("equation").decode())
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
@@ -70,6 +78,7 @@ def _equation(op: tf.Operation) -> str:
 
 
 def _size(x: tf.Tensor, subscripts: str, letter: str) -> int | None:
+    """Return the static size of the axis of `x` that has this letter in `subscripts`."""
     head, _, tail = subscripts.partition("...")
     size: int | None = x.shape[
         head.index(letter) if letter in head else tail.index(letter) - len(tail)

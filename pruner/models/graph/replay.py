@@ -1,7 +1,8 @@
-"""Runs a traced model a stretch at a time, dense and pruned side by side.
+"""Runs a graph in steps, with the dense and with the pruned weights side by side.
 
-Each stretch starts from the tensors at which the last one stopped, which wait on disk. So each
-op runs once for either model, however deep the model is.
+Each step runs a subgraph on every batch. It starts from the *frontier*: the tensors that earlier
+steps have computed and that later ones still need. Their values wait on disk. So each op runs once
+for the dense model and once for the pruned one, however deep the model is.
 """
 
 from collections import Counter
@@ -17,72 +18,77 @@ from pruner.models.graph.graph import Graph, Overrides, Subgraph
 Tensors = list[tf.Tensor]
 
 
-class Step(NamedTuple):
+class ReplayStep(NamedTuple):
     wanted: Tensors
+    """The tensors whose values the step yields."""
     changed: Tensors
     """The weights that are pruned after it. Until then, nothing that depends on them is stored."""
 
 
-class Replay:
-    """One walk from a model's inputs towards its outputs."""
+class GraphReplay:
+    """One pass through `steps`, from a model's inputs towards its outputs."""
 
-    def __init__(self, graph: Graph, steps: Sequence[Step], batches: DiskList) -> None:
+    def __init__(self, graph: Graph, steps: Sequence[ReplayStep], batches: DiskList) -> None:
         self._graph, self._steps = graph, steps
-        self._passed = 0
-        self._demand = _Demand(x for step in steps for x in step.wanted)
+        self._steps_done = 0
+        self._references = _ReferenceCounts(x for step in steps for x in step.wanted)
         self._last_change = latest_sources([step.changed for step in steps])
         self._overrides: dict[str, tf.Variable] = {}
         self._frontier = graph.inputs
         self._batches: Iterable[tuple[Any, Any]] = (
             (tf.nest.flatten(batch), None) for batch in batches
         )
-        self._spools: list[DiskList] = []
-        self._varying = downstream(graph.inputs)
+        self._disk_lists: list[DiskList] = []
+        self._input_dependent = downstream(graph.inputs)
 
     def substitute(self, name: str, values: tf.Tensor) -> None:
+        """Give a weight other values in the pruned model, for all later steps."""
         self._overrides[name] = self._graph.override(name, values)
 
     def advance(self, number: int) -> Iterator[tuple[Tensors, Tensors]]:
-        """Yield what a step wants of each batch, in the dense and in the pruned model.
+        """For each batch, yield the wanted tensors of a step in the dense and in the pruned model.
 
-        Steps come in order, and any may be left out.
+        Steps must be asked for in order, but any may be left out.
         """
         wanted, frontier = self._steps[number].wanted, self._next_frontier(number)
         run = Subgraph(self._graph, self._frontier, [wanted, frontier])
-        spool = DiskList()
-        self._spools.append(spool)
+        stored = DiskList()
+        self._disk_lists.append(stored)
         for dense_start, pruned_start in self._batches:
             dense, dense_stop = _call(run, dense_start, {})
             pruned, pruned_stop = dense, None
             if self._overrides:
                 pruned, pruned_stop = _call(run, pruned_start or dense_start, self._overrides)
-            spool.append((dense_stop, pruned_stop))
+            stored.append((dense_stop, pruned_stop))
             yield dense, pruned
-        self._frontier, self._batches = frontier, spool
-        while len(self._spools) > 1:
-            self._spools.pop(0).close()
+        self._frontier, self._batches = frontier, stored
+        while len(self._disk_lists) > 1:
+            self._disk_lists.pop(0).close()
 
     def close(self) -> None:
-        for spool in self._spools:
-            spool.close()
+        for stored in self._disk_lists:
+            stored.close()
 
     def _next_frontier(self, number: int) -> Tensors:
-        """Of the tensors that are known after a step, those that later ones start from."""
+        """Return the tensors to store after a step: those that are final and still needed."""
         known = {x.name: x for x in self._frontier}
         computed = [x for x in _upstream(self._steps[number].wanted, known) if x.name not in known]
         for op in dict.fromkeys(x.op for x in computed):
-            is_final = op in self._varying and self._last_change.get(op, -1) < number
+            is_final = op in self._input_dependent and self._last_change.get(op, -1) < number
             if is_final and _can_be_stored(op):
                 known |= {x.name: x for x in op.outputs}
-                self._demand.meet(op)
-        for step in self._steps[self._passed : number + 1]:
-            self._demand.withdraw(step.wanted)
-        self._passed = number + 1
-        return [x for x in known.values() if x in self._demand]
+                self._references.mark_computed(op)
+        for step in self._steps[self._steps_done : number + 1]:
+            self._references.release(step.wanted)
+        self._steps_done = number + 1
+        return [x for x in known.values() if x in self._references]
 
 
-class _Demand:
-    """Counts who still needs each tensor, so that no step has to look at the rest of the model."""
+class _ReferenceCounts:
+    """Counts the steps and ops that still need each tensor.
+
+    With these counts, finding the frontier takes time only for the ops of the current step.
+    """
 
     def __init__(self, wanted: Iterable[tf.Tensor]) -> None:
         self._counts: Counter[str] = Counter()
@@ -93,32 +99,34 @@ class _Demand:
             self._counts[x.name] += 1
             if x.op not in self._pending:
                 self._pending.add(x.op)
-                waiting.extend(_needs(x.op))
+                waiting.extend(_dependencies(x.op))
 
     def __contains__(self, x: tf.Tensor) -> bool:
         return self._counts[x.name] > 0
 
-    def meet(self, op: tf.Operation) -> None:
-        """Note that an op's outputs are known, so that it need not run again."""
-        self.withdraw(self._retire(op))
+    def mark_computed(self, op: tf.Operation) -> None:
+        """Note that an op's outputs are stored, so that it no longer needs its inputs."""
+        self.release(self._finish(op))
 
-    def withdraw(self, tensors: Iterable[tf.Tensor]) -> None:
+    def release(self, tensors: Iterable[tf.Tensor]) -> None:
+        """Drop one reference to each tensor, and those of any op that is then not needed."""
         waiting = list(tensors)
         while waiting:
             x = waiting.pop()
             self._counts[x.name] -= 1
             if not any(output in self for output in x.op.outputs):
-                waiting.extend(self._retire(x.op))
+                waiting.extend(self._finish(x.op))
 
-    def _retire(self, op: tf.Operation) -> Tensors:
+    def _finish(self, op: tf.Operation) -> Tensors:
+        """Return the tensors that an op needed, or none if it was finished before."""
         if op not in self._pending:
             return []
         self._pending.remove(op)
-        return _needs(op)
+        return _dependencies(op)
 
 
 def latest_sources(sources: Sequence[Tensors]) -> dict[tf.Operation, int]:
-    """For each op, the index of the last of `sources` that it depends on."""
+    """For each op, return the index of the last of `sources` that it depends on."""
     latest: dict[tf.Operation, int] = {}
     for index in reversed(range(len(sources))):
         latest |= dict.fromkeys(downstream(sources[index], latest), index)
@@ -128,7 +136,7 @@ def latest_sources(sources: Sequence[Tensors]) -> dict[tf.Operation, int]:
 def downstream(
     tensors: Iterable[tf.Tensor], beyond: Collection[tf.Operation] = ()
 ) -> set[tf.Operation]:
-    """The ops that depend on any of `tensors`, without going into those of `beyond`."""
+    """Return the ops that depend on any of `tensors`. The search stops at the ops in `beyond`."""
     found, waiting = set(), list(tensors)
     while waiting:
         for op in waiting.pop().consumers():
@@ -139,14 +147,14 @@ def downstream(
 
 
 def _upstream(tensors: Iterable[tf.Tensor], known: Collection[str]) -> list[tf.Tensor]:
-    """`tensors` and all that is needed to compute them, looking no further back than `known`."""
+    """Return `tensors` and all that they depend on. The search stops at the names in `known`."""
     found, waiting = {}, list(tensors)
     while waiting:
         tensor = waiting.pop()
         if tensor.name not in found:
             found[tensor.name] = tensor
             if tensor.name not in known:
-                waiting.extend(_needs(tensor.op))
+                waiting.extend(_dependencies(tensor.op))
     return list(found.values())
 
 
@@ -154,8 +162,9 @@ def _can_be_stored(op: tf.Operation) -> bool:
     return not any(output.dtype in (tf.resource, tf.variant) for output in op.outputs)
 
 
-def _needs(op: tf.Operation) -> list[tf.Tensor]:
-    return [*op.inputs, *(tensor for check in op.control_inputs for tensor in _needs(check))]
+def _dependencies(op: tf.Operation) -> list[tf.Tensor]:
+    """Return the inputs of an op, and those of the ops that it has a control dependency on."""
+    return [*op.inputs, *(tensor for check in op.control_inputs for tensor in _dependencies(check))]
 
 
 def _call(run: Subgraph, start: Sequence[Any], overrides: Overrides) -> tuple[Tensors, list[Any]]:

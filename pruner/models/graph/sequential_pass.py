@@ -1,4 +1,4 @@
-"""Orders the sites of a graph into stages, and replays it from one to the next."""
+"""The layer-by-layer calibration pass of a model that was traced into a graph."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,97 +7,102 @@ import tensorflow as tf
 
 from pruner.data.disk_list import DiskList
 from pruner.models.graph.graph import Graph
-from pruner.models.graph.replay import Replay, Step, downstream, latest_sources
+from pruner.models.graph.replay import GraphReplay, ReplayStep, downstream, latest_sources
 from pruner.models.protocol import LayerInputs, LinearOp, ParallelOps
 
 _SUMS = ("AddV2", "Add", "AddN")
 
 
 @dataclass(frozen=True)
-class Use:
-    """Where a site lies in a graph."""
+class GraphLinearOp:
+    """A linear op, with its tensors in a graph."""
 
-    site: LinearOp
+    linear_op: LinearOp
     inputs: Sequence[tf.Tensor]
-    """One for each time that it is applied."""
+    """One for each time that the kernel is applied."""
     output: tf.Tensor | None
-    """Its product with the bias added, if it is applied once and that tensor is known."""
+    """The product plus the bias, if the kernel is applied once and that tensor is known."""
 
 
 class GraphPass:
-    """A `Walk` over `uses`, which are in the order in which the graph reaches them."""
+    """A `SequentialPass` over `graph_ops`, which are in the order in which the graph runs them."""
 
     def __init__(
         self,
         graph: Graph,
-        uses: Sequence[Use],
+        graph_ops: Sequence[GraphLinearOp],
         obstacles: Mapping[str, str],
         batches: DiskList,
         owns_batches: bool = False,
     ) -> None:
         self.obstacles = obstacles
-        self._tensors = _stages_of(graph, uses)
+        self._tensors = _group_parallel_ops(graph, graph_ops)
         self.order = list(self._tensors)
-        self._numbers = {stage: number for number, stage in enumerate(self.order)}
+        self._numbers = {ops: number for number, ops in enumerate(self.order)}
         steps = [
-            Step(_flat(seen), [graph.weight(site.kernel) for site in stage])
-            for stage, seen in self._tensors.items()
+            ReplayStep(_flat(inputs), [graph.weight(linear_op.kernel) for linear_op in ops])
+            for ops, inputs in self._tensors.items()
         ]
-        self._replay = Replay(graph, steps, batches)
-        self._own_batches = batches if owns_batches else None
+        self._replay = GraphReplay(graph, steps, batches)
+        self._batches_to_close = batches if owns_batches else None
 
-    def observe(self, stage: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
-        wanted = self._tensors[stage]
+    def observe(self, ops: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
+        wanted = self._tensors[ops]
 
-        def as_seen(values: Sequence[tf.Tensor]) -> LayerInputs:
+        def as_layer_inputs(values: Sequence[tf.Tensor]) -> LayerInputs:
             rest = iter(values[len(wanted.inputs) :])
             skip, gain = (None if x is None else next(rest) for x in (wanted.skip, wanted.gain))
             return LayerInputs(values[: len(wanted.inputs)], skip, gain)
 
-        for dense, pruned in self._replay.advance(self._numbers[stage]):
-            seen = as_seen(dense)
-            yield seen, seen if pruned is dense else as_seen(pruned)
+        for dense, pruned in self._replay.advance(self._numbers[ops]):
+            inputs = as_layer_inputs(dense)
+            yield inputs, inputs if pruned is dense else as_layer_inputs(pruned)
 
     def substitute(self, name: str, values: tf.Tensor) -> None:
         self._replay.substitute(name, values)
 
     def close(self) -> None:
         self._replay.close()
-        if self._own_batches is not None:
-            self._own_batches.close()
+        if self._batches_to_close is not None:
+            self._batches_to_close.close()
 
 
-def _stages_of(graph: Graph, uses: Sequence[Use]) -> dict[ParallelOps, LayerInputs]:
-    """Each stage, with the tensors that it sees."""
-    sites: dict[object, list[LinearOp]] = {}
-    tensors, varying = {}, downstream(graph.inputs)
-    latest = latest_sources([[graph.weight(use.site.kernel)] for use in uses])
-    for index, use in enumerate(uses):
-        form, skip, gain = use.site.form, None, None
-        if use.output is not None and form.outputs_last and form.groups == 1:
-            skip, gain = _sum_after(use.output, varying)
+def _group_parallel_ops(
+    graph: Graph, graph_ops: Sequence[GraphLinearOp]
+) -> dict[ParallelOps, LayerInputs]:
+    """Group the ops that multiply the same rows, and give each group's symbolic inputs."""
+    members: dict[object, list[LinearOp]] = {}
+    tensors, input_dependent = {}, downstream(graph.inputs)
+    latest = latest_sources([[graph.weight(graph_op.linear_op.kernel)] for graph_op in graph_ops])
+    for index, graph_op in enumerate(graph_ops):
+        form, skip, gain = graph_op.linear_op.form, None, None
+        if graph_op.output is not None and form.outputs_last and form.groups == 1:
+            skip, gain = _residual_sum_after(graph_op.output, input_dependent)
         if skip is not None and latest.get(skip.op, -1) >= index:
-            skip = None  # It is not final yet, so the later of the two terms makes up for this one.
+            skip = None  # It depends on a later op, which will be fitted to this sum instead.
         alone = skip is not None or gain is not None
-        key = use.site.kernel if alone else (form, *(x.name for x in use.inputs))
-        sites.setdefault(key, []).append(use.site)
-        tensors[key] = LayerInputs(use.inputs, skip, gain)
-    return {tuple(sites[key]): seen for key, seen in tensors.items()}
+        key = graph_op.linear_op.kernel if alone else (form, *(x.name for x in graph_op.inputs))
+        members.setdefault(key, []).append(graph_op.linear_op)
+        tensors[key] = LayerInputs(graph_op.inputs, skip, gain)
+    return {tuple(members[key]): inputs for key, inputs in tensors.items()}
 
 
-def _sum_after(
-    output: tf.Tensor, varying: Collection[tf.Operation]
+def _residual_sum_after(
+    output: tf.Tensor, input_dependent: Collection[tf.Operation]
 ) -> tuple[tf.Tensor | None, tf.Tensor | None]:
-    """The skip and the gain, where all that reads `output` is `gain * output + constant + skip`."""
+    """Return `skip` and `gain`, if `output` is used only in `gain * output + constant + skip`.
+
+    Either is None if the graph has no such term.
+    """
     gain, outputs = None, output.shape[-1]
-    while len(readers := [op for op in output.consumers() if op.type != "Shape"]) == 1:
-        op = readers[0]
+    while len(consumers := [op for op in output.consumers() if op.type != "Shape"]) == 1:
+        op = consumers[0]
         if op.type not in (*_SUMS, "Identity", "Mul") or len(op.inputs) > 2:
             break
         other = op.inputs[-1] if op.inputs[0] is output else op.inputs[0]
         if op.type in _SUMS and other.shape == output.shape:
             return other, gain
-        if op.type != "Identity" and other.op in varying:
+        if op.type != "Identity" and other.op in input_dependent:
             break
         if op.type == "Mul":
             per_output = other.shape.num_elements() == other.shape[-1:].num_elements() == outputs
@@ -108,5 +113,5 @@ def _sum_after(
     return None, gain
 
 
-def _flat(seen: LayerInputs) -> list[tf.Tensor]:
-    return [*seen.inputs, *(x for x in (seen.skip, seen.gain) if x is not None)]
+def _flat(inputs: LayerInputs) -> list[tf.Tensor]:
+    return [*inputs.inputs, *(x for x in (inputs.skip, inputs.gain) if x is not None)]

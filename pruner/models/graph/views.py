@@ -1,4 +1,7 @@
-"""Follows weights and products through the ops that only rearrange them."""
+"""Follows tensors through the ops that only read, cast, transpose or reshape them.
+
+The result of such ops is called a *view* of the tensor.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,33 +10,38 @@ import tensorflow as tf
 
 RESHAPES = ("Reshape", "ExpandDims", "Squeeze")
 VIEWS = ("ReadVariableOp", "Cast", "Transpose", *RESHAPES)
-_MEASURES = ("Shape", "VariableShape", "Size", "Rank")
+_SHAPE_OPS = ("Shape", "VariableShape", "Size", "Rank")
 
 
 class ObstacleError(Exception):
-    """Why a kernel has no site."""
+    """Says why a kernel cannot be calibrated as a matrix product."""
 
 
-def readers_of(tensor: tf.Tensor) -> Iterator[tuple[tf.Operation, tf.Tensor]]:
-    """Each op that computes with a weight, and the view of it that the op takes."""
+def consumers_of(tensor: tf.Tensor) -> Iterator[tuple[tf.Operation, tf.Tensor]]:
+    """Yield each op that computes with a weight, and the view of the weight that it takes."""
     for op in dict.fromkeys(tensor.consumers()):
         if op.type in VIEWS and (op.type != "Cast" or op.outputs[0].dtype.is_floating):
-            yield from readers_of(op.outputs[0])
-        elif op.type not in _MEASURES:
+            yield from consumers_of(op.outputs[0])
+        elif op.type not in _SHAPE_OPS:
             yield op, tensor
 
 
 def source_of(view: tf.Tensor) -> tf.Tensor:
+    """Return the tensor of which this is a view."""
     return source_of(view.op.inputs[0]) if view.op.type in VIEWS else view
 
 
-def only_reader(tensor: tf.Tensor, *kinds: str) -> tf.Operation | None:
-    readers = [op for op in tensor.consumers() if op.type not in _MEASURES]
-    return readers[0] if len(readers) == 1 and readers[0].type in kinds else None
+def only_consumer(tensor: tf.Tensor, *kinds: str) -> tf.Operation | None:
+    """Return the one op that uses the values of `tensor`, if it is of one of these types."""
+    consumers = [op for op in tensor.consumers() if op.type not in _SHAPE_OPS]
+    return consumers[0] if len(consumers) == 1 and consumers[0].type in kinds else None
 
 
 def stored_axes(view: tf.Tensor, shape: tuple[int, ...]) -> list[list[int]]:
-    """For each axis of a view of a weight, the stored axes longer than 1 that it joins."""
+    """For each axis of a view of a weight, list the axes of the weight that it merges.
+
+    Axes of size 1 are left out. A view that splits an axis raises `ObstacleError`.
+    """
     op = view.op
     if op.type == "ReadVariableOp":
         return [[axis] if size > 1 else [] for axis, size in enumerate(shape)]
@@ -42,19 +50,22 @@ def stored_axes(view: tf.Tensor, shape: tuple[int, ...]) -> list[list[int]]:
         return [axes[axis] for axis in order]
     if op.type == "Transpose" or not view.shape.is_fully_defined():
         raise ObstacleError("it is rearranged before it is applied")
-    waiting, joined = flattened(axes), []
+    waiting, result = flattened(axes), []
     for size in view.shape:
-        own: list[int] = []
-        while (taken := math.prod(shape[axis] for axis in own)) < size:
-            own.append(waiting.pop(0))
+        merged: list[int] = []
+        while (taken := math.prod(shape[axis] for axis in merged)) < size:
+            merged.append(waiting.pop(0))
         if taken != size:
             raise ObstacleError("it is rearranged before it is applied")
-        joined.append(own)
-    return joined
+        result.append(merged)
+    return result
 
 
 def moved_axes(op: tf.Operation, axes: tuple[int, ...], outputs: int) -> tuple[int, ...]:
-    """Where a transpose or a reshape puts the `axes` of a product's outputs, if that is known."""
+    """Return where a transpose or reshape moves the `axes` that hold `outputs` features.
+
+    Axes are negative indices. The result is empty if they are reordered or cannot be followed.
+    """
     before, after = op.inputs[0].shape, op.outputs[0].shape
     if after.rank is None:
         return ()
@@ -74,8 +85,9 @@ def moved_axes(op: tf.Operation, axes: tuple[int, ...], outputs: int) -> tuple[i
 
 
 def flattened(axes: Sequence[Sequence[int]]) -> list[int]:
-    return [axis for own in axes for axis in own]
+    return [axis for merged in axes for axis in merged]
 
 
 def long_axes(shape: tuple[int, ...]) -> list[int]:
+    """Return the axes whose size is over 1."""
     return [axis for axis, size in enumerate(shape) if size > 1]

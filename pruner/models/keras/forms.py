@@ -1,4 +1,4 @@
-"""Which Keras layers are matrix products, and in what form."""
+"""Says which Keras layers are matrix products, and gives their forms (see `models/linear.py`)."""
 
 import math
 
@@ -10,7 +10,7 @@ from pruner.models.linear import Convolution, LinearForm, Projection, einsum_for
 
 
 def linear_form(weight: ModelWeight) -> LinearForm | None:
-    """The form of a kernel's layer, or None if that layer may compute anything else with it."""
+    """Return the form of a kernel's layer, or None unless it is known to be a matrix product."""
     layer, shape = weight.layer, weight.info.shape
     if weight.info.role != "kernel" or getattr(layer, "kernel", None) is not weight.variable:
         return None
@@ -33,7 +33,7 @@ def linear_form(weight: ModelWeight) -> LinearForm | None:
 
 
 def output_bias(weight: ModelWeight) -> keras.Variable | None:
-    """The bias of a layer with a linear form, if it has one value per output, in their order."""
+    """Return the bias of a linear layer, if it has one value for each output, in their order."""
     layer = weight.layer
     if isinstance(layer, EinsumDense):
         _, kernel, outputs = _subscripts(layer.equation)
@@ -44,6 +44,7 @@ def output_bias(weight: ModelWeight) -> keras.Variable | None:
 
 
 def _behaves_as(layer: keras.Layer, kind: type) -> bool:
+    """Return whether `layer` is a `kind` whose computation has not been overridden."""
     return isinstance(layer, kind) and all(
         getattr(type(layer), method, None) is getattr(kind, method, None)
         and method not in vars(layer)

@@ -1,4 +1,4 @@
-"""A Keras model, as the methods see it."""
+"""Implements the protocols of `models/protocol.py` for a Keras model."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -15,14 +15,14 @@ from pruner.data.disk_list import DiskList
 from pruner.data.runnable import Inputs, InputSpec, Task
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
-from pruner.models.graph.graph import Graph, Overrides, Runner, common_specs
-from pruner.models.graph.sequential_pass import GraphPass, Use
+from pruner.models.graph.graph import Graph, GraphRunner, Overrides, common_specs
+from pruner.models.graph.sequential_pass import GraphLinearOp, GraphPass
 from pruner.models.keras import channels
-from pruner.models.keras.errors import load_safely
 from pruner.models.keras.forms import linear_form, output_bias
+from pruner.models.keras.loading import load_safely
 from pruner.models.keras.student import KerasStudent
 from pruner.models.keras.task import task_of
-from pruner.models.keras.tracing import Calls, Trace
+from pruner.models.keras.tracing import KerasTrace, KernelCalls
 from pruner.models.keras.weights import model_weights
 from pruner.models.linear import LinearForm
 from pruner.models.protocol import Activations, LinearOp, SequentialPass, Student, Values
@@ -34,21 +34,23 @@ _UNKNOWN_AXIS = 64
 
 
 class KerasModel:
-    """`stand_ins` take the place of some weights whenever it runs."""
+    """A Keras model, with `overrides` that take the place of some weights whenever it runs."""
 
     def __init__(
         self,
         model: keras.Layer,
         overrides: Overrides | None = None,
-        runner: Runner | None = None,
+        runner: GraphRunner | None = None,
     ) -> None:
         self.model = model
         self.weights = {weight.info.name: weight for weight in model_weights(model)}
         self._name_of = {id(weight.variable): name for name, weight in self.weights.items()}
         self.stored_copies: set[str] = set()
-        """Tensors of its file that follow a weight, and are no weight themselves."""
+        """The names of the tensors in its file that are averages or copies of a weight."""
         self._overrides = dict(overrides or {})
-        self._runner = runner or Runner(lambda specs: self._graph(Trace(model, specs, {})))
+        self._runner = runner or GraphRunner(
+            lambda specs: self._graph(KerasTrace(model, specs, {}))
+        )
 
     @property
     def input_spec(self) -> InputSpec:
@@ -82,21 +84,21 @@ class KerasModel:
     def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
         self._check_has(kernels)
         forms = {name: form for name in kernels if (form := linear_form(self.weights[name]))}
-        trace = Trace(self.model, common_specs(batches), {n: self.weights[n] for n in forms})
+        trace = KerasTrace(self.model, common_specs(batches), {n: self.weights[n] for n in forms})
         obstacles = {
             name: obstacle
             for name in kernels
             if (obstacle := self._obstacle(name, forms.get(name)) or trace.obstacle(name))
         }
-        uses = [
-            self._use(name, forms[name], calls)
+        graph_ops = [
+            self._graph_op(name, forms[name], calls)
             for name, calls in trace.calls.items()
             if name not in obstacles
         ]
-        return GraphPass(self._graph(trace), uses, obstacles, batches)
+        return GraphPass(self._graph(trace), graph_ops, obstacles, batches)
 
     def with_values(self, values: Values) -> Self:
-        """It shares the Keras model and its trace, so it works for any kind of model."""
+        """Return the model with these weights overridden. Nothing is copied or traced again."""
         self._check_has(values.keys() - self.stored_copies)
         overrides = {
             name: tf.Variable(tf.cast(values[name], weight.variable.dtype))
@@ -140,22 +142,24 @@ class KerasModel:
         return self.student(())
 
     def _real_positions(self, inputs: Inputs) -> NDArray[np.bool_] | None:
+        """Return the Keras mask of the main output, if it has one."""
         return next(iter(self._mask_runner(inputs, {})), None)
 
     @cached_property
-    def _mask_runner(self) -> Runner:
+    def _mask_runner(self) -> GraphRunner:
         def graph(specs: Any) -> Graph:
-            trace = Trace(self.model, specs, {})
+            trace = KerasTrace(self.model, specs, {})
             return replace(self._graph(trace), outputs=trace.masks)
 
-        return Runner(graph)
+        return GraphRunner(graph)
 
     def _declared_inputs(self) -> Any:
+        """Return the model's `keras.Input` tensors, or None for a subclassed model."""
         if isinstance(self.model, keras.Sequential):
             return self.model.inputs[0]
         return self.model.input if isinstance(self.model, keras.Function) else None
 
-    def _graph(self, trace: Trace) -> Graph:
+    def _graph(self, trace: KerasTrace) -> Graph:
         variables = {name: weight.variable.value for name, weight in self.weights.items()}
         return Graph(trace.function, trace.inputs, trace.outputs, variables)
 
@@ -169,12 +173,12 @@ class KerasModel:
             return "it has a LoRA adapter"
         return None if form else f"{type(layer).__name__} cannot be calibrated"
 
-    def _use(self, name: str, form: LinearForm, calls: Calls) -> Use:
+    def _graph_op(self, name: str, form: LinearForm, calls: KernelCalls) -> GraphLinearOp:
         weight = self.weights[name]
-        site = LinearOp(name, self._name_of.get(id(output_bias(weight))), form)
+        linear_op = LinearOp(name, self._name_of.get(id(output_bias(weight))), form)
         is_linear = weight.layer.activation in (None, keras.activations.linear)
         is_plain = is_linear and len(calls.outputs) == 1
-        return Use(site, calls.inputs, calls.outputs[0] if is_plain else None)
+        return GraphLinearOp(linear_op, calls.inputs, calls.outputs[0] if is_plain else None)
 
 
 def _name(tensor: keras.KerasTensor) -> str:

@@ -1,4 +1,4 @@
-"""The plan for a live Keras model, which knows more of its layers than a file does."""
+"""Plans the pruning of a Keras model in memory."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +9,7 @@ from pruner.recipes.recipe import Recipe
 
 
 def plan_model(recipe: Recipe, weights: Mapping[str, ModelWeight]) -> Plan:
+    """Make the plan, and warn of what a file would not show: layers with a LoRA adapter."""
     plan = make_plan(recipe, [weight.info for weight in weights.values()])
     adapted = [
         f"{name} has a LoRA adapter, which keeps its effective kernel dense; merge it first"

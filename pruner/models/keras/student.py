@@ -1,4 +1,4 @@
-"""Runs a Keras model on weights other than its own, and takes their gradients."""
+"""Runs a Keras model on trainable copies of its weights, for recovery by distillation."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -10,13 +10,16 @@ import tensorflow as tf
 from pruner.data.runnable import Inputs
 from pruner.models.graph.graph import Overrides, common_specs
 from pruner.models.keras.forms import linear_form
-from pruner.models.keras.tracing import calling, infer, widened_outputs
+from pruner.models.keras.tracing import infer, replaced_call, widened_outputs
 from pruner.models.keras.weights import ModelWeight
 from pruner.models.protocol import Activations
 
 
 class KerasStudent:
-    """Its states are the inputs of the model's linear layers, which include residual streams."""
+    """A `Student` that trains the weights named in `trained`.
+
+    Its states are the inputs of the model's linear layers, under the names of their kernels.
+    """
 
     def __init__(
         self,
@@ -25,7 +28,7 @@ class KerasStudent:
         overrides: Overrides,
         trained: Collection[str],
     ) -> None:
-        self._model, self._own = model, weights
+        self._model, self._model_weights = model, weights
         self.weights = {
             name: tf.Variable(tf.cast(overrides.get(name, weight.variable.value), tf.float32))
             for name, weight in weights.items()
@@ -54,11 +57,14 @@ class KerasStudent:
     def _forward(self, inputs: Inputs) -> Activations:
         states: dict[str, tf.Tensor] = {}
         replaced = [
-            (self._own[name].variable, tf.cast(values, self._own[name].variable.dtype))
+            (
+                self._model_weights[name].variable,
+                tf.cast(values, self._model_weights[name].variable.dtype),
+            )
             for name, values in self._overrides.items()
         ]
         with ExitStack() as stack:
-            for name, weight in self._own.items():
+            for name, weight in self._model_weights.items():
                 if linear_form(weight):
                     stack.enter_context(_noting_input(name, weight.layer, states))
             # In this scope the model reads the replacements, and its own state cannot change.
@@ -76,4 +82,4 @@ def _noting_input(
             states.setdefault(name, tf.cast(inputs, tf.float32))
         return call(inputs, *args, **kwargs)
 
-    return calling(layer, noting_call)
+    return replaced_call(layer, noting_call)

@@ -1,4 +1,4 @@
-"""What a Keras model's first output means, as far as the model says."""
+"""Works out what a Keras model's first output holds, from its last layer or its loss."""
 
 import keras
 

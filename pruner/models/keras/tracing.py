@@ -17,19 +17,19 @@ from pruner.ops.pooling import wide_type
 
 
 @dataclass
-class Calls:
-    """What a layer did while the model was traced."""
+class KernelCalls:
+    """The calls of a kernel's layer while the model was traced."""
 
     inputs: list[tf.Tensor] = field(default_factory=list)
     outputs: list[tf.Tensor] = field(default_factory=list)
     kernel_reads: set[tf.Operation] = field(default_factory=set)
 
 
-class Trace:
+class KerasTrace:
     """A model's forward pass on batches that fit `specs`. The model is left as it is."""
 
     def __init__(self, model: keras.Layer, specs: Any, watched: Mapping[str, ModelWeight]) -> None:
-        self.calls: dict[str, Calls] = {}
+        self.calls: dict[str, KernelCalls] = {}
         """By kernel name, in the order of the first calls."""
         self._watched = watched
         self._model = model
@@ -43,8 +43,8 @@ class Trace:
             ) from error
 
     def obstacle(self, name: str) -> str | None:
-        """Why the calls that were seen do not tell all that a kernel does, if they do not."""
-        calls = self.calls.get(name, Calls())
+        """Say why the recorded calls do not cover every use of a kernel, or return None."""
+        calls = self.calls.get(name, KernelCalls())
         kernel = self.function.graph.capture(self._watched[name].variable.value.handle)
         if set(kernel.consumers()) - calls.kernel_reads:
             return "it is used in a loop, a branch, a tf.function or another layer"
@@ -67,17 +67,17 @@ class Trace:
             earlier_reads = set(kernel.consumers())
             outputs = call(inputs, *args, **kwargs)
             if tf.is_symbolic_tensor(inputs) and inputs.graph is outputs.graph is graph:
-                calls = self.calls.setdefault(name, Calls())
+                calls = self.calls.setdefault(name, KernelCalls())
                 calls.inputs.append(inputs)
                 calls.outputs.append(outputs)
                 calls.kernel_reads |= set(kernel.consumers()) - earlier_reads
             return outputs
 
-        return calling(weight.layer, watched_call)
+        return replaced_call(weight.layer, watched_call)
 
 
 def infer(model: keras.Layer, inputs: Any) -> list[tf.Tensor]:
-    """The model's outputs outside training."""
+    """Run the model in inference mode, and return its outputs as a flat list."""
     has_mode = "training" in inspect.signature(model.call).parameters
     result = model(inputs, **({"training": False} if has_mode else {}))
     # In the order in which they were declared, which flattening a dict would not keep.
@@ -86,17 +86,18 @@ def infer(model: keras.Layer, inputs: Any) -> list[tf.Tensor]:
 
 
 def widened_outputs(outputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Cast half-precision outputs to float32."""
     return [tf.cast(y, wide_type(y.dtype)) if y.dtype.is_floating else y for y in outputs]
 
 
 @contextmanager
-def calling(layer: keras.Layer, call: Callable[..., Any]) -> Iterator[None]:
-    """Put `call` in the place of a layer's, which may be its own and not that of its class."""
-    own = vars(layer).get("call")
+def replaced_call(layer: keras.Layer, call: Callable[..., Any]) -> Iterator[None]:
+    """Replace a layer's `call` for a while. Any `call` that was set on the instance comes back."""
+    instance_call = vars(layer).get("call")
     try:
         vars(layer)["call"] = call
         yield
     finally:
         vars(layer).pop("call", None)
-        if own is not None:
-            vars(layer)["call"] = own
+        if instance_call is not None:
+            vars(layer)["call"] = instance_call

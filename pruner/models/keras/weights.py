@@ -1,4 +1,4 @@
-"""The weights of a live Keras model, under the names that they have in its files."""
+"""Lists the weights of a Keras model in memory, under the names that they have in its files."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -29,11 +29,11 @@ def model_weights(model: keras.Layer) -> list[ModelWeight]:
     """List each weight of a built model once, in the order of `model.weights`."""
     _check_built(model)
     found: dict[int, ModelWeight] = {}
-    for prefix, attribute, layer in _walk(model, "", "", set()):
-        own = own_weights(layer)
-        weights = [Weight(tuple(v.shape), v.dtype, v.name) for v in own]
+    for prefix, attribute, layer in _named_layers(model, "", "", set()):
+        variables = own_weights(layer)
+        weights = [Weight(tuple(v.shape), v.dtype, v.name) for v in variables]
         infos = describe_weights(_facts(layer, attribute), weights)
-        for info, variable in zip(infos, own, strict=True):
+        for info, variable in zip(infos, variables, strict=True):
             # A tied weight goes to the first layer that holds it, or to a later built-in one.
             holder = found.get(id(variable))
             if holder is None or (holder.info.assumed and not info.assumed):
@@ -56,19 +56,23 @@ def _check_built(model: keras.Layer) -> None:
         )
 
 
-def _walk(
-    layer: keras.Layer, prefix: str, attribute: str, seen: set[int]
+def _named_layers(
+    layer: keras.Layer, prefix: str, attribute: str, visited: set[int]
 ) -> Iterator[tuple[str, str, keras.Layer]]:
     """Yield each layer once, with the prefix of its weights' names."""
-    seen.add(id(layer))
+    visited.add(id(layer))
     yield prefix, attribute, layer
     for held_as, sublayer in _sublayers(layer):
-        if id(sublayer) not in seen:
-            yield from _walk(sublayer, f"{prefix}{sublayer.name}/", held_as, seen)
+        if id(sublayer) not in visited:
+            yield from _named_layers(sublayer, f"{prefix}{sublayer.name}/", held_as, visited)
 
 
 def _sublayers(layer: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
-    """Yield (attribute, sublayer) in the order of saving, which gives a shared layer its parent."""
+    """Yield each sublayer with the name of the attribute that holds it, if one holds it directly.
+
+    They come in the order in which Keras saves them, so a shared layer gets the same parent here as
+    in a file.
+    """
     attributes = dict(vars(layer))
     if isinstance(layer, keras.Model):
         attributes["layers"] = layer.layers
@@ -91,6 +95,7 @@ def _layers_in(value: object) -> Iterator[keras.Layer]:
 
 
 def _facts(layer: keras.Layer, attribute: str) -> LayerFacts:
+    """Return what is known of a layer, from which the roles of its weights follow."""
     built_in = (
         base.__name__
         for base in type(layer).__mro__

@@ -1,1 +1,1 @@
-"""SavedModels, which run through their serving signature."""
+"""Runs and calibrates SavedModels through their serving signature."""

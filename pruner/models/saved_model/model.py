@@ -1,4 +1,4 @@
-"""A SavedModel's serving signature, as the methods see it."""
+"""Implements the `Model` protocol of `models/protocol.py` for a SavedModel."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -20,9 +20,9 @@ from pruner.formats.protocol import Checkpoint
 from pruner.formats.tensorflow.bundle import Bundle
 from pruner.formats.tensorflow.names import describe_bundle
 from pruner.models.errors import cause_of
-from pruner.models.graph.graph import Graph, Runner, common_specs
+from pruner.models.graph.graph import Graph, GraphRunner, common_specs
 from pruner.models.graph.inlining import inline
-from pruner.models.graph.linear_ops import find_uses
+from pruner.models.graph.linear_ops import find_linear_ops
 from pruner.models.graph.sequential_pass import GraphPass
 from pruner.models.protocol import SequentialPass, Values
 from pruner.models.saved_model.safety import load_checked
@@ -43,14 +43,15 @@ class _Signature:
         self.specs: dict[str, tf.TensorSpec] = self._function.structured_input_signature[1]
         sizes = {spec.shape[0] if spec.shape.rank else None for spec in self.specs.values()}
         self.batch_size: int | None = sizes.pop() if len(sizes) == 1 else None
-        """If the signature takes only one."""
-        self.runner = Runner(self.trace)
+        """The batch size, if the signature fixes it."""
+        self.runner = GraphRunner(self.trace)
         self.variables: dict[str, tf.Variable] = {}
         self._handles: dict[int, tf.Tensor] = {}
-        """What to read in the place of each variable that the signature captures."""
+        """By the id of each handle that the signature captures, the handle to read instead."""
         self._find_variables(Bundle(str(folder / "variables/variables")))
 
     def trace(self, specs: Any) -> Graph:
+        """Inline the signature into one flat graph, for batches that fit `specs`."""
         inputs: list[tf.Tensor] = []
         outputs: list[tf.Tensor] = []
 
@@ -59,7 +60,7 @@ class _Signature:
             call = tf.function(self._call, autograph=False).get_concrete_function(specs)
             graph = tf.compat.v1.get_default_graph()
             captures = [graph.capture(self._handles.get(id(x), x)) for x in call.captured_inputs]
-            # An output counts as a reader, so that nothing before it is taken for a lone term.
+            # The identity consumes each output, so that no other op seems its only consumer.
             outputs.extend(map(tf.identity, inline(call.graph, [*flat, *captures])))
 
         try:
@@ -67,7 +68,7 @@ class _Signature:
         except PrunerError:
             raise
         except (ValueError, TypeError, tf.errors.OpError) as error:
-            raise self._misfit(specs, cause_of(error)) from error
+            raise self._mismatch_error(specs, cause_of(error)) from error
         return Graph(function, inputs, outputs, self.variables)
 
     def _call(self, inputs: Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
@@ -78,30 +79,34 @@ class _Signature:
             )
             is_fit = x.dtype == spec.dtype or (can_cast and spec.dtype != tf.string)
             if not (is_fit and spec.shape.is_compatible_with(x.shape)):
-                raise self._misfit(inputs, f"its signature takes {_described(self.specs)}")
+                raise self._mismatch_error(inputs, f"its signature takes {_described(self.specs)}")
         outputs = self._function(**{n: tf.cast(inputs[n], s.dtype) for n, s in self.specs.items()})
         return [
             tf.cast(y, wide_type(y.dtype)) if y.dtype.is_floating else y
-            for y in (outputs[name] for name in sorted(outputs, key=_in_counting_order))
+            for y in (outputs[name] for name in sorted(outputs, key=_natural_sort_key))
             if isinstance(y, tf.Tensor)
         ]
 
-    def _misfit(self, specs: Any, cause: str) -> PrunerError:
+    def _mismatch_error(self, specs: Any, cause: str) -> PrunerError:
         return PrunerError(f"the model cannot run on batches of {_described(specs)}: {cause}")
 
     def _find_variables(self, bundle: Bundle) -> None:
         infos, captured = describe_bundle(bundle), set(map(id, self._function.captured_inputs))
         keys = {info.name: key for key, info in infos.items()}
-        used = [pair for pair in _stored(self._loaded, bundle) if id(pair[1].handle) in captured]
+        used = [
+            pair
+            for pair in _stored_variables(self._loaded, bundle)
+            if id(pair[1].handle) in captured
+        ]
         for key, variable in used:
-            name, leader = infos[key].name, infos[key].follows
-            if leader and np.array_equal(bundle.read(key), bundle.read(keys[leader])):
-                name = leader  # A copy gets all that its weight gets, so they count as one.
+            name, original = infos[key].name, infos[key].follows
+            if original and np.array_equal(bundle.read(key), bundle.read(keys[original])):
+                name = original  # A stored copy is pruned with its weight, so they count as one.
             self._handles[id(variable.handle)] = self.variables.setdefault(name, variable).handle
 
 
 class SavedModel:
-    """It is loaded only once it has to run."""
+    """A SavedModel's serving signature. It is loaded only when it first has to run."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -133,18 +138,20 @@ class SavedModel:
         parts = [
             [y[: batch.size] if y.shape[:1] == (size,) else y for y in outputs]
             for batch in in_batches_of(size, [Batch(inputs)])
-            for outputs in [run(_filled(batch, size), self._overrides)]
+            for outputs in [run(_repeated_to_size(batch, size), self._overrides)]
         ]
-        return [np.concatenate(list(map(np.atleast_1d, own))) for own in zip(*parts, strict=True)]
+        return [
+            np.concatenate(list(map(np.atleast_1d, pieces))) for pieces in zip(*parts, strict=True)
+        ]
 
     def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
         if size := self._signature.batch_size:
             given, batches = batches, DiskList()
             for batch in in_batches_of(size, map(Batch, given)):
-                batches.append(_filled(batch, size))
+                batches.append(_repeated_to_size(batch, size))
         graph = self._signature.trace(common_specs(batches))
-        uses, obstacles = find_uses(graph, kernels, batches[0])
-        return GraphPass(graph, uses, obstacles, batches, owns_batches=bool(size))
+        graph_ops, obstacles = find_linear_ops(graph, kernels, batches[0])
+        return GraphPass(graph, graph_ops, obstacles, batches, owns_batches=bool(size))
 
     def with_values(self, values: Values) -> Self:
         overrides = {
@@ -175,8 +182,8 @@ def _serving(signatures: Mapping[str, Any], folder: Path) -> Any:
     )
 
 
-def _stored(loaded: Any, bundle: Bundle) -> Iterator[tuple[str, tf.Variable]]:
-    """Each variable of a loaded model, with its key in the checkpoint."""
+def _stored_variables(loaded: Any, bundle: Bundle) -> Iterator[tuple[str, tf.Variable]]:
+    """Yield each variable of a loaded model, with its key in the checkpoint."""
     if _OBJECT_GRAPH not in bundle.shapes:  # TensorFlow 1 stores a variable under its name.
         named = ((variable.name.removesuffix(":0"), variable) for variable in loaded.variables)
         yield from (pair for pair in named if pair[0] in bundle.shapes)
@@ -194,12 +201,13 @@ def _stored(loaded: Any, bundle: Bundle) -> Iterator[tuple[str, tf.Variable]]:
                 waiting.append(edge.node_id)
 
 
-def _filled(batch: Batch, size: int) -> Inputs:
-    """A short batch repeats its samples."""
+def _repeated_to_size(batch: Batch, size: int) -> Inputs:
+    """Fill a short batch up to `size` by repeating its samples."""
     return batch.rows(np.arange(size) % batch.size).inputs
 
 
-def _in_counting_order(name: str) -> list[Any]:
+def _natural_sort_key(name: str) -> list[Any]:
+    """Sort `output_2` before `output_10`."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 

@@ -49,7 +49,7 @@ _NOTHING: frozenset[str] = frozenset()
 
 
 def load_checked(folder: Path) -> Any:
-    """`tf.saved_model.load`, after `check_harmless`."""
+    """Load a SavedModel with `tf.saved_model.load`, once `check_harmless` has passed it."""
     several = len(check_harmless(folder)) > 1
     try:
         return tf.saved_model.load(str(folder), tags=[tf.saved_model.SERVING] if several else None)
@@ -64,7 +64,7 @@ def check_harmless(folder: Path) -> list[Any]:
     except OSError as error:
         raise PrunerError(f"the graph of {folder} is damaged: {cause_of(error)}") from error
     for graph in graphs:
-        for op in _Audit(graph).suspects():
+        for op in _OpAudit(graph).unsafe_ops():
             raise PrunerError(
                 f"{folder} is not run, because its graph has the op {shorten(op)}, which may read "
                 "or write files or call Python. Export the model without that op, or prune it by "
@@ -73,8 +73,12 @@ def check_harmless(folder: Path) -> list[Any]:
     return graphs
 
 
-class _Audit:
-    """The saver's ops pass where nothing but the saver leads to them."""
+class _OpAudit:
+    """Finds the ops of a meta graph that are not known to be harmless.
+
+    The ops that save and restore a checkpoint are allowed only where the model's saver alone runs
+    them.
+    """
 
     def __init__(self, meta_graph: Any) -> None:
         self._meta_graph = meta_graph
@@ -84,7 +88,7 @@ class _Audit:
             self._functions.setdefault(function.signature.name, []).append(function)
         self._checked: set[tuple[str, frozenset[str]]] = set()
 
-    def suspects(self) -> Iterator[str]:
+    def unsafe_ops(self) -> Iterator[str]:
         yield from self._in_main_graph()
         meta_graph, library = self._meta_graph, self._meta_graph.graph_def.library
         holders = (meta_graph.object_graph_def, *library.gradient, *library.registered_gradients)
@@ -147,7 +151,10 @@ class _Audit:
 
 @cache
 def _is_harmless(op: str) -> bool:
-    """An op that has no state and takes no text cannot name a file, a host or a Python function."""
+    """Return whether an op is on the list of harmless ones, or has no state and takes no text.
+
+    Without either, an op cannot name a file, a host or a Python function.
+    """
     if (definition := op_definition(op)) is None:
         return False
     takes_text = any(argument.type == tf.string for argument in definition.input_arg) or any(
@@ -157,6 +164,7 @@ def _is_harmless(op: str) -> bool:
 
 
 def _takes(node: Any, tensor: str) -> bool:
+    """Return whether `tensor` is the node's first input."""
     return bool(node.input) and _node_name(node.input[0]) == _node_name(tensor)
 
 
@@ -165,7 +173,7 @@ def _node_name(tensor: str) -> str:
 
 
 def _texts(values: Iterable[Any]) -> Iterator[str]:
-    """Every string in some protocol buffers, at any depth."""
+    """Yield every string in some protocol buffers, at any depth."""
     for value in values:
         if isinstance(value, str):
             yield value

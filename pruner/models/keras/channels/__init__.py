@@ -1,8 +1,9 @@
-"""How channels pass through a Keras model, and how they are cut out of it.
+"""Structured pruning of Keras models: finds the channels that depend on each other, and cuts them.
 
-`finding` walks the graph and hands each `Call` to the rule for its kind of layer. The rules, in
-`kernels`, `attention`, `elementwise`, `norms` and `shapes`, write what they know in a `Ledger`.
-The groups are read from that, and so are the configs with which `cutting` builds a narrower copy.
+`finding` goes through the model's graph, and hands each call of a layer to the rule for that kind
+of layer. The rules lie in `kernels`, `attention`, `elementwise`, `norms` and `shapes`. They record
+in `ChannelDependencies` which channels must be cut together, and which must stay. The groups follow
+from that record, and so do the configs from which `cutting` builds a narrower copy.
 """
 
 from pruner.models.keras.channels.cutting import cut_model

@@ -2,37 +2,37 @@
 
 import numpy as np
 
-from pruner.models.keras.channels.ledger import Axis
-from pruner.models.keras.channels.rules import Axes, Call, rule
+from pruner.models.keras.channels.dependencies import Axis
+from pruner.models.keras.channels.rules import Axes, LayerCall, rule
 
 
 @rule("MultiHeadAttention")
-def multi_head_attention(call: Call) -> Axes:
+def multi_head_attention(call: LayerCall) -> Axes:
     heads = call.produces("query/kernel", 1)
-    call.states(num_heads=heads)
+    call.counts_in_config(num_heads=heads)
     _attend(call, heads, heads)
     if stated := call.layer.get_config()["output_shape"]:
         features = tuple(
             call.produces("attention_output/kernel", 2 + i) for i in range(len(stated))
         )
-        call.states(output_shape=features)
+        call.counts_in_config(output_shape=features)
         return _output(call, features)
     return _output_like_query(call)
 
 
 @rule("GroupedQueryAttention")
-def grouped_query_attention(call: Call) -> Axes:
+def grouped_query_attention(call: LayerCall) -> Axes:
     """A unit is a key and value head, with the query heads that share it."""
     shared_heads = call.produces("key/kernel", 1)
     query_heads = np.repeat(shared_heads, call.layer.num_repeats)
-    call.states(num_key_value_heads=shared_heads, num_query_heads=query_heads)
+    call.counts_in_config(num_key_value_heads=shared_heads, num_query_heads=query_heads)
     _attend(call, query_heads, shared_heads)
     # Keras insists that the query and the value are equally wide.
     call.join(call.argument("query")[-1], call.argument("value")[-1])
     return _output_like_query(call)
 
 
-def _attend(call: Call, query_heads: Axis, shared_heads: Axis) -> None:
+def _attend(call: LayerCall, query_heads: Axis, shared_heads: Axis) -> None:
     query, value = call.argument("query"), call.argument("value")
     key = call.argument("key") or value
     for name, source, heads in (
@@ -54,11 +54,11 @@ def _attend(call: Call, query_heads: Axis, shared_heads: Axis) -> None:
         call.keep_whole([query_heads], "has an attention mask that may differ between heads")
 
 
-def _output_like_query(call: Call) -> Axes:
+def _output_like_query(call: LayerCall) -> Axes:
     features = call.argument("query")[-1]
     return _output(call, (call.produces("attention_output/kernel", 2, features),))
 
 
-def _output(call: Call, features: Axes) -> Axes:
+def _output(call: LayerCall, features: Axes) -> Axes:
     call.broadcasts("attention_output/bias", features)
     return (*call.fixed_output()[: -len(features)], *features)

@@ -11,13 +11,13 @@ from pruner._internals import own_weights
 from pruner.errors import PrunerError
 from pruner.models.errors import cause_of
 from pruner.models.keras.channels._internals import (
+    built_in_name,
     graph_of,
     input_layer_of,
     lambda_arguments,
     layers_within,
-    stock_name,
 )
-from pruner.models.keras.channels.graphs import replay
+from pruner.models.keras.channels.graphs import run_graph
 
 
 def copy_model(
@@ -25,7 +25,11 @@ def copy_model(
     changes_to: Callable[[keras.Operation], dict[str, Any]],
     value_of: Callable[[keras.Variable], Any],
 ) -> keras.Model:
-    """Build a model like `model`, given the changes to each config and each variable's value."""
+    """Build a copy of `model` that shares nothing with it.
+
+    `changes_to` gives the keys to change in a layer's config, and `value_of` gives the values for
+    the copy of a variable.
+    """
     copies: dict[int, Any] = {}
 
     def copy(old: Any) -> Any:
@@ -39,7 +43,7 @@ def copy_model(
         inputs = [copy(input_layer_of(tensor)).output for tensor in graph.inputs]
         if isinstance(old, keras.Sequential):
             return keras.Sequential([*inputs, *map(copy, old.layers)], name=old.name)
-        outputs = replay(graph, inputs, call_copy)
+        outputs = run_graph(graph, inputs, call_copy)
         pack = keras.tree.pack_sequence_as
         return keras.Model(pack(graph.input, inputs), pack(graph.output, outputs), name=old.name)
 
@@ -64,7 +68,7 @@ def _from_config(old: Any, changes: dict[str, Any]) -> Any:
         if type(old) is keras.layers.Lambda:
             return keras.layers.Lambda(**lambda_arguments(old), **keras.Layer.get_config(old))
         config = {key: _detached(value) for key, value in old.get_config().items()} | changes
-        if stock_name(old) and callable(getattr(old, "activation", None)):
+        if built_in_name(old) and callable(getattr(old, "activation", None)):
             config["activation"] = old.activation
         with keras.saving.custom_object_scope(_custom_objects(old)):
             new = type(old).from_config(config)
@@ -78,13 +82,13 @@ def _from_config(old: Any, changes: dict[str, Any]) -> Any:
 
 
 def _detached(value: Any) -> Any:
-    """A config may hold live layers, which saving would serialise, and a copy must not share."""
+    """Serialise any layers in a config value, so that the copy does not share them."""
     holds_layers = any(isinstance(each, keras.Layer) for each in keras.tree.flatten(value))
     return keras.saving.serialize_keras_object(value) if holds_layers else value
 
 
 def _custom_objects(layer: Any) -> dict[str, Any]:
-    """The classes and functions that the layer's config may name, taken from the live objects."""
+    """Collect from a live layer the custom classes and functions that its config may name."""
     parts = layers_within(layer)
     found = {}
     for value in (*parts, *(value for part in parts for value in vars(part).values())):
@@ -96,6 +100,7 @@ def _custom_objects(layer: Any) -> dict[str, Any]:
 
 
 def _layer_pairs(old: keras.Layer, copies: dict[int, Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield each layer at any depth with its copy, parents first."""
     new = copies[id(old)]
     if graph_of(old) is None:
         yield from _zip_parts(old, layers_within(old), layers_within(new))

@@ -1,4 +1,4 @@
-"""Builds the narrower model."""
+"""Builds the narrower copy of a model, once the units to keep are chosen."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,26 +9,29 @@ from numpy.typing import ArrayLike, NDArray
 
 from pruner.errors import PrunerError
 from pruner.models.keras.channels.copying import copy_model
-from pruner.models.keras.channels.finding import Trace
-from pruner.models.keras.channels.rules import Setting
+from pruner.models.keras.channels.finding import ChannelAnalysis
+from pruner.models.keras.channels.rules import ConfigValue
 from pruner.weights.groups import KeptUnits, removed_indices
 
 
 def cut_model(model: keras.Model, kept: KeptUnits, values: Mapping[str, ArrayLike]) -> keras.Model:
-    """A new, uncompiled model that has only the kept units. `model` is unchanged.
+    """Return a new, uncompiled model that has only the kept units. `model` is unchanged.
 
     `values` replaces weights, by name and at their full size, before they are cut.
     """
     _check(kept)
-    trace = Trace(model)
-    names = {key: weight.info.name for key, weight in trace.weights.items()}
+    analysis = ChannelAnalysis(model)
+    names = {key: weight.info.name for key, weight in analysis.weights.items()}
     if unknown := sorted(values.keys() - names.values()):
         raise PrunerError(f"model {model.name!r} has no weight named {unknown[0]!r}")
     removed = removed_indices(kept)
-    gone = trace.ledger.channels_in(removed)
+    gone = analysis.dependencies.channels_in(removed)
 
     def changes_to(layer: keras.Operation) -> dict[str, Any]:
-        return {key: _count(setting, gone) for key, setting in trace.settings[id(layer)].items()}
+        return {
+            key: _count(config_value, gone)
+            for key, config_value in analysis.config_values[id(layer)].items()
+        }
 
     def value_of(variable: keras.Variable) -> NDArray[Any]:
         name = names.get(id(variable), "")
@@ -48,9 +51,10 @@ def _check(kept: KeptUnits) -> None:
             raise PrunerError(f"group {group.name!r} must stay whole: {group.obstacle}")
 
 
-def _count(setting: Setting, gone: NDArray[np.bool_]) -> Any:
-    if isinstance(setting, tuple):
-        return tuple(_count(size, gone) for size in setting)
-    if isinstance(setting, np.ndarray):
-        return len(setting) - int(gone[setting[setting >= 0]].sum())
-    return setting
+def _count(config_value: ConfigValue, gone: NDArray[np.bool_]) -> Any:
+    """Return a config value with each axis replaced by the number of its channels that stay."""
+    if isinstance(config_value, tuple):
+        return tuple(_count(size, gone) for size in config_value)
+    if isinstance(config_value, np.ndarray):
+        return len(config_value) - int(gone[config_value[config_value >= 0]].sum())
+    return config_value

@@ -10,21 +10,21 @@ import keras
 # Importing these registers their rules.
 from pruner.models.keras.channels import attention, kernels, norms, shapes  # noqa: F401
 from pruner.models.keras.channels._internals import (
+    built_in_name,
     graph_of,
     input_layer_of,
     layers_within,
-    stock_name,
 )
-from pruner.models.keras.channels.graphs import replay, require_graph
-from pruner.models.keras.channels.ledger import Ledger
+from pruner.models.keras.channels.dependencies import ChannelDependencies
+from pruner.models.keras.channels.graphs import require_graph, run_graph
 from pruner.models.keras.channels.rules import (
     RULES,
     Axes,
-    Call,
+    ConfigValue,
+    LayerCall,
     NotUnderstoodError,
     Rule,
-    Setting,
-    Traced,
+    TensorChannels,
 )
 from pruner.models.keras.weights import model_weights
 from pruner.weights.groups import Group
@@ -36,26 +36,27 @@ def find_groups(model: keras.Model) -> list[Group]:
     Whichever units are cut from the groups that have no obstacle, the result gives the outputs
     of the full-size model in which the slices that read those units are zero.
     """
-    return Trace(model).ledger.groups()
+    return ChannelAnalysis(model).dependencies.groups()
 
 
-class Trace:
-    """What the rules say of one model."""
+class ChannelAnalysis:
+    """Applies the rules to every layer of a model, and holds what they record."""
 
     def __init__(self, model: keras.Model) -> None:
         self.weights = {id(weight.variable): weight for weight in model_weights(model)}
-        self.ledger = Ledger()
-        self.settings: dict[int, dict[str, Setting]] = defaultdict(dict)
+        self.dependencies = ChannelDependencies()
+        self.config_values: dict[int, dict[str, ConfigValue]] = defaultdict(dict)
         """By the `id` of a layer or op, the keys of its config that count channels."""
 
         graph = require_graph(model)
         inputs = [self._fixed(x, "it is tied to an input of the model") for x in graph.inputs]
-        for output in replay(graph, inputs, partial(self._visit, "")):
+        for output in run_graph(graph, inputs, partial(self._visit, "")):
             self._keep_whole(output, "it is an output of the model")
 
     def _visit(
         self, prefix: str, node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> list[Traced]:
+    ) -> list[TensorChannels]:
+        """Return the channels of a node's outputs. A layer with no rule keeps its own whole."""
         layer, name = node.operation, prefix + node.operation.name
         arguments = _by_name(layer, args, kwargs)
         for key, value in arguments.items():
@@ -69,16 +70,20 @@ class Trace:
             if (graph := graph_of(layer)) is not None:
                 outputs = self._enter(graph, name, next(iter(arguments.values())))
             else:
-                outputs = self._describe(self._call(layer, name, arguments, node.outputs[0].shape))
+                outputs = self._apply_rule(
+                    self._call(layer, name, arguments, node.outputs[0].shape)
+                )
         except NotUnderstoodError as error:
             reason = f"'{name}' {error}"
             self._keep_whole((args, kwargs, getattr(layer, "weights", ())), reason)
             return [self._fixed(tensor, reason) for tensor in node.outputs]
         # A rule may leave out further outputs, if it has kept their channels whole.
         outputs += [()] * (len(node.outputs) - len(outputs))
-        return [self._fitted(*pair, name) for pair in zip(outputs, node.outputs, strict=True)]
+        return [
+            self._matched_to_shape(*pair, name) for pair in zip(outputs, node.outputs, strict=True)
+        ]
 
-    def _describe(self, call: Call) -> list[Axes]:
+    def _apply_rule(self, call: LayerCall) -> list[Axes]:
         outputs = _rule_for(call.layer)(call)
         if unknown := sorted(call.weights.keys() - call.described):
             raise NotUnderstoodError(f"has a weight, {unknown[0]}, whose role is not known")
@@ -91,58 +96,68 @@ class Trace:
         elif isinstance(given, dict):
             given = {key: given.get(key) for key in graph.input}
         values = keras.tree.flatten(given)
-        if len(values) != len(graph.inputs) or not all(isinstance(x, Traced) for x in values):
+        if len(values) != len(graph.inputs) or not all(
+            isinstance(x, TensorChannels) for x in values
+        ):
             raise NotUnderstoodError("is not given one tensor for each of its inputs")
 
-        inputs = [self._fitted(x.axes, y, name) for x, y in zip(values, graph.inputs, strict=True)]
-        for traced, tensor in zip(inputs, graph.inputs, strict=True):
-            shape = tuple(axis if len(axis) else None for axis in traced.axes)
-            self._call(input_layer_of(tensor), name, {}, tensor.shape).states(batch_shape=shape)
-        return [x.axes for x in replay(graph, inputs, partial(self._visit, f"{name}/"))]
+        inputs = [
+            self._matched_to_shape(x.axes, y, name)
+            for x, y in zip(values, graph.inputs, strict=True)
+        ]
+        for channels, tensor in zip(inputs, graph.inputs, strict=True):
+            shape = tuple(axis if len(axis) else None for axis in channels.axes)
+            self._call(input_layer_of(tensor), name, {}, tensor.shape).counts_in_config(
+                batch_shape=shape
+            )
+        return [x.axes for x in run_graph(graph, inputs, partial(self._visit, f"{name}/"))]
 
-    def _call(self, layer: Any, name: str, arguments: dict[str, Any], shape: Any) -> Call:
+    def _call(self, layer: Any, name: str, arguments: dict[str, Any], shape: Any) -> LayerCall:
         weights = {}
         for variable in getattr(layer, "weights", ()):
             weight = self.weights[id(variable)]
             holder = "" if weight.layer is layer else f"{weight.layer.name}/"
             weights[holder + variable.name] = weight.info.name, tuple(variable.shape)
-        return Call(layer, name, arguments, shape, weights, self.ledger, self.settings[id(layer)])
+        return LayerCall(
+            layer, name, arguments, shape, weights, self.dependencies, self.config_values[id(layer)]
+        )
 
-    def _fitted(self, axes: Axes, tensor: keras.KerasTensor, name: str) -> Traced:
-        """Keras has the last word on a shape. An axis that it sizes otherwise is fixed."""
+    def _matched_to_shape(self, axes: Axes, tensor: keras.KerasTensor, name: str) -> TensorChannels:
+        """Check a rule's result against Keras's shape. An axis of another size becomes fixed."""
         reason = f"'{name}' gives it a size that is not known in advance"
         fixed = self._fixed(tensor, reason)
         if len(axes) != len(fixed.axes):
-            self._keep_whole(Traced(axes), reason)
+            self._keep_whole(TensorChannels(axes), reason)
             return fixed
-        fitted = []
+        matched = []
         for axis, otherwise in zip(axes, fixed.axes, strict=True):
             if len(axis) != len(otherwise):
-                self.ledger.keep_whole(axis, reason)
-            fitted.append(axis if len(axis) == len(otherwise) else otherwise)
-        return Traced(tuple(fitted))
+                self.dependencies.keep_whole(axis, reason)
+            matched.append(axis if len(axis) == len(otherwise) else otherwise)
+        return TensorChannels(tuple(matched))
 
-    def _fixed(self, tensor: keras.KerasTensor, reason: str) -> Traced:
-        return Traced(tuple(self.ledger.fixed(size, reason) for size in tensor.shape))
+    def _fixed(self, tensor: keras.KerasTensor, reason: str) -> TensorChannels:
+        return TensorChannels(tuple(self.dependencies.fixed(size, reason) for size in tensor.shape))
 
     def _keep_whole(self, values: Any, reason: str) -> None:
-        """Keep the channels of all tensors and weights in a structure."""
+        """Keep the channels of all tensors and weights in a nested structure."""
         for value in keras.tree.flatten(values):
-            if isinstance(value, Traced):
+            if isinstance(value, TensorChannels):
                 for axis in value.axes:
-                    self.ledger.keep_whole(axis, reason)
+                    self.dependencies.keep_whole(axis, reason)
             elif id(value) in self.weights:
-                self.ledger.keep_tensor_whole(self.weights[id(value)].info.name, reason)
+                self.dependencies.keep_tensor_whole(self.weights[id(value)].info.name, reason)
 
 
 def _by_name(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments by parameter name, in the order of the layer's `call` method."""
     names = inspect.signature(layer.call).parameters
     given = dict(zip(names, args, strict=False)) | kwargs
     return {name: given[name] for name in names if name in given}
 
 
 def _rule_for(layer: keras.Operation) -> Rule:
-    kind, parts = stock_name(layer), layers_within(layer)
+    kind, parts = built_in_name(layer), layers_within(layer)
     if kind is None:
         raise NotUnderstoodError(f"is a custom {type(layer).__name__}, which may mix channels")
     if any(getattr(part, "lora_enabled", False) for part in parts):

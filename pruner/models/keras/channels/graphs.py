@@ -1,4 +1,4 @@
-"""Runs the graph of a functional model on stand-ins for its tensors."""
+"""Interprets the graph of a functional model, with any kind of value in place of its tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from pruner.models.keras.channels._internals import graph_of, nodes_of
 
 
 def require_graph(model: keras.Model) -> keras.Model:
+    """Return the functional model that `model` runs. An error says why it has none."""
     if (graph := graph_of(model)) is not None:
         return graph
     if type(model).call is keras.Sequential.call:
@@ -24,19 +25,23 @@ def require_graph(model: keras.Model) -> keras.Model:
     )
 
 
-def replay(
+def run_graph(
     graph: keras.Model,
     inputs: Sequence[Any],
     apply: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any],
 ) -> list[Any]:
-    """The stand-ins for the outputs, given those for the inputs and `apply(node, args, kwargs)`."""
+    """Compute the values of a graph's outputs from those of its inputs.
+
+    For each call of a layer, `apply(node, args, kwargs)` gets the arguments with values in the
+    place of tensors, and returns the values of the layer's outputs.
+    """
     known = dict(zip(map(id, graph.inputs), inputs, strict=True))
 
-    def override(value: Any) -> Any:
+    def value_of(value: Any) -> Any:
         return known[id(value)] if isinstance(value, keras.KerasTensor) else value
 
     for node in nodes_of(graph):
         arguments = node.arguments.args, node.arguments.kwargs
-        outputs = apply(node, *keras.tree.map_structure(override, arguments))
+        outputs = apply(node, *keras.tree.map_structure(value_of, arguments))
         known.update(zip(map(id, node.outputs), keras.tree.flatten(outputs), strict=True))
-    return [override(tensor) for tensor in graph.outputs]
+    return [value_of(tensor) for tensor in graph.outputs]

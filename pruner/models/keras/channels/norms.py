@@ -1,23 +1,26 @@
-"""Rules for normalisations and reductions. Cutting what they pool over would change the rest."""
+"""Rules for normalisations and reductions.
 
-from pruner.models.keras.channels.rules import Axes, Call, positions, rule, without
+The axes that they pool over stay whole, because removing a channel would change all the others.
+"""
+
+from pruner.models.keras.channels.rules import Axes, LayerCall, positions, rule, without
 
 
 @rule("BatchNormalization")
-def batch_normalization(call: Call) -> Axes:
+def batch_normalization(call: LayerCall) -> Axes:
     for weight in call.weights:
         call.carries(weight, 0, call.input[call.layer.axis])
     return call.input
 
 
 @rule("GroupNormalization")
-def group_normalization(call: Call) -> Axes:
+def group_normalization(call: LayerCall) -> Axes:
     """A unit is a whole group of the norm, since its channels share their statistics."""
     axis, groups = call.layer.axis, call.layer.groups
     channels = call.input[axis]
     call.keep_whole(call.input if groups == 1 else without(call.input, axis), "normalises over it")
     if groups > 1:
-        call.states(groups=call.join(*channels.reshape(groups, -1).T))
+        call.counts_in_config(groups=call.join(*channels.reshape(groups, -1).T))
     for weight in call.weights:
         call.carries(weight, 0, channels)
     return call.input
@@ -27,7 +30,7 @@ def group_normalization(call: Call) -> Axes:
     "LayerNormalization RMSNormalization Softmax UnitNormalization",
     ops="LogSoftmax Normalize Softmax Sparsemax",
 )
-def normalization_over_axes(call: Call) -> Axes:
+def normalization_over_axes(call: LayerCall) -> Axes:
     axes = [call.input[axis] for axis in positions(call.layer.axis, len(call.input))]
     call.keep_whole(axes, "normalises over it")
     for weight in call.weights:
@@ -36,7 +39,7 @@ def normalization_over_axes(call: Call) -> Axes:
 
 
 @rule(ops="Amax Amin Logsumexp Max Mean Min Prod Std Sum Var")
-def reduction(call: Call) -> Axes:
+def reduction(call: LayerCall) -> Axes:
     reduced = positions(call.layer.axis, len(call.input))
     call.keep_whole((call.input[axis] for axis in reduced), "reduces over it")
     if not call.layer.keepdims:

@@ -1,16 +1,16 @@
-"""Rules for what moves values about: pooling, padding, reshapes, concatenation, slices."""
+"""Rules for layers that move or pool values: pooling, padding, reshapes, concatenation, slices."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pruner.models.keras.channels.ledger import Axis, has_channels
+from pruner.models.keras.channels.dependencies import Axis, has_channels
 from pruner.models.keras.channels.rules import (
     Axes,
-    Call,
+    ConfigSize,
+    LayerCall,
     NotUnderstoodError,
-    Size,
     in_1d_to_3d,
     positions,
     replaced,
@@ -23,18 +23,18 @@ from pruner.models.keras.channels.rules import (
 @rule(in_1d_to_3d("MaxPooling{}", "AdaptiveMaxPooling{}", "GlobalMaxPooling{}"))
 @rule(in_1d_to_3d("Cropping{}", "UpSampling{}", "ZeroPadding{}"))
 @rule("RepeatVector", ops="AveragePool MaxPool")
-def spatial(call: Call) -> Axes:
-    return call.only(call.channel_axis, call.input[call.channel_axis])
+def spatial(call: LayerCall) -> Axes:
+    return call.output_with_channels(call.channel_axis, call.input[call.channel_axis])
 
 
 @rule("CenterCrop Resizing", ops="Resize")
-def image(call: Call) -> Axes:
+def image(call: LayerCall) -> Axes:
     axis = -1 if call.channel_axis == -1 else -3  # The batch axis is optional.
-    return call.only(axis, call.input[axis])
+    return call.output_with_channels(axis, call.input[axis])
 
 
 @rule("Concatenate", ops="Concatenate")
-def concatenate(call: Call) -> Axes:
+def concatenate(call: LayerCall) -> Axes:
     [along] = positions(call.layer.axis, len(call.output_shape))
     return tuple(
         np.concatenate(axes) if position == along else call.join(*axes)
@@ -43,13 +43,13 @@ def concatenate(call: Call) -> Axes:
 
 
 @rule(ops="Stack")
-def stack(call: Call) -> Axes:
+def stack(call: LayerCall) -> Axes:
     joined = [call.join(*axes) for axes in zip(*call.inputs, strict=True)]
     return _with_new_axes(call, joined, call.layer.axis)
 
 
 @rule(ops="Split")
-def split(call: Call) -> list[Axes]:
+def split(call: LayerCall) -> list[Axes]:
     axis, sections = call.layer.axis, call.layer.indices_or_sections
     if isinstance(sections, int):
         # The parts must stay equal in size, so a unit has the same place in each of them.
@@ -61,7 +61,7 @@ def split(call: Call) -> list[Axes]:
 
 
 @rule(ops="GetItem")
-def get_item(call: Call) -> Axes:
+def get_item(call: LayerCall) -> Axes:
     key = call.arguments["key"]
     keys = list(key) if isinstance(key, tuple | list) else [key]
     if not all(k is None or k is ... or type(k) in (int, slice) for k in keys):
@@ -83,60 +83,61 @@ def get_item(call: Call) -> Axes:
 
 
 @rule(ops="Pad")
-def pad(call: Call) -> Axes:
+def pad(call: LayerCall) -> Axes:
     widths = np.broadcast_to(call.layer.pad_width, (len(call.input), 2))
     return _resized(call, np.flatnonzero(widths.any(axis=1)).tolist(), "pads it")
 
 
 @rule(ops="Repeat")
-def repeat(call: Call) -> Axes:
+def repeat(call: LayerCall) -> Axes:
     if call.layer.axis is None:
         raise NotUnderstoodError("repeats values with no regard for axes")
     return _resized(call, positions(call.layer.axis, len(call.input)), "repeats along it")
 
 
-def _resized(call: Call, resized: Sequence[int], because: str) -> Axes:
-    call.keep_whole((call.input[axis] for axis in resized), because)
+def _resized(call: LayerCall, resized: Sequence[int], reason: str) -> Axes:
+    """Return the input's channels, with the `resized` axes kept whole and fixed in the output."""
+    call.keep_whole((call.input[axis] for axis in resized), reason)
     fixed = call.fixed_output()
     return tuple(fixed[i] if i in resized else axis for i, axis in enumerate(call.input))
 
 
 @rule("Permute")
-def permute(call: Call) -> Axes:
+def permute(call: LayerCall) -> Axes:
     return tuple(call.input[axis] for axis in (0, *call.layer.dims))
 
 
 @rule(ops="Transpose")
-def transpose(call: Call) -> Axes:
+def transpose(call: LayerCall) -> Axes:
     order = call.layer.axes
     return call.input[::-1] if order is None else tuple(call.input[axis] for axis in order)
 
 
 @rule(ops="Swapaxes")
-def swap_axes(call: Call) -> Axes:
+def swap_axes(call: LayerCall) -> Axes:
     one, other = call.layer.axis1, call.layer.axis2
     return replaced(replaced(call.input, one, call.input[other]), other, call.input[one])
 
 
 @rule(ops="ExpandDims")
-def expand_dims(call: Call) -> Axes:
+def expand_dims(call: LayerCall) -> Axes:
     return _with_new_axes(call, call.input, call.layer.axis)
 
 
-def _with_new_axes(call: Call, axes: Sequence[Axis], at: int | Sequence[int]) -> Axes:
+def _with_new_axes(call: LayerCall, axes: Sequence[Axis], at: int | Sequence[int]) -> Axes:
     new, old = positions(at, len(call.output_shape)), iter(axes)
     return tuple(fixed if i in new else next(old) for i, fixed in enumerate(call.fixed_output()))
 
 
 @rule(ops="Squeeze")
-def squeeze(call: Call) -> Axes:
+def squeeze(call: LayerCall) -> Axes:
     if call.layer.axis is None:
         raise NotUnderstoodError("names no axis, and would drop one that is cut to a single unit")
     return without(call.input, call.layer.axis)
 
 
 @rule("Flatten")
-def flatten(call: Call) -> Axes:
+def flatten(call: LayerCall) -> Axes:
     axes = call.input
     if call.channel_axis == 1:  # Keras moves the channels to the end first.
         axes = (*without(axes, 1), axes[1])
@@ -144,28 +145,33 @@ def flatten(call: Call) -> Axes:
 
 
 @rule("Reshape")
-def reshape_layer(call: Call) -> Axes:
+def reshape_layer(call: LayerCall) -> Axes:
     output = _reshaped(call, call.input)
-    call.states(target_shape=_stated(call.layer.target_shape, output[1:]))
+    call.counts_in_config(target_shape=_stated(call.layer.target_shape, output[1:]))
     return output
 
 
 @rule(ops="Reshape")
-def reshape_op(call: Call) -> Axes:
+def reshape_op(call: LayerCall) -> Axes:
     shape = call.layer.newshape
     if not (isinstance(shape, tuple | list) and all(isinstance(size, int) for size in shape)):
         raise NotUnderstoodError("has a shape that is not a list of numbers")
     output = _reshaped(call, call.input)
-    call.states(newshape=_stated(shape, output))
+    call.counts_in_config(newshape=_stated(shape, output))
     return output
 
 
-def _stated(shape: Sequence[int], axes: Axes) -> tuple[Size, ...]:
+def _stated(shape: Sequence[int], axes: Axes) -> tuple[ConfigSize, ...]:
+    """Return a reshape's target as a config value. A size of -1 stays as it is."""
     return tuple(size if size == -1 else axis for size, axis in zip(shape, axes, strict=True))
 
 
-def _reshaped(call: Call, axes: Axes) -> Axes:
-    """In each run of axes that is merged or split, channels pass from one axis to the last."""
+def _reshaped(call: LayerCall, axes: Axes) -> Axes:
+    """Follow channels through a reshape.
+
+    A reshape merges or splits runs of neighbouring axes. In each run, the channels of the last
+    input axis that has any pass to the last output axis. All other channels stay whole.
+    """
     output = list(call.fixed_output())
     passed = set()
     for old, new in _runs([len(axis) for axis in axes], [len(axis) for axis in output]):

@@ -23,4 +23,4 @@ def test_called_functions():
     assert "Sin" in [op.type for op in _internals.called_graph(call).get_operations()]
     name, other = call.get_attr("f").name, tf.Graph()
     _internals.copy_function(name, outer.graph, other)
-    assert [own.signature.name for own in other.as_graph_def().library.function] == [name]
+    assert [function.signature.name for function in other.as_graph_def().library.function] == [name]

@@ -43,15 +43,15 @@ class Custom(keras.Model):
 
 def test_a_transformer_is_calibrated_throughout_with_shared_statistics(monkeypatch):
     model = sequential([5, 8], Block(name="first"), Block(name="second"))
-    before, stretches, advance = model(X), [], replay.Replay.advance
+    before, steps, advance = model(X), [], replay.GraphReplay.advance
     monkeypatch.setattr(
-        replay.Replay, "advance", lambda *args: stretches.append(args) or advance(*args)
+        replay.GraphReplay, "advance", lambda *args: steps.append(args) or advance(*args)
     )
 
     report = prune_model(model, HALF, X, X)
 
     assert [tensor.method for tensor in report.tensors if tensor.block] == ["reconstruct"] * 12
-    assert len(stretches) == 8, "query, key and value are one stage"
+    assert len(steps) == 8, "query, key and value are observed together"
     error = relative_error(model(X), before)
     assert report["second/down/kernel"].error == pytest.approx(error, rel=1e-3)
 
@@ -201,9 +201,9 @@ def by_scatter(expert, x, chosen):
 
 def by_partition(expert, x, chosen):
     sides = tf.cast(chosen, tf.int32)
-    rest, own = tf.dynamic_partition(x, sides, 2)
+    rest, routed = tf.dynamic_partition(x, sides, 2)
     places = tf.dynamic_partition(tf.range(tf.shape(x)[0]), sides, 2)
-    return tf.dynamic_stitch(places, [0 * rest, expert(own)])
+    return tf.dynamic_stitch(places, [0 * rest, expert(routed)])
 
 
 @pytest.mark.parametrize(

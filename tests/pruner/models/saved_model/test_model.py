@@ -35,7 +35,7 @@ def opened(folder):
         return open_saved_model(folder, checkpoint)
 
 
-def walk_of(folder, x, kernels):
+def pass_of(folder, x, kernels):
     batches, model = DiskList(), opened(folder)
     for part in (x[:-2], x[-2:]):
         batches.append(dict.fromkeys(model.input_spec.names, part))
@@ -43,12 +43,12 @@ def walk_of(folder, x, kernels):
 
 
 def observed(folder, x, kernel):
-    """A kernel's site, and the rows that it multiplies."""
-    with walk_of(folder, x, [kernel]) as walk:
-        assert walk.obstacles == {}
-        (stage,) = walk.order
-        rows = [stage[0].form.rows(own) for seen, _ in walk.observe(stage) for own in seen.inputs]
-    return stage[0], np.concatenate(rows, axis=1)
+    """A kernel's linear op, and the rows that it multiplies."""
+    with pass_of(folder, x, [kernel]) as calibration:
+        assert calibration.obstacles == {}
+        (ops,) = calibration.order
+        rows = [ops[0].form.rows(x) for dense, _ in calibration.observe(ops) for x in dense.inputs]
+    return ops[0], np.concatenate(rows, axis=1)
 
 
 def patches(x, window, strides, rates, margins):
@@ -101,17 +101,17 @@ def served(folder, x):
 )
 def test_projections(tmp_path, forward, x_shape, w_shape, matrix):
     x, w = normal(7, *x_shape), normal(*w_shape)
-    site, rows = observed(save(tmp_path, forward, (None, *x_shape), w=w, b=normal(4)), x, "w")
-    assert site.bias == "b"
+    op, rows = observed(save(tmp_path, forward, (None, *x_shape), w=w, b=normal(4)), x, "w")
+    assert op.bias == "b"
     np.testing.assert_array_equal(rows[0], x.reshape(-1, 6))
-    np.testing.assert_array_equal(site.form.matrices(tf.constant(w))[0], matrix(w))
+    np.testing.assert_array_equal(op.form.matrices(tf.constant(w))[0], matrix(w))
 
 
 def test_a_kernel_for_each_position(tmp_path):
     x, w = normal(7, 3, 2, 6), normal(3, 6, 4)
-    site, rows = observed(save(tmp_path, lambda x, m: x @ m.w, (None, 3, 2, 6), w=w), x, "w")
+    op, rows = observed(save(tmp_path, lambda x, m: x @ m.w, (None, 3, 2, 6), w=w), x, "w")
     np.testing.assert_array_equal(rows, x.transpose(1, 0, 2, 3).reshape(3, -1, 6))
-    np.testing.assert_array_equal(site.form.matrices(tf.constant(w)), w)
+    np.testing.assert_array_equal(op.form.matrices(tf.constant(w)), w)
 
 
 @pytest.mark.parametrize(
@@ -134,12 +134,12 @@ def test_convolutions_of_a_keras_export(tmp_path, layer, size, margins):
     x, layer = normal(5, *size, 4), layer()
     model = keras.Sequential([keras.Input((*[None] * len(size), 4)), layer])
     model.export(str(tmp_path), verbose=False)
-    site, rows = observed(tmp_path, x, f"{layer.name}/kernel")
-    assert site.bias == f"{layer.name}/bias"
+    op, rows = observed(tmp_path, x, f"{layer.name}/kernel")
+    assert op.bias == f"{layer.name}/bias"
     expected = patches(x, layer.kernel_size, layer.strides, layer.dilation_rate, margins)
     groups = np.split(expected, layer.groups, axis=-1)
     np.testing.assert_array_equal(rows, [group.reshape(len(group), -1) for group in groups])
-    products = rows @ site.form.matrices(tf.constant(layer.kernel.numpy())).numpy()
+    products = rows @ op.form.matrices(tf.constant(layer.kernel.numpy())).numpy()
     np.testing.assert_allclose(np.hstack(products), np.reshape(model(x), (-1, 4)), atol=1e-5)
 
 
@@ -150,15 +150,15 @@ def test_a_residual_sum_in_the_dense_and_the_pruned_model(tmp_path):
 
     x, first = normal(7, 6), normal(6, 4)
     save(tmp_path, forward, (None, 6), first=first, second=normal(4, 4), bias=normal(4))
-    with walk_of(tmp_path, x, ["second", "first"]) as walk:
-        assert [stage[0].kernel for stage in walk.order] == ["first", "second"]
-        list(walk.observe(walk.order[0]))
-        walk.substitute("first", np.triu(first))
-        batches = list(walk.observe(walk.order[1]))
-    for seen, kernel in zip(zip(*batches, strict=True), (first, np.triu(first)), strict=True):
+    with pass_of(tmp_path, x, ["second", "first"]) as calibration:
+        assert [ops[0].kernel for ops in calibration.order] == ["first", "second"]
+        list(calibration.observe(calibration.order[0]))
+        calibration.substitute("first", np.triu(first))
+        batches = list(calibration.observe(calibration.order[1]))
+    for inputs, kernel in zip(zip(*batches, strict=True), (first, np.triu(first)), strict=True):
         h = np.maximum(x @ kernel, 0)
-        np.testing.assert_allclose(np.vstack([own.skip for own in seen]), h, atol=1e-5)
-        np.testing.assert_allclose(np.vstack([s.inputs[0] for s in seen]), np.tanh(h), atol=1e-5)
+        np.testing.assert_allclose(np.vstack([batch.skip for batch in inputs]), h, atol=1e-5)
+        np.testing.assert_allclose(np.vstack([s.inputs[0] for s in inputs]), np.tanh(h), atol=1e-5)
 
 
 def test_anything_else_is_an_obstacle_or_no_bias(tmp_path):
@@ -172,9 +172,9 @@ def test_anything_else_is_an_obstacle_or_no_bias(tmp_path):
     weights = {name: normal(4, 4, seed=seed) / 2 for seed, name in enumerate(names)}
     weights["folded"], x = normal(2, 8), normal(7, 4)
     save(tmp_path, forward, (None, 4), **weights, bias=normal(4))
-    with walk_of(tmp_path, x, weights) as walk:
-        assert [(site.kernel, site.bias) for (site,) in walk.order] == [("plain", None)]
-        assert walk.obstacles == {
+    with pass_of(tmp_path, x, weights) as calibration:
+        assert [(op.kernel, op.bias) for (op,) in calibration.order] == [("plain", None)]
+        assert calibration.obstacles == {
             "looped": "it is used in a loop or a branch",
             "scaled": "it is used by Mul",
             "tied": "it is applied in different ways",
@@ -199,7 +199,7 @@ def test_a_convolutional_model_beats_magnitude_in_tensorflows_own_loader(tmp_pat
     def error(name, source, **more):
         recipe = Recipe(sparsity=0.5, block=[4, 4], **more)
         report = prune_checkpoint(source, tmp_path / name, recipe)
-        dense, pruned = (served(tmp_path / own, x[128:]) for own in ("dense", name))
+        dense, pruned = (served(tmp_path / folder, x[128:]) for folder in ("dense", name))
         return np.linalg.norm(pruned - dense) / np.linalg.norm(dense), report
 
     plain, _ = error("plain", tmp_path / "dense")
@@ -211,7 +211,7 @@ def test_a_convolutional_model_beats_magnitude_in_tensorflows_own_loader(tmp_pat
 
 
 @pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
-def test_a_keras_export_has_the_sites_of_the_live_model(tmp_path, dtype):
+def test_a_keras_export_has_the_linear_ops_of_the_live_model(tmp_path, dtype):
     inputs = keras.Input((5,), dtype="int32")
     h = layers.Embedding(9, 8, dtype=dtype)(inputs)
     h += layers.MultiHeadAttention(2, 4, dtype=dtype)(h, h)
@@ -222,17 +222,19 @@ def test_a_keras_export_has_the_sites_of_the_live_model(tmp_path, dtype):
     batches.append(x)
     kernels = [name for name, weight in live.weights.items() if weight.info.role == "kernel"]
 
-    def stages(walk):
-        seen = [dense for stage in walk.order for dense, _ in list(walk.observe(stage))[:1]]
-        sites = [[(site.kernel, site.bias) for site in stage] for stage in walk.order]
-        return sites, walk.obstacles.keys(), [own.skip is not None for own in seen]
+    def summary(calibration):
+        inputs = [
+            dense for ops in calibration.order for dense, _ in list(calibration.observe(ops))[:1]
+        ]
+        names = [[(op.kernel, op.bias) for op in ops] for ops in calibration.order]
+        return names, calibration.obstacles.keys(), [batch.skip is not None for batch in inputs]
 
     with (
-        walk_of(tmp_path, x, kernels) as saved,
-        closing(live.sequential_pass(kernels, batches)) as own,
+        pass_of(tmp_path, x, kernels) as saved,
+        closing(live.sequential_pass(kernels, batches)) as in_memory,
     ):
-        assert [len(stage) for stage in saved.order] == [3, 1, 1, 1]
-        assert stages(saved) == stages(own)
+        assert [len(ops) for ops in saved.order] == [3, 1, 1, 1]
+        assert summary(saved) == summary(in_memory)
 
 
 def test_a_stored_copy_counts_as_its_weight(tmp_path):

@@ -13,7 +13,7 @@ def test_the_graph():
     assert _internals.graph_of(model) is model
     assert _internals.graph_of(model.layers[1]) is None
     assert _internals.input_layer_of(inputs) is model.layers[0]
-    kinds = [_internals.stock_name(node.operation) for node in _internals.nodes_of(model)]
+    kinds = [_internals.built_in_name(node.operation) for node in _internals.nodes_of(model)]
     assert kinds == ["Dense", "ops.Negative", "ops.ReLU"]
 
 
@@ -36,5 +36,5 @@ def test_each_rule_is_for_a_class_that_keras_has():
     names, classes = set(), [keras.Operation]
     while classes:
         classes += (kind := classes.pop()).__subclasses__()
-        names.add(_internals.stock_name(object.__new__(kind)))
+        names.add(_internals.built_in_name(object.__new__(kind)))
     assert RULES.keys() <= names

@@ -9,7 +9,10 @@ from pruner.models.errors import cause_of
 
 
 def load_safely(path: Path, instead: str) -> keras.Model:
-    """`instead` is the call to suggest for a model that the user has loaded."""
+    """Load a model in Keras's safe mode.
+
+    If that fails, the error suggests loading it by hand and making the call `instead`.
+    """
     try:
         return keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:  # A damaged archive can fail in any of the loader's libraries.

@@ -1,6 +1,7 @@
-"""Finds the averages and copies of weights in Keras's HDF5 files, which do not label them.
+"""Finds the moving averages and copies of weights in Keras's HDF5 files.
 
-They are told by their values, from a sample of each tensor that could be one.
+These must get their weight's mask, but the files do not label them. So they are recognised by their
+values, from a sample of each tensor that has the shape of a weight.
 """
 
 import functools
@@ -19,10 +20,13 @@ _AVERAGE_DISTANCE = 0.5
 _AVERAGE_COSINE = 0.5
 
 
-def find_followers(
-    tensors: Mapping[str, TensorInfo], sample: Sample, averaging: bool | None
+def find_averages_and_copies(
+    tensors: Mapping[str, TensorInfo], sample: Sample, use_ema: bool | None
 ) -> dict[str, str]:
-    """Map each follower's key to its weight's. `averaging` is `use_ema`, or None if unknown."""
+    """Map the key of each average or copy to that of its weight.
+
+    `use_ema` is the optimizer's setting, or None if the file does not say.
+    """
     sample = functools.cache(sample)
     weights: dict[tuple[int, ...], list[str]] = defaultdict(list)
     optimizers: dict[str, list[str]] = defaultdict(list)
@@ -31,22 +35,25 @@ def find_followers(
             continue
         if info.role != "optimizer":
             weights[info.shape].append(key)
-        elif averaging is not False:
+        elif use_ema is not False:
             optimizers[key.rpartition("/vars/")[0]].append(key)
 
-    followers: dict[str, str] = {}
+    weight_of: dict[str, str] = {}
     for alike in weights.values():
-        followers |= _tied_copies(alike, tensors, sample)
+        weight_of |= _tied_copies(alike, tensors, sample)
     for slots in optimizers.values():
-        pairs = [(s, w) for s in slots for w in weights[tensors[s].shape] if w not in followers]
-        followers |= _averages(pairs, sample, averaging)
-    return followers
+        pairs = [(s, w) for s in slots for w in weights[tensors[s].shape] if w not in weight_of]
+        weight_of |= _averages(pairs, sample, use_ema)
+    return weight_of
 
 
 def _tied_copies(
     alike: Sequence[str], tensors: Mapping[str, TensorInfo], sample: Sample
 ) -> dict[str, str]:
-    """A layer that holds a built-in layer's variable, or its own sublayer's, saves it again."""
+    """Find the copies among tensors of one shape.
+
+    A custom layer or a wrapper that also holds another layer's variable saves it a second time.
+    """
     return {
         key: original
         for key in alike
@@ -62,7 +69,7 @@ def _is_wrapped(inner: TensorInfo, outer: TensorInfo) -> bool:
 
 
 def _averages(
-    pairs: Sequence[tuple[str, str]], sample: Sample, averaging: bool | None
+    pairs: Sequence[tuple[str, str]], sample: Sample, use_ema: bool | None
 ) -> dict[str, str]:
     """Pair one optimizer's slots with weights, one to one and nearest first."""
     similar = []
@@ -72,7 +79,7 @@ def _averages(
             if a @ w / np.sqrt((a @ a) * (w @ w)) > _AVERAGE_COSINE:
                 similar.append((float(np.linalg.norm(a - w) / np.linalg.norm(w)), slot, weight))
     similar.sort(key=lambda match: match[0])
-    if not similar or not (averaging or similar[0][0] < _AVERAGE_DISTANCE):
+    if not similar or not (use_ema or similar[0][0] < _AVERAGE_DISTANCE):
         return {}
     averages: dict[str, str] = {}
     for _, slot, weight in similar:
