@@ -16,7 +16,7 @@ from pruner.recipes.paths import user_path
 FORMAT_SUFFIXES = frozenset(
     {".bin", ".h5", ".json", ".keras", ".npz", ".onnx", ".pt", ".safetensors", ".tflite"}
 )
-_ONE_FILE_SUFFIXES = (".h5", ".hdf5", ".keras", ".npz", ".safetensors", ".tflite")
+_ONE_FILE_SUFFIXES = (".h5", ".hdf5", ".keras", ".npz", ".onnx", ".safetensors", ".tflite")
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Turns a pruned model's zeros into a smaller and faster model."""
+"""Turns a pruned model into one that is smaller and faster where it is deployed."""

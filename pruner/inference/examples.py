@@ -1,67 +1,39 @@
-"""The inputs on which an export is checked, timed and calibrated."""
+"""Chooses the batches on which an export is checked, and those that give its int8 ranges."""
 
+from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
 
-import numpy as np
-import tensorflow as tf
-from numpy.typing import NDArray
+from pruner.data import Samples, thinned
+from pruner.inference.arrays import Arrays, split_rows
+from pruner.inference.sources.protocol import Source
 
-from pruner.data import load_samples, thinned
-from pruner.data.runnable import Inputs
-from pruner.errors import PrunerError
-from pruner.inference.arrays import Arrays
-from pruner.models.protocol import Model
-
-CHECKED = 8
-_MOST_SAMPLES = 512
-_UNKNOWN_AXIS = 32
+_CHECKED_SAMPLES = 8
+_CALIBRATION_SAMPLES = 512
 
 
-def read_batches(samples: Any, model: Model) -> list[Inputs]:
-    """Evenly spaced samples from a file or from Python data, if there are any."""
+def check_examples(source: Source, samples: Samples | None, batch_size: int | None) -> list[Arrays]:
+    """Return a few evenly spaced samples, or random ones if there are none.
+
+    Unless the file takes only `batch_size` rows, they come in batches of several shapes, which
+    shows whether the exporter took a size from its trace for a constant.
+    """
+    count = max(_CHECKED_SAMPLES, batch_size or 1)
     if samples is None:
-        return []
-    with (
-        closing(load_samples(samples, model, purpose="calibration")) as given,
-        closing(thinned(given, _MOST_SAMPLES)) as chosen,
-    ):
-        return list(chosen.inputs)
+        batches = source.random_batches(batch_size or count // 2)
+        first = next(split_rows(batches[0], 1))
+    else:
+        with closing(thinned(samples, count)) as chosen:
+            batches = list(map(source.named, chosen.inputs))
+            # Batched by itself, a sentence loses its padding and so has another length too.
+            row = next(iter(chosen)).rows(slice(1))
+            first = source.named(next(samples.batching([row]), row).inputs)
+    if batch_size:
+        return [part for batch in batches for part in split_rows(batch, batch_size)]
+    return [first, *batches]
 
 
-def make_examples(inputs: Any, batches: list[Inputs]) -> list[Arrays]:
-    """Cut `batches`, or else random values, into the smallest batches that `inputs` admit."""
-    specs = tf.nest.flatten(inputs)
-    size = max(spec.shape[0] or 1 for spec in specs)
-    rows: list[tuple[NDArray[Any], ...]] = []
-    for batch in batches or [[_random_values(spec, CHECKED * size) for spec in specs]]:
-        rows += zip(*_fitted(tf.nest.flatten(batch), specs), strict=True)
-    if len(rows) < size:
-        raise PrunerError(f"the model takes batches of {size}, but there are {len(rows)} samples")
-    names = [spec.name for spec in specs]
-    return [
-        dict(zip(names, map(np.stack, zip(*rows[start : start + size], strict=True)), strict=True))
-        for start in range(0, len(rows) - size + 1, size)
-    ]
-
-
-def _fitted(arrays: list[NDArray[Any]], specs: list[tf.TensorSpec]) -> list[NDArray[Any]]:
-    fit = len(arrays) == len(specs) and all(
-        array.ndim
-        and len(array) == len(arrays[0])
-        and spec.shape[1:].is_compatible_with(array.shape[1:])
-        and (spec.dtype == tf.string or array.dtype.kind not in "OSU")
-        for spec, array in zip(specs, arrays, strict=True)
-    )
-    if not fit:
-        wanted = ", ".join(f"{spec.dtype.name} {tuple(spec.shape)}" for spec in specs)
-        found = ", ".join(f"{array.dtype.name} {array.shape}" for array in arrays)
-        raise PrunerError(f"the model takes {wanted}, but a batch of the samples is {found}")
-    return [x.astype(spec.dtype.as_numpy_dtype) for spec, x in zip(specs, arrays, strict=True)]
-
-
-def _random_values(spec: tf.TensorSpec, rows: int) -> NDArray[Any]:
-    shape = (rows, *(size or _UNKNOWN_AXIS for size in spec.shape[1:]))
-    values = np.random.default_rng(0).random(shape)
-    # Only 0 and 1 are sure to be valid as token ids and as masks.
-    return values if spec.dtype.is_floating else values.round()
+def calibration_examples(source: Source, samples: Samples, batch_size: int) -> Iterator[Arrays]:
+    """Yield up to 512 evenly spaced samples, in batches of `batch_size`."""
+    with closing(thinned(samples, _CALIBRATION_SAMPLES)) as chosen:
+        for inputs in chosen.inputs:
+            yield from split_rows(source.named(inputs), batch_size)

@@ -1,25 +1,25 @@
-"""Exports a pruned Keras model for LiteRT. Bad paths are refused before TensorFlow loads."""
+"""Exports a model as it is, with no pruning. Bad requests are refused before a framework loads."""
 
 import os
 import warnings
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pruner.errors import PrunerError, PruningWarning
+from pruner.formats import locate, open_checkpoint
 from pruner.formats.output import check_suffix, staged_output
-from pruner.recipes.paths import user_path
+from pruner.inference.runtimes import LITERT, ONNX, Quantize, Runtime
+from pruner.models import KINDS
 
 if TYPE_CHECKING:
     import keras
 
-    from pruner.inference.litert.export import Mode
+    from pruner.data import Samples
     from pruner.inference.litert.report import ExportReport
-    from pruner.inference.sources.protocol import Source
-
-_NOTABLE_ERROR = 0.05
-_KERAS_FOLDER = ("config.json", "metadata.json")
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+    from pruner.inference.onnx.report import OnnxReport
+    from pruner.models.protocol import Model
 
 
 def export_litert(
@@ -50,70 +50,110 @@ def export_litert(
             `full_integer` need real ones.
         force: Replace an existing output.
     """
-    if find_spec("ai_edge_litert") is None:
-        raise PrunerError(
-            "export needs the `litert` extra; in the project's folder, run: pip install '.[litert]'"
-        )
-    if Path(output).suffix.lower() != ".tflite":
-        raise PrunerError(f"the output must end in .tflite, not {output}")
-    check_suffix(output, ".tflite")
-    mode = _mode(int8, sparse_int8, full_integer, samples)
-    sources = [_model_path(model)] if isinstance(model, str | os.PathLike) else []
-    with staged_output(output, inputs=sources, force=force) as staged:
-        from pruner.inference.litert.export import convert_checked
+    quantize = _litert_quantization(int8, sparse_int8, full_integer)
+    with _staged_export(LITERT, model, output, quantize, samples, force) as (opened, data, path):
+        from pruner.inference.litert import runtime
 
-        content, report = convert_checked(_open(sources[0] if sources else model, samples), mode)
-        staged.write_bytes(content)
-
-    messages = report.obstacles()
-    if report.error > _NOTABLE_ERROR:
-        messages.append(f"int8 changes the outputs by {report.error:.0%}; check the accuracy")
-    for message in messages:
+        file = runtime.export(opened, path, quantize, data)
+        checked = runtime.check(file, opened, data)
+        report = runtime.report(file, opened, data, checked.error)
+    for message in checked.warnings:
         warnings.warn(message, PruningWarning, stacklevel=2)
     return report
 
 
-def _mode(int8: bool, sparse_int8: bool, full_integer: bool, samples: Any) -> "Mode":
-    if not full_integer:
-        return "sparse int8" if sparse_int8 else "int8" if int8 else "float32"
-    if sparse_int8:
+def export_onnx(
+    model: "keras.Model | str | os.PathLike[str]",
+    output: str | os.PathLike[str],
+    *,
+    int8: bool = False,
+    samples: Any = None,
+    force: bool = False,
+) -> "OnnxReport":
+    """Write an `.onnx` file that takes any batch size and any length of text.
+
+    The file appears only if ONNX Runtime gives the model's outputs, at several input shapes.
+
+    Args:
+        model: A Keras model, `hf://org/name`, or the path of a Hugging Face folder, of a `.keras`
+            file or folder, or of a SavedModel.
+        output: Where to write.
+        int8: Quantize the weights and the products to 8 bits. Inputs and outputs keep their types.
+        samples: Inputs for the check, in any form that `calibration=` takes, or the path of a data
+            file. The default is random values. A subclassed Keras model needs real ones, and so
+            does `int8` for a model with convolutions, whose ranges come from them.
+        force: Replace an existing output.
+    """
+    quantize: Quantize | None = "int8" if int8 else None
+    with _staged_export(ONNX, model, output, quantize, samples, force) as (opened, data, path):
+        from pruner.inference.onnx import runtime
+
+        file = runtime.export(opened, path, quantize, data)
+        checked = runtime.check(file, opened, data)
+    for message in checked.warnings:
+        warnings.warn(message, PruningWarning, stacklevel=2)
+    return runtime.report(file, checked.error)
+
+
+def _litert_quantization(int8: bool, sparse_int8: bool, full_integer: bool) -> Quantize | None:
+    if full_integer and sparse_int8:
         raise PrunerError(
             "a full-integer file stores every weight; choose either --full-integer "
             "(full_integer=True) or --sparse-int8 (sparse_int8=True)"
         )
-    if samples is None:
-        raise PrunerError(
-            "a full-integer export takes the ranges of its activations from real input; "
-            "give some with --samples (samples=)"
-        )
-    return "full integer"
+    if full_integer:
+        return "full-integer"
+    return "sparse-int8" if sparse_int8 else "int8" if int8 else None
 
 
-def _model_path(location: str | os.PathLike[str]) -> Path:
-    path = user_path(location)
+@contextmanager
+def _staged_export(
+    runtime: Runtime,
+    model: Any,
+    output: str | os.PathLike[str],
+    quantize: Quantize | None,
+    samples: Any,
+    force: bool,
+) -> Iterator[tuple["Model", "Samples | None", Path]]:
+    """Yield the opened model, its samples, and a path that becomes `output` if nothing fails."""
+    if Path(output).suffix.lower() != runtime.suffix:
+        raise PrunerError(f"the output must end in {runtime.suffix}, not {output}")
+    check_suffix(output, runtime.suffix)
+    source = locate(model) if isinstance(model, str | os.PathLike) else None
+    runtime.check_request(quantize, source=source, has_samples=samples is not None)
+    with ExitStack() as stack:
+        inputs = [source] if source else []
+        path = stack.enter_context(staged_output(output, inputs=inputs, force=force))
+        opened = _open_path(source, stack) if source else _open_keras(model)
+        runtime.check_model(opened, quantize, has_samples=samples is not None)
+        if samples is not None:
+            from pruner.data import load_samples
+
+            samples = load_samples(samples, opened, purpose="calibration")
+            stack.enter_context(closing(samples))
+        yield opened, samples, path
+
+
+def _open_path(path: Path, stack: ExitStack) -> "Model":
     if not path.exists():
         raise PrunerError(f"{path} does not exist")
-    if path.name in _SAVED_MODEL_FILES:
-        return path.parent
-    is_keras = path.suffix == ".keras" or all((path / name).exists() for name in _KERAS_FOLDER)
-    if not (is_keras or _is_saved_model(path)):
+    for kind in KINDS:
+        if kind.matches(path):
+            return kind.open(path, stack.enter_context(open_checkpoint(path)))
+    raise PrunerError(
+        "export needs a whole model, as a .keras file or folder, a SavedModel or a Hugging Face "
+        f"folder, not {path}"
+    )
+
+
+def _open_keras(model: Any) -> "Model":
+    import keras
+
+    from pruner.models.keras.model import KerasModel
+
+    if not isinstance(model, keras.Layer):
         raise PrunerError(
-            f"export needs a whole model, as a .keras file or folder or a SavedModel, not {path}"
+            f"export takes a Keras model or a path, not a {type(model).__name__}; save it, and "
+            "give its path"
         )
-    return path
-
-
-def _is_saved_model(path: Path) -> bool:
-    return any((path / name).exists() for name in _SAVED_MODEL_FILES)
-
-
-def _open(model: "keras.Model | Path", samples: Any) -> "Source":
-    from pruner.inference.sources.keras import KerasSource
-    from pruner.inference.sources.saved_model import SavedModelSource
-    from pruner.models.keras.loading import load_safely
-
-    if not isinstance(model, Path):
-        return KerasSource(model, samples)
-    if _is_saved_model(model):
-        return SavedModelSource(model, samples)
-    return KerasSource(load_safely(model, instead="pruner.export_litert(model, output)"), samples)
+    return KerasModel(model)

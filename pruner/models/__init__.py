@@ -38,11 +38,15 @@ def _is_keras(path: Path) -> bool:
     return path.suffix.lower() == ".keras" or unzipped(path)
 
 
+def is_hugging_face(path: Path) -> bool:
+    return _holding("config.json", "*.safetensors")(path)
+
+
 KINDS = [
     Kind("a .keras input", _is_keras, "pruner.models.keras.model:open_keras"),
     Kind(
         "a Hugging Face folder",
-        _holding("config.json", "*.safetensors"),
+        is_hugging_face,
         "pruner.models.transformers.model:open_transformers",
     ),
     Kind(

@@ -1,13 +1,15 @@
 """Calls functions in a child process, so that a crash in native code is only an exception."""
 
+import atexit
 import importlib
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Self, TypeVar, cast
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any, Self, TypeVar, cast
 
 Result = TypeVar("Result")
 
@@ -40,23 +42,66 @@ class Child:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
         self._process.kill()
         with suppress(OSError):  # A request to a dead child may still wait to be flushed.
             self._process.__exit__(None, None, None)
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        requests, replies = self._process.stdin, self._process.stdout
-        assert requests is not None
-        assert replies is not None
+        requests, replies = cast(tuple[IO[bytes], ...], (self._process.stdin, self._process.stdout))
         try:
             pickle.dump((function, arguments), requests)
             requests.flush()
             result, failure = pickle.load(replies)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise ChildError(f"its process crashed, with status {self._process.wait()}") from None
+        except BaseException:  # After an interrupt, its reply would answer the next call.
+            self.close()
+            raise
         if failure is not None:
             raise ChildError(failure)
         return cast(Result, result)
+
+
+class SharedChild:
+    """Lends one `Child` to one user at a time, and ends it once it has been idle for a while.
+
+    A child takes seconds to import TensorFlow, which a series of exports should pay only once.
+    """
+
+    def __init__(self, module: str, idle_seconds: float = 120) -> None:
+        self._module, self._idle_seconds = module, idle_seconds
+        self._lock = threading.RLock()
+        self._child: Child | None = None
+        self._timer: threading.Timer | None = None
+        atexit.register(self.close)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Child]:
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            if self._child is None or not self._child.is_running:
+                self.close()
+                self._child = Child(self._module)
+            try:
+                yield self._child
+            finally:
+                self._timer = threading.Timer(self._idle_seconds, self.close)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._child:
+                self._child.close()
+            self._child = None
 
 
 def _serve(module: str) -> None:

@@ -1,6 +1,7 @@
 """The result of `export_litert`: the written file's size and speed, beside a dense export's."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rich import box
@@ -24,6 +25,8 @@ class ExportReport:
     error: float
     """The written model's relative output error against the original, in its worst runtime."""
     weights: tuple[ExportedWeight, ...]
+    batch_size: int = 1
+    """The batch at which both were timed."""
 
     @property
     def times_smaller(self) -> float:
@@ -45,7 +48,8 @@ class ExportReport:
             exports["sparse"] = self.sparse
             gain = (
                 f"{self.times_smaller:.1f} times smaller than the dense export, "
-                f"and {self.times_faster:.1f} times as fast at batch 1 on one thread"
+                f"and {self.times_faster:.1f} times as fast at batch {self.batch_size} "
+                "on one thread"
             )
         models = _table("Export", "Size", "Latency", "Back end")
         for label, model in exports.items():
@@ -57,13 +61,14 @@ class ExportReport:
     def __str__(self) -> str:
         return plain_text(self)
 
-    def obstacles(self) -> list[str]:
-        """Return a sentence for each reason why pruned weights do not run on sparse kernels."""
-        names = defaultdict(list)
-        for weight in self.weights:
-            if weight.obstacle:
-                names[weight.obstacle].append(weight.name or _shape(weight))
-        return [f"no speed-up for {_listed(group)}: {why}" for why, group in names.items()]
+
+def obstacle_warnings(weights: Iterable[ExportedWeight]) -> list[str]:
+    """Return a sentence for each reason why pruned weights do not run on sparse kernels."""
+    names = defaultdict(list)
+    for weight in weights:
+        if weight.obstacle:
+            names[weight.obstacle].append(weight.name or _shape(weight))
+    return [f"no speed-up for {_listed(group)}: {why}" for why, group in names.items()]
 
 
 def _listed(names: list[str]) -> str:

@@ -45,7 +45,8 @@ MOST_INT8_BLOCKS = 255
 
 _ONLY_ON_REQUEST = (
     "int8 zeros are stored and multiplied like other weights, so that older runtimes can run the "
-    "file; for LiteRT 2.4.1 or later, leave them out with --sparse-int8 (sparse_int8=True)"
+    "file; for LiteRT 2.4.1 or later, leave them out with --sparse-int8 (sparse_int8=True), or "
+    "in a recipe with `quantize: sparse-int8`"
 )
 _FULL_INTEGER = (
     "a full-integer file stores and multiplies zeros like other weights, so they gain neither "

@@ -1,6 +1,6 @@
 """A Keras model as the source of an export: in float32, without cuDNN, and left as it was."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,73 +9,96 @@ import keras
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from pruner.data.runnable import Inputs
+from pruner.data import Samples
 from pruner.errors import PrunerError
-from pruner.inference.arrays import Arrays
 from pruner.inference.block_sparse.layer import BlockSparseDense
-from pruner.inference.examples import read_batches
-from pruner.inference.sources.protocol import SIGNATURE, traced_inputs
+from pruner.inference.sources.tensorflow import SIGNATURE, TensorFlowSource
+from pruner.models.graph.graph import common_specs
 from pruner.models.keras.model import KerasModel
-from pruner.models.keras.weights import model_weights
 
 
-class KerasSource:
-    def __init__(self, model: keras.Model, samples: Any) -> None:
-        if not (isinstance(model, keras.Model) and model.built):
-            raise PrunerError(f"expected a built Keras 3 model or a path, got {model!r}")
-        self._model, self._layers = model, _layers_of(model)
-        for layer in self._layers:
-            _check_exportable(layer)
-        self.batches = read_batches(samples, KerasModel(model))
-        self.inputs = _input_specs(model, self.batches)
+class KerasSource(TensorFlowSource):
+    """The inputs of a subclassed model, which declares none, are those of `samples`."""
 
-    def run(self, examples: Sequence[Arrays]) -> list[Mapping[str, tf.Tensor]]:
-        with self._as_exported():
-            return [self._call(*map(tf.constant, example.values())) for example in examples]
+    def __init__(self, model: KerasModel, samples: Samples | None) -> None:
+        check_exportable(model, has_samples=samples is not None)
+        self._model, self._layers = model, _layers_of(model.model)
+        declared = _declared_inputs(model.model)
+        inputs = common_specs(samples.inputs) if declared is None and samples else declared
+        self.inputs = _input_specs(inputs, batch_size=None)
+        size = model.input_spec.batch_size
+        if size and not self._takes_batch_of(size + 1):
+            self.inputs = _input_specs(inputs, size)
 
     def weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        return ((w.info.name, w.variable.numpy()) for w in model_weights(self._model))
+        return ((name, self._model.read(name).numpy()) for name in self._model.weights)
 
     def saved_model(self, scratch: Path, fixed_batch: bool) -> tuple[Path, str]:
-        def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-            with self._as_exported():
-                return self._call(*inputs)
-
         # LiteRT has loops only over tensors of known size. A state size marks a recurrent cell.
         loops = any(
             hasattr(x, "state_size") or isinstance(x, BlockSparseDense) for x in self._layers
         )
         archive = keras.export.ExportArchive()
-        archive.track(self._model)
-        archive.add_endpoint(SIGNATURE, serve, traced_inputs(self, fixed_batch or loops))
+        archive.track(self._model.model)
+        archive.add_endpoint(SIGNATURE, self.call, self.input_signature(fixed_batch or loops))
         archive.write_out(str(scratch), verbose=False)
         return scratch, SIGNATURE
 
     @contextmanager
     def _as_exported(self) -> Iterator[None]:
-        # In this scope, what a layer assigns to its variables does not reach them.
+        # In this scope a variable can be given other values, and no assignment reaches it.
         with keras.StatelessScope() as scope, _portable(self._layers):
-            for variable in self._model.weights:
-                if _is_half(variable.dtype):
-                    scope.add_update((variable, tf.cast(variable.value, "float32")))
+            for name, weight in self._model.weights.items():
+                if _is_half(weight.variable.dtype):
+                    scope.add_update((weight.variable, tf.cast(self._model.read(name), "float32")))
+                elif name in self._model.overrides:
+                    scope.add_update((weight.variable, self._model.read(name)))
             yield
 
     def _call(self, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        outputs = self._model(tf.nest.pack_sequence_as(self.inputs, inputs), training=False)
-        if isinstance(outputs, Mapping):
-            leaves = keras.tree.flatten_with_path(outputs)
-            return {"_".join(map(str, path)): y for path, y in leaves}
+        nested = tf.nest.pack_sequence_as(self.inputs, inputs)
+        outputs = named_outputs(self._model.model(nested, training=False))
+        self.output_names = list(outputs)
+        return outputs
+
+    def _takes_batch_of(self, size: int) -> bool:
+        """A model that declares a batch size may depend on it, as in a reshape, or may not."""
+        specs = [tf.TensorSpec((size, *x.shape[1:]), x.dtype) for x in self.input_signature()]
+        try:
+            traced = tf.function(self.call, autograph=False).get_concrete_function(*specs)
+        except (ValueError, tf.errors.OpError):
+            return False
+        return all(y.shape[:1].is_compatible_with([size]) for y in traced.outputs)
+
+
+def named_outputs(outputs: Any) -> dict[str, Any]:
+    """Flatten a model's outputs in their declared order, under a dict's keys or as output_N."""
+    if not isinstance(outputs, Mapping):
         return {f"output_{index}": y for index, y in enumerate(tf.nest.flatten(outputs))}
+    return {
+        "_".join(map(str, (key, *path))): y
+        for key, part in outputs.items()
+        for path, y in keras.tree.flatten_with_path(part)
+    }
+
+
+def check_exportable(model: KerasModel, *, has_samples: bool) -> None:
+    for layer in _layers_of(model.model):
+        _check_layer(layer)
+    if not has_samples and _declared_inputs(model.model) is None:
+        raise PrunerError(
+            "a subclassed model does not declare its inputs; pass samples= (--samples)"
+        )
 
 
 def _layers_of(model: keras.Layer) -> list[keras.Layer]:
-    """The model and all the layers in it. Keras keeps a list of each layer's sublayers."""
+    """Return the model and every layer in it. Keras keeps a list of each layer's sublayers."""
     lists = (value for value in vars(model).values() if isinstance(value, list))
     parts = {id(x): x for items in lists for x in items if isinstance(x, keras.Layer)}
     return [model, *(layer for part in parts.values() for layer in _layers_of(part))]
 
 
-def _check_exportable(layer: keras.Layer) -> None:
+def _check_layer(layer: keras.Layer) -> None:
     if getattr(layer, "stateful", False):
         raise PrunerError(
             f"layer {layer.name!r} is stateful, which cannot be exported; build the model with "
@@ -83,30 +106,27 @@ def _check_exportable(layer: keras.Layer) -> None:
             "(return_state=True), then copy the weights"
         )
     is_embedding = isinstance(layer, keras.layers.Embedding)
-    # Other modes, and embeddings, turn their weights back into floats, which LiteRT can follow.
+    # Other modes, and embeddings, turn their weights back into floats, which can be exported.
     if layer.quantization_mode in ("int8", "float8") and not is_embedding:
         raise PrunerError(
             f"layer {layer.name!r} is already quantized to {layer.quantization_mode}, in a form "
-            "that LiteRT lacks; export the model as it was before, with --int8 (int8=True)"
+            "that cannot be exported; export the model as it was before, with --int8 (int8=True)"
         )
 
 
-def _input_specs(model: keras.Model, batches: list[Inputs]) -> Any:
+def _declared_inputs(model: keras.Model) -> Any:
     if isinstance(model, keras.Sequential):
-        inputs = model.inputs[0]
-    elif isinstance(model, keras.Function):
-        inputs = model.input
-    elif not batches:
-        raise PrunerError(
-            "a subclassed model does not declare its inputs; pass samples= (--samples)"
-        )
-    else:
-        inputs = batches[0]
+        return model.inputs[0]
+    return model.input if isinstance(model, keras.Function) else None
+
+
+def _input_specs(inputs: Any, batch_size: int | None) -> Any:
+    """Return a named spec for each of the nested `inputs`. Any float type becomes float32."""
     specs = [
         tf.TensorSpec(
-            (None, *x.shape[1:]),
+            (batch_size, *x.shape[1:]),
             "float32" if tf.as_dtype(x.dtype).is_floating else x.dtype,
-            getattr(x, "name", f"input_{position}"),
+            x.name or f"input_{position}",
         )
         for position, x in enumerate(tf.nest.flatten(inputs))
     ]
@@ -115,7 +135,7 @@ def _input_specs(model: keras.Model, batches: list[Inputs]) -> Any:
 
 @contextmanager
 def _portable(layers: list[keras.Layer]) -> Iterator[None]:
-    """Have the layers use only what LiteRT has: float32, and no cuDNN op."""
+    """Have the layers use only what the runtimes have: float32, and no cuDNN op."""
     with ExitStack() as restore:
         for layer in layers:
             if _is_half(layer.compute_dtype) and layer.quantization_mode is None:

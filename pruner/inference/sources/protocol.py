@@ -1,46 +1,39 @@
-"""What an export needs of a model, whether that is a Keras model or a SavedModel."""
+"""What checking and calibrating an export need from the model that it was made from."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-import tensorflow as tf
-from numpy.typing import NDArray
+import numpy as np
 
+from pruner.data.request import MASK, TOKENS
 from pruner.data.runnable import Inputs
 from pruner.inference.arrays import Arrays
 
-SIGNATURE = "serving_default"
-
 
 class Source(Protocol):
-    inputs: Any
-    """A named `tf.TensorSpec` for each input, batch first, nested as the model takes them."""
-    batches: list[Inputs]
-    """The user's samples, if any."""
+    """A model, with the inputs and outputs that its exported file has."""
 
-    def run(self, examples: Sequence[Arrays]) -> list[Mapping[str, tf.Tensor]]:
-        """The outputs of one call after another, under their names in the file."""
+    def named(self, inputs: Inputs) -> Arrays:
+        """Convert one of the model's batches to the names and types of the file's inputs."""
 
-    def weights(self) -> Iterator[tuple[str, NDArray[Any]]]: ...
+    def random_batches(self, rows: int) -> list[Arrays]:
+        """Return seeded random inputs, with several sizes of any axis that may vary."""
 
-    def saved_model(self, scratch: Path, fixed_batch: bool) -> tuple[Path, str]:
-        """The folder and the signature to convert. `scratch` is an empty folder."""
+    def run(self, examples: Sequence[Arrays]) -> list[Arrays]:
+        """Return the outputs of one call after another. The model is left as it was."""
 
-
-def graph_name(spec: tf.TensorSpec, position: int) -> str:
-    """Keras allows more in the name of an input than a TensorFlow graph does."""
-    valid = re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", spec.name)
-    return str(spec.name) if valid else f"renamed_input_{position}"
+    def has_convolutions(self) -> bool:
+        """Return whether any convolution does more than embed the patches of an image."""
 
 
-def traced_inputs(source: Source, fixed_batch: bool) -> list[tf.TensorSpec]:
-    return [
-        tf.TensorSpec(
-            (spec.shape[0] or (1 if fixed_batch else None), *spec.shape[1:]),
-            spec.dtype,
-            graph_name(spec, position),
-        )
-        for position, spec in enumerate(tf.nest.flatten(source.inputs))
-    ]
+def is_patch_embedding(kernel_size: Sequence[int], strides: Sequence[int]) -> bool:
+    """Return whether a convolution reads each input once, as the first layer of a ViT does."""
+    return tuple(kernel_size) == tuple(strides) and max(strides) > 1
+
+
+def with_tokenizer_defaults(inputs: Arrays) -> dict[str, Any]:
+    """Add what transformers assumes when token ids come alone: no padding, and one segment."""
+    if TOKENS not in inputs:
+        return dict(inputs)
+    tokens = inputs[TOKENS]
+    return {MASK: np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens), **inputs}

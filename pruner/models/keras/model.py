@@ -47,7 +47,7 @@ class KerasModel:
         self._name_of = {id(weight.variable): name for name, weight in self.weights.items()}
         self.stored_copies: set[str] = set()
         """The names of the tensors in its file that are averages or copies of a weight."""
-        self._overrides = dict(overrides or {})
+        self.overrides = dict(overrides or {})
         self._runner = runner or GraphRunner(
             lambda specs: self._graph(KerasTrace(model, specs, {}))
         )
@@ -76,10 +76,10 @@ class KerasModel:
         return sum(weight.info.size for weight in self.weights.values())
 
     def read(self, name: str) -> tf.Tensor:
-        return tf.convert_to_tensor(self._overrides.get(name, self.weights[name].variable.value))
+        return tf.convert_to_tensor(self.overrides.get(name, self.weights[name].variable.value))
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
-        return self._runner(inputs, self._overrides)
+        return self._runner(inputs, self.overrides)
 
     def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
         self._check_has(kernels)
@@ -105,13 +105,13 @@ class KerasModel:
             for name, weight in self.weights.items()
             if name in values
         }
-        return type(self)(self.model, self._overrides | overrides, self._runner)
+        return type(self)(self.model, self.overrides | overrides, self._runner)
 
     def groups(self) -> list[Group]:
         return channels.find_groups(self.model)
 
     def cut(self, kept: KeptUnits) -> Self:
-        values = {name: variable.numpy() for name, variable in self._overrides.items()}
+        values = {name: variable.numpy() for name, variable in self.overrides.items()}
         return type(self)(channels.cut_model(self.model, kept, values))
 
     def save(self, path: Path, original: Checkpoint, changed: Collection[str]) -> None:
@@ -135,7 +135,7 @@ class KerasModel:
         return self._teacher.activations(inputs)
 
     def student(self, names: Collection[str]) -> Student:
-        return KerasStudent(self.model, self.weights, self._overrides, names)
+        return KerasStudent(self.model, self.weights, self.overrides, names)
 
     @cached_property
     def _teacher(self) -> Student:

@@ -38,14 +38,16 @@ class _Signature:
     """The loaded serving function, and its variables under the checkpoint's names."""
 
     def __init__(self, folder: Path) -> None:
-        self._loaded = load_checked(folder)  # It owns the variables and tables.
-        self._function = _serving(self._loaded.signatures, folder)
-        self.specs: dict[str, tf.TensorSpec] = self._function.structured_input_signature[1]
+        self.loaded = load_checked(folder)  # It owns the variables and tables.
+        self.function = _serving(self.loaded.signatures, folder)
+        self.specs: dict[str, tf.TensorSpec] = self.function.structured_input_signature[1]
         sizes = {spec.shape[0] if spec.shape.rank else None for spec in self.specs.values()}
         self.batch_size: int | None = sizes.pop() if len(sizes) == 1 else None
         """The batch size, if the signature fixes it."""
         self.runner = GraphRunner(self.trace)
         self.variables: dict[str, tf.Variable] = {}
+        self.captured: list[tuple[str, tf.Variable]] = []
+        """Every variable that the signature reads. A stored copy has the name of its weight."""
         self._handles: dict[int, tf.Tensor] = {}
         """By the id of each handle that the signature captures, the handle to read instead."""
         self._find_variables(Bundle(str(folder / "variables/variables")))
@@ -80,7 +82,7 @@ class _Signature:
             is_fit = x.dtype == spec.dtype or (can_cast and spec.dtype != tf.string)
             if not (is_fit and spec.shape.is_compatible_with(x.shape)):
                 raise self._mismatch_error(inputs, f"its signature takes {_described(self.specs)}")
-        outputs = self._function(**{n: tf.cast(inputs[n], s.dtype) for n, s in self.specs.items()})
+        outputs = self.function(**{n: tf.cast(inputs[n], s.dtype) for n, s in self.specs.items()})
         return [
             tf.cast(y, wide_type(y.dtype)) if y.dtype.is_floating else y
             for y in (outputs[name] for name in sorted(outputs, key=_natural_sort_key))
@@ -91,17 +93,18 @@ class _Signature:
         return PrunerError(f"the model cannot run on batches of {_described(specs)}: {cause}")
 
     def _find_variables(self, bundle: Bundle) -> None:
-        infos, captured = describe_bundle(bundle), set(map(id, self._function.captured_inputs))
+        infos, captured = describe_bundle(bundle), set(map(id, self.function.captured_inputs))
         keys = {info.name: key for key, info in infos.items()}
         used = [
             pair
-            for pair in _stored_variables(self._loaded, bundle)
+            for pair in _stored_variables(self.loaded, bundle)
             if id(pair[1].handle) in captured
         ]
         for key, variable in used:
             name, original = infos[key].name, infos[key].follows
             if original and np.array_equal(bundle.read(key), bundle.read(keys[original])):
                 name = original  # A stored copy is pruned with its weight, so they count as one.
+            self.captured.append((name, variable))
             self._handles[id(variable.handle)] = self.variables.setdefault(name, variable).handle
 
 
@@ -109,8 +112,8 @@ class SavedModel:
     """A SavedModel's serving signature. It is loaded only when it first has to run."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._overrides: dict[str, tf.Variable] = {}
+        self.folder = folder
+        self.overrides: dict[str, tf.Variable] = {}
 
     @property
     def input_spec(self) -> InputSpec:
@@ -134,11 +137,11 @@ class SavedModel:
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
         run, size = self._signature.runner, self._signature.batch_size
         if size is None:
-            return run(inputs, self._overrides)
+            return run(inputs, self.overrides)
         parts = [
             [y[: batch.size] if y.shape[:1] == (size,) else y for y in outputs]
             for batch in in_batches_of(size, [Batch(inputs)])
-            for outputs in [run(_repeated_to_size(batch, size), self._overrides)]
+            for outputs in [run(_repeated_to_size(batch, size), self.overrides)]
         ]
         return [
             np.concatenate(list(map(np.atleast_1d, pieces))) for pieces in zip(*parts, strict=True)
@@ -160,12 +163,27 @@ class SavedModel:
             if name in values
         }
         changed = copy(self)
-        vars(changed).update(_overrides=self._overrides | overrides)
+        vars(changed).update(overrides=self.overrides | overrides)
         return changed
+
+    @property
+    def output_names(self) -> list[str]:
+        """The names of the signature's outputs, in the order in which `run` gives them."""
+        outputs = self._signature.function.structured_outputs
+        dense = [name for name, y in outputs.items() if isinstance(y, tf.Tensor | tf.TensorSpec)]
+        return sorted(dense, key=_natural_sort_key)
+
+    def loaded_signature(self) -> tuple[Any, Any]:
+        """Return a loaded object and its serving function, whose variables have any new values."""
+        signature = _Signature(self.folder) if self.overrides else self._signature
+        for name, variable in signature.captured:
+            if name in self.overrides:
+                variable.assign(self.overrides[name])
+        return signature.loaded, signature.function
 
     @cached_property
     def _signature(self) -> _Signature:
-        return _Signature(self._folder)
+        return _Signature(self.folder)
 
 
 def open_saved_model(path: Path, checkpoint: Checkpoint) -> SavedModel:

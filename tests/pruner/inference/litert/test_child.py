@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pruner.inference.litert.child import Child, ChildError
+from pruner.inference.litert.child import Child, ChildError, SharedChild
 
 
 def test_results_errors_and_a_crash_reach_the_parent():
@@ -24,3 +24,17 @@ def test_a_module_in_the_current_folder_is_not_imported(tmp_path, monkeypatch):
     (tmp_path / "pickle.py").write_text("raise SystemExit(1)")
     with Child("os") as child:
         assert child.call(abs, -1) == 1
+
+
+def test_a_shared_child_is_reused_and_replaced_after_a_crash():
+    shared = SharedChild("os")
+    with shared.borrowed() as child:
+        first = child.call(os.getpid)
+    with shared.borrowed() as child:
+        assert child.call(os.getpid) == first
+        with pytest.raises(ChildError):
+            child.call(os._exit, 7)
+    with shared.borrowed() as child:
+        assert child.call(os.getpid) != first
+    shared.close()
+    assert not child.is_running

@@ -148,7 +148,7 @@ def test_a_subclassed_model_needs_samples():
 @pytest.mark.parametrize(
     ("samples", "message"),
     [
-        (np.ones(64), r"takes float32 \(None, 64\), but .* float64 \(32,\)"),
+        (np.ones(64), r"takes float32 \(None, 64\), but .* float64 \(\d+,\)"),
         (np.ones((0, 64)), "is empty"),
         (np.full((2, 64), "a"), "takes float32"),
         ("absent.npz", "absent.npz cannot be read"),
@@ -231,7 +231,7 @@ def test_a_file_whose_stored_zeros_make_it_too_large_is_refused(monkeypatch):
         ("m.weights.h5 m.tflite", "a whole model"),
         ("cut.keras cut.keras --force", "must end in .tflite"),
         ("cut.keras link.tflite --force", "would replace the input"),
-        ("cut.keras m.tflite", "cannot load"),
+        ("cut.keras m.tflite", "is truncated"),
         ("lambda.keras m.tflite", "safe mode"),
     ],
 )

@@ -11,6 +11,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import pruner
 from pruner import PrunerError, PruningWarning
+from pruner.inference.litert import runtime
 from pruner.inference.litert.child import Child
 from tests.pruner.inference.litert.files import (
     assert_close,
@@ -62,7 +63,7 @@ def test_wrong_outputs_or_a_crash_in_tensorflows_interpreter_alone_stop_the_expo
         "tf.lite.Interpreter cannot run .* crashed": "os._exit(9)",
     }
     with Child("os") as child:
-        monkeypatch.setattr("pruner.inference.litert.export.Child", lambda _: nullcontext(child))
+        monkeypatch.setattr(runtime._CHILD, "borrowed", lambda: nullcontext(child))
         for message, override in overrides.items():
             patch = f"RUNTIMES['tf.lite.Interpreter'] = lambda **_: {override}"
             child.call(

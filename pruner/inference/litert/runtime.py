@@ -1,0 +1,116 @@
+"""Exports, checks and opens .tflite files. `Runtime` in runtimes.py documents the functions."""
+
+import math
+from pathlib import Path
+
+from pruner.data import Samples
+from pruner.data.runnable import Runnable
+from pruner.errors import PrunerError
+from pruner.inference.arrays import Arrays, row_count
+from pruner.inference.check import (
+    FLOAT_TOLERANCE,
+    CheckResult,
+    check_deterministic,
+    check_within,
+    expected_outputs,
+    int8_warnings,
+    relative_error,
+)
+from pruner.inference.examples import check_examples
+from pruner.inference.litert import interpreter
+from pruner.inference.litert.child import ChildError, SharedChild
+from pruner.inference.litert.conversion import Conversion, convert
+from pruner.inference.litert.file import LiteRTFile
+from pruner.inference.litert.report import ExportReport, obstacle_warnings
+from pruner.inference.runtimes import Quantize
+from pruner.inference.sources import check_tensorflow_model, tensorflow_source
+from pruner.models.protocol import Model
+
+_CHILD = SharedChild(interpreter.__name__)
+_INT8_TOLERANCE = 0.02
+"""Runtimes round differently, so one may be this much worse than twice the best."""
+_SMALLEST_QUANTIZED_KERNEL = 1024
+"""The converter leaves kernels with fewer weights in float32, which costs little."""
+
+
+class ConvertedFile(LiteRTFile):
+    """A file that `export` has just written."""
+
+    def __init__(self, path: Path, like: Runnable, conversion: Conversion) -> None:
+        super().__init__(path, like)
+        self.conversion = conversion
+
+
+def check_model(model: Model, quantize: Quantize | None, has_samples: bool) -> None:
+    check_tensorflow_model(model, has_samples=has_samples)
+
+
+def export(
+    model: Model, path: Path, quantize: Quantize | None, samples: Samples | None
+) -> ConvertedFile:
+    with _CHILD.borrowed() as child:
+        conversion = convert(tensorflow_source(model, samples), quantize, samples, child)
+    path.write_bytes(conversion.content)
+    return ConvertedFile(path, model, conversion)
+
+
+def open_file(path: Path, like: Runnable) -> LiteRTFile:
+    return LiteRTFile(path, like)
+
+
+def check(file: ConvertedFile, model: Model, samples: Samples | None) -> CheckResult:
+    """Run the file in each runtime that can load it, in a child process in case one crashes."""
+    source, conversion = tensorflow_source(model, samples), file.conversion
+    examples = check_examples(source, samples, file.fixed_batch_size)
+    check_deterministic(source, examples[0])
+    expected = expected_outputs(source, examples)
+
+    def error_in(runtime: str, content: bytes) -> float:
+        return relative_error(examples, _run(content, runtime, examples), expected)
+
+    allowed = FLOAT_TOLERANCE
+    if conversion.quantize:
+        # Quantizing has an error of its own, to which no runtime or encoding should add much.
+        least = min(error_in(name, conversion.dense) for name in interpreter.LITERT_RUNTIMES)
+        allowed = 2 * least + _INT8_TOLERANCE
+    is_sparse_int8 = any(w.dtype == "int8" and w.encoding != "dense" for w in conversion.weights)
+    worst = 0.0
+    for runtime in interpreter.LITERT_RUNTIMES if is_sparse_int8 else interpreter.RUNTIMES:
+        error = error_in(runtime, conversion.content)
+        check_within(error, allowed, runtime)
+        worst = max(worst, error)
+
+    warnings = obstacle_warnings(conversion.weights)
+    if conversion.quantize:
+        warnings += int8_warnings(worst, _int8_share(conversion))
+    return CheckResult(worst, warnings)
+
+
+def report(
+    file: ConvertedFile, model: Model, samples: Samples | None, error: float
+) -> ExportReport:
+    """Time the file beside one that stores every zero, on the smallest batch that they take."""
+    conversion = file.conversion
+    example = check_examples(tensorflow_source(model, samples), samples, file.fixed_batch_size)[0]
+    try:
+        with _CHILD.borrowed() as child:
+            contents = [conversion.content, conversion.dense]
+            sparse, dense = child.call(interpreter.measure, contents, example)
+    except ChildError as failure:
+        raise PrunerError(f"LiteRT cannot time the exported model: {failure}") from failure
+    return ExportReport(sparse, dense, error, conversion.weights, row_count(example))
+
+
+def _run(content: bytes, runtime: str, examples: list[Arrays]) -> list[Arrays]:
+    try:
+        with _CHILD.borrowed() as child:
+            return child.call(interpreter.run, content, runtime, examples)
+    except ChildError as error:
+        raise PrunerError(f"{runtime} cannot run the exported model: {error}") from error
+
+
+def _int8_share(conversion: Conversion) -> float:
+    sizes = [(math.prod(weight.shape), weight.dtype) for weight in conversion.weights]
+    large = [(size, dtype) for size, dtype in sizes if size >= _SMALLEST_QUANTIZED_KERNEL]
+    total = sum(size for size, _ in large)
+    return sum(size for size, dtype in large if dtype == "int8") / total if total else 1

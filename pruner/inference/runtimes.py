@@ -1,0 +1,144 @@
+"""The runtimes that a model can be exported for, behind one interface.
+
+This module imports no framework, so a request that cannot be met is refused at once.
+"""
+
+import importlib
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol, cast
+
+from pruner.errors import PrunerError
+from pruner.models import is_hugging_face
+
+if TYPE_CHECKING:
+    from pruner.data import Samples
+    from pruner.data.runnable import Runnable
+    from pruner.inference.check import CheckResult
+    from pruner.inference.exported_file import ExportedFile
+    from pruner.models.protocol import Model
+
+Quantize = Literal["int8", "sparse-int8", "full-integer"]
+
+
+class _Implementation(Protocol):
+    """The functions of a runtime's own module. `Runtime` documents each."""
+
+    def check_model(self, model: "Model", quantize: Quantize | None, has_samples: bool) -> None: ...
+
+    def export(
+        self, model: "Model", path: Path, quantize: Quantize | None, samples: "Samples | None"
+    ) -> "ExportedFile": ...
+
+    def check(
+        self, file: "ExportedFile", model: "Model", samples: "Samples | None"
+    ) -> "CheckResult": ...
+
+    def open_file(self, path: Path, like: "Runnable") -> "ExportedFile": ...
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A library that runs exported files. Wherever `quantize` is None, the file is in float32."""
+
+    name: str
+    suffix: str
+    extra: str
+    """The extra of this package that installs it, and the name of its package in `inference`."""
+    libraries: tuple[str, ...]
+    """The modules that the extra provides."""
+    quantizations: tuple[Quantize, ...]
+    skips_zeros: bool
+    """Whether blocks of zeros can make a file smaller or faster."""
+    takes_hugging_face: bool
+
+    def check_request(
+        self, quantize: Quantize | None, *, source: Path | None, has_samples: bool
+    ) -> None:
+        """Refuse what is known to fail, before the model at the path `source` is loaded."""
+        if source and is_hugging_face(source) and not self.takes_hugging_face:
+            raise PrunerError(
+                f"a Hugging Face model cannot be exported as {self.suffix}; "
+                "give the output a name that ends in .onnx"
+            )
+        if quantize and quantize not in self.quantizations:
+            raise PrunerError(
+                f"{quantize} is only for .tflite files; for {self.suffix}, choose "
+                f"{' or '.join(self.quantizations)}"
+            )
+        self._check_installed()
+        if quantize == "full-integer" and not has_samples:
+            raise samples_needed("a full-integer export")
+
+    def check_model(self, model: "Model", quantize: Quantize | None, *, has_samples: bool) -> None:
+        """Refuse a loaded model that is known not to export, without trying to."""
+        self._implementation().check_model(model, quantize, has_samples)
+
+    def export(
+        self, model: "Model", path: Path, quantize: Quantize | None, samples: "Samples | None"
+    ) -> "ExportedFile":
+        """Write `model` to `path`, and open that file. It is neither checked nor timed.
+
+        `samples` give the ranges of any activations that are quantized ahead of time.
+        """
+        return self._implementation().export(model, path, quantize, samples)
+
+    def check(self, file: "ExportedFile", model: "Model", samples: "Samples | None") -> list[str]:
+        """Raise unless a file from `export` gives the outputs of `model`, and return warnings.
+
+        Without `samples`, the two are compared on random input.
+        """
+        return self._implementation().check(file, model, samples).warnings
+
+    def open(self, path: Path, like: "Runnable") -> "ExportedFile":
+        """Load an existing file, to be run on the batches that are prepared for `like`."""
+        self._check_installed()
+        if not path.is_file():
+            raise PrunerError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+        return self._implementation().open_file(path, like)
+
+    def _check_installed(self) -> None:
+        if not all(map(find_spec, self.libraries)):
+            raise PrunerError(
+                f"a {self.suffix} file needs the `{self.extra}` extra; in the project's folder, "
+                f"run: pip install '.[{self.extra}]'"
+            )
+
+    def _implementation(self) -> _Implementation:
+        module = importlib.import_module(f"pruner.inference.{self.extra}.runtime")
+        return cast(_Implementation, module)
+
+
+LITERT = Runtime(
+    name="LiteRT",
+    suffix=".tflite",
+    extra="litert",
+    libraries=("ai_edge_litert",),
+    quantizations=("int8", "sparse-int8", "full-integer"),
+    skips_zeros=True,
+    takes_hugging_face=False,
+)
+ONNX = Runtime(
+    name="ONNX Runtime",
+    suffix=".onnx",
+    extra="onnx",
+    libraries=("onnx", "onnx_ir", "onnxruntime", "tf2onnx"),
+    quantizations=("int8",),
+    skips_zeros=False,
+    takes_hugging_face=True,
+)
+
+
+def runtime_for(path: str | os.PathLike[str]) -> Runtime | None:
+    """Return the runtime that runs a file of this name, or None if it is no exported file."""
+    suffix = Path(path).suffix.lower()
+    return next((runtime for runtime in (LITERT, ONNX) if runtime.suffix == suffix), None)
+
+
+def samples_needed(what: str) -> PrunerError:
+    return PrunerError(
+        f"{what} takes the ranges of its activations from real input; give some with --samples "
+        "(samples=), or as a recipe's `calibration`"
+    )
