@@ -1,10 +1,8 @@
-"""Removes the smallest blocks. Without samples, it holds one tensor at a time."""
+"""Magnitude pruning: removes the blocks whose weights are smallest."""
 
-import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.masks import zero_blocks
@@ -12,69 +10,64 @@ from pruner.masks.arrays import as_tensor, on_host
 from pruner.masks.targets import allocate_by_magnitude, select_by_importance, weights_by_shape
 from pruner.methods.calibration.layerwise import Choice, Layer, prune_layerwise
 from pruner.methods.context import CalibrationContext, Context, Read
-from pruner.methods.outcome import Outcome
+from pruner.methods.edits import BlockMask, Edits
+from pruner.methods.outcome import KernelResult, Outcome
 from pruner.ops.dispatch import expecting
-from pruner.recipes.plan import Plan, Target
+from pruner.recipes.plan import Plan
 from pruner.reporting.build import describe
+from pruner.reporting.report import TensorReport
 
 
-def prune(context: Context) -> Outcome:
-    if isinstance(context, CalibrationContext):  # The same masks, and each layer's error as well.
-        return prune_layerwise(context, allocate_by_magnitude(context.plan, context.read), _choose)
-    return MagnitudePruning(context.plan, context.read)
+def prune(context: Context[Plan]) -> Outcome:
+    """Choose every mask. With samples the masks are the same, and each layer's error is known."""
+    sparsities = allocate_by_magnitude(context.plan, context.read)
+    if isinstance(context, CalibrationContext):
+        return prune_layerwise(context, sparsities, _choose)
+    masks, kernels, totals = {}, {}, weights_by_shape(context.plan)
+    for name, target in context.plan.targets.items():
+        weights = context.tensor(name)
+        with expecting(totals[target.info.shape]):
+            kept, threshold = select_by_importance(target, weights, sparsities.get(name))
+        masks[name] = BlockMask(kept, target.grid)
+        kernels[name] = KernelResult("magnitude", threshold)
+    return Outcome(context, Edits(masks), kernels)
 
 
-class MagnitudePruning(Outcome):
-    """An outcome that chooses each mask when its tensor is asked for, and then forgets it.
+def _choose(layer: Layer) -> Choice:
+    return Choice("magnitude", *layer.select(layer.kernel))
 
-    Unless `shares` brings its result, global allocation first reads each tensor a few times.
+
+class StreamingMagnitudePruning:
+    """Prunes each tensor as it is asked for and keeps no mask, so a checkpoint of any size fits.
+
+    `sparsities` is the result of allocation. `on_pruned` gets the name of each finished tensor.
     """
 
     def __init__(
         self,
         plan: Plan,
         read: Read,
-        shares: Mapping[str, Any] | None = None,
+        sparsities: Mapping[str, Any],
         on_pruned: Callable[[str], None] | None = None,
     ) -> None:
-        super().__init__(plan, read)
-        self._shares, self._on_pruned = shares, on_pruned
-        self._allocating = threading.Lock()
+        self.rows: dict[str, TensorReport] = {}
+        """The report's row for each target that has been pruned so far."""
+        self._plan, self._read = plan, read
+        self._sparsities, self._on_pruned = sparsities, on_pruned
         self._weights_by_shape = weights_by_shape(plan)
 
-    @property
-    def changed(self) -> Collection[str]:
-        return self.plan.targets.keys()
-
     def pruned(self, name: str) -> NDArray[Any]:
-        target = self.plan.targets[self.plan.followers.get(name, name)]
-        weights = as_tensor(self.read(target.name))
+        """Return the pruned values of a target, or of a stored average that takes its mask."""
+        target = self._plan.targets[self._plan.followers.get(name, name)]
+        weights = as_tensor(self._read(target.name))
+        sparsity = self._sparsities.get(target.name)
         with expecting(self._weights_by_shape[target.info.shape]):
-            kept = self.select(target, weights)
+            kept, threshold = select_by_importance(target, weights, sparsity)
+            row = describe(target, on_host(kept), threshold=threshold, method="magnitude")
+            self.rows[target.name] = row
             if name != target.name:
-                weights = as_tensor(self.read(name))
+                weights = as_tensor(self._read(name))
             values = on_host(zero_blocks(kept, weights, target.grid))
         if self._on_pruned:
             self._on_pruned(name)
         return values
-
-    def settled(self) -> Outcome:
-        outcome = Outcome(self.plan, self.read)
-        for name, target in self.plan.targets.items():
-            outcome.kept[name] = self.select(target, as_tensor(self.read(name)))
-        outcome.rows, outcome.remarks = self.rows, self.remarks
-        return outcome
-
-    def select(self, target: Target, weights: tf.Tensor) -> tf.Tensor:
-        """Choose the blocks to keep, and note the choice in `rows`."""
-        with self._allocating:
-            if self._shares is None:
-                self._shares = allocate_by_magnitude(self.plan, self.read)
-        kept, threshold = select_by_importance(target, weights, self._shares.get(target.name))
-        row = describe(target, on_host(kept), threshold=threshold, method="magnitude")
-        self.rows[target.name] = row
-        return kept
-
-
-def _choose(layer: Layer) -> Choice:
-    return Choice("magnitude", *layer.select(layer.kernel))

@@ -1,107 +1,101 @@
-"""What a method has decided, before any weight is changed."""
+"""What a pruning method returns: its edits, and what the report should say about them."""
 
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
-import numpy as np
-import tensorflow as tf
 from numpy.typing import NDArray
 
-from pruner.masks import zero_blocks
-from pruner.masks.arrays import as_tensor, on_host
-from pruner.methods.context import Read
-from pruner.models.protocol import Model, Shrinkable, Values
-from pruner.recipes.plan import Plan, Target
+from pruner.masks.arrays import on_host
+from pruner.methods.context import Context
+from pruner.methods.edits import Edits
+from pruner.models.protocol import Model, Values, as_shrinkable
+from pruner.recipes.plan import Plan
 from pruner.recipes.shrinking import ShrinkPlan
 from pruner.reporting.build import build_report, check_removes_something, describe, shrinking_report
-from pruner.reporting.report import Report, TensorReport
-from pruner.weights.groups import Group
+from pruner.reporting.comparison import Comparison
+from pruner.reporting.report import Candidate, Report
+
+ModelType = TypeVar("ModelType", bound=Model)
 
 
+class KernelResult(NamedTuple):
+    """How one kernel was pruned or refitted. The fields are those of its `TensorReport`."""
+
+    method: str | None = None
+    threshold: float | None = None
+    error: float | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
 class Outcome:
-    """Masks, cuts, new values and report rows for the weights that `read` gives."""
+    """The result of pruning the weights of `context`. No weight has been changed yet."""
 
-    def __init__(self, plan: Plan, read: Read) -> None:
-        self.plan, self.read = plan, read
-        self.kept: dict[str, tf.Tensor] = {}
-        """The blocks to keep of each target."""
-        self.kept_units: dict[Group, NDArray[np.bool_]] = {}
-        self.refitted: dict[str, tf.Tensor] = {}
-        """New values at full size, with zeros in their removed blocks."""
-        self.rows: dict[str, TensorReport] = {}
-        self.errors: dict[str, float | None] = {}
-        self.notes: dict[str, str] = {}
-        self.warnings: list[str] = []
-        self.remarks: list[str] = []
-        self.times_faster: float | None = None
-        """If the method has measured that already."""
-        self.findings: dict[str, object] = {}
-        """Further fields of the report."""
+    context: Context[Plan | ShrinkPlan]
+    edits: Edits
+    kernels: Mapping[str, KernelResult] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
+    """The models that a search measured."""
+    rules: tuple[dict[str, Any], ...] = ()
+    """The amounts that a search chose, as the rules of a recipe."""
 
-    def keep(self, target: Target, kept: tf.Tensor, **details: object) -> None:
-        """Note a target's mask. `details` are further fields of its row."""
-        self.kept[target.name] = kept
-        self.rows[target.name] = describe(target, on_host(kept), **details)
-
-    @property
-    def changed(self) -> Collection[str]:
-        return list(self.kept | self.refitted)
-
-    @property
-    def changed_with_copies(self) -> dict[str, int]:
-        """The size of each stored tensor that changes, averages and copies included."""
-        changed = set(self.changed)
-        return {t.name: t.size for t in self.plan.tensors if (t.follows or t.name) in changed}
-
-    def updated(self, name: str, values: tf.Tensor) -> tf.Tensor:
-        """What becomes of `values`, which are those of a weight or of an average of it."""
-        if name in self.refitted:
-            return tf.cast(self.refitted[name], values.dtype)
-        return zero_blocks(self.kept[name], values, self.plan.targets[name].grid)
-
-    def pruned(self, name: str) -> NDArray[Any]:
-        """The new values of a stored tensor, as a read-only array."""
-        return on_host(self.updated(self._leaders.get(name, name), as_tensor(self.read(name))))
-
-    def settled(self) -> "Outcome":
-        """The same outcome with every mask chosen, if the method leaves that until it is used."""
-        return self
-
-    def values(self) -> Values:
-        """The new values of every stored tensor that changes, before any cut."""
-        return {name: self.pruned(name) for name in self.changed_with_copies}
-
-    def applied_to(self, model: Model) -> Model:
-        """The resulting model. `model` stays as it is."""
-        if self.kept_units and isinstance(model, Shrinkable):
-            return model.with_values(self.values()).cut(self.kept_units)
-        return model.with_values(self.values())
-
-    def share_removed(self) -> float:
-        """Of all the model's weights."""
-        return self._bare_report().model_sparsity or 0
-
-    def report(self) -> Report:
-        report = self._bare_report()
-        check_removes_something(report)
-        tensors = tuple(map(self._annotated, report.tensors))
-        fields = {"tensors": tensors, "remarks": tuple(self.remarks), **self.findings}
-        return report.model_copy(update=fields)
-
-    def _bare_report(self) -> Report:
-        untargeted = self.refitted.keys() - self.plan.targets.keys()
-        skipped = self.plan.skipped | dict.fromkeys(untargeted, "refitted, not pruned")
-        plan = replace(self.plan, skipped=skipped, warnings=(*self.plan.warnings, *self.warnings))
-        if isinstance(plan, ShrinkPlan):
-            return shrinking_report(plan, self.kept_units)
-        return build_report(plan, self.rows)
-
-    def _annotated(self, row: TensorReport) -> TensorReport:
-        note = self.notes.get(row.name, row.note)
-        return row.model_copy(update={"error": self.errors.get(row.name, row.error), "note": note})
+    def noting(self, warnings: Iterable[str] = (), remarks: Iterable[str] = ()) -> Self:
+        """Return the same outcome with further warnings or remarks for its report."""
+        return replace(
+            self, warnings=(*self.warnings, *warnings), remarks=(*self.remarks, *remarks)
+        )
 
     @cached_property
-    def _leaders(self) -> dict[str, str]:
-        return {info.name: info.follows for info in self.plan.tensors if info.follows}
+    def changed_tensors(self) -> dict[str, str]:
+        """Each stored tensor that changes, with the weight that it is, or is an average of."""
+        changed = set(self.edits.changed)
+        weights = {info.name: info.follows or info.name for info in self.context.plan.tensors}
+        return {name: weight for name, weight in weights.items() if weight in changed}
+
+    def pruned(self, name: str) -> NDArray[Any]:
+        """Return the new values of one of `changed_tensors`, as a read-only array."""
+        return on_host(self.edits.updated(self.changed_tensors[name], self.context.tensor(name)))
+
+    def values(self) -> Values:
+        """Return the new values of all of `changed_tensors`, at their full size."""
+        return {name: self.pruned(name) for name in self.changed_tensors}
+
+    def applied_to(self, model: ModelType) -> ModelType:
+        """Return the pruned model. `model` stays as it is."""
+        edited = model.with_values(self.values())
+        if self.edits.changes_shapes:
+            return cast(ModelType, as_shrinkable(edited).cut(self.edits.kept_units))
+        return edited
+
+    def share_removed(self) -> float:
+        """Return the share of all the model's weights that the edits remove."""
+        return self._tensor_report().model_sparsity or 0
+
+    def report(self, comparison: Comparison | None = None) -> Report:
+        report = self._tensor_report()
+        check_removes_something(report)
+        tensors = (
+            row.model_copy(update=self.kernels.get(row.name, KernelResult())._asdict())
+            for row in report.tensors
+        )
+        fields = {
+            "tensors": tuple(tensors),
+            "warnings": (*report.warnings, *self.warnings),
+            "remarks": self.remarks,
+            "candidates": self.candidates,
+            "rules": self.rules,
+            "comparison": comparison,
+        }
+        return report.model_copy(update=fields)
+
+    def _tensor_report(self) -> Report:
+        plan, edits = self.context.plan, self.edits
+        refitted = dict.fromkeys(edits.values.keys() - edits.masks.keys(), "refitted, not pruned")
+        if isinstance(plan, ShrinkPlan):
+            return shrinking_report(plan, edits.kept_units, refitted)
+        rows = {n: describe(plan.targets[n], on_host(mask.kept)) for n, mask in edits.masks.items()}
+        return build_report(replace(plan, skipped=plan.skipped | refitted), rows)

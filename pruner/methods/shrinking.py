@@ -1,7 +1,10 @@
-"""Chooses the units to cut out of each group, with or without samples."""
+"""Structured pruning: chooses the units to cut out of each group, with or without samples.
+
+A group is a set of channels, neurons or heads. Its readers are the kernels that take it as input.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -11,15 +14,13 @@ from numpy.typing import NDArray
 
 from pruner.errors import RecipeError
 from pruner.masks.units import select_units, unit_magnitudes, units_in_use, zero_indices
-from pruner.methods.calibration.layerwise import free_bias, refitted_bias
-from pruner.methods.calibration.numbers import widened
-from pruner.methods.calibration.observation import Observed, Observer
-from pruner.methods.calibration.readers import Costs, Reader, Reads, readers_of
+from pruner.methods.calibration.collection import StatisticsCollector
+from pruner.methods.calibration.readers import Costs, Reader, readers_of
 from pruner.methods.context import CalibrationContext, Context, Read
-from pruner.methods.outcome import Outcome
-from pruner.models.protocol import LinearOp, SequentialPass
+from pruner.methods.edits import Edits
+from pruner.methods.outcome import KernelResult, Outcome
 from pruner.recipes.recipe import Recipe
-from pruner.recipes.shrinking import ShrinkPlan, bare_plan
+from pruner.recipes.shrinking import ShrinkPlan
 from pruner.weights.groups import Group, removed_indices
 from pruner.weights.tensors import TensorInfo
 
@@ -27,48 +28,60 @@ _NOTABLE_SHARE = 0.05
 _FILLED = "refitting filled zeros that the model had; prune the shrunk model's blocks again"
 
 
-def by_magnitude(context: Context) -> Outcome:
-    outcome = Outcome(context.plan, context.read)
-    for group, width in widths_of(context).items():
-        outcome.kept_units[group] = best_units(unit_magnitudes(group, context.read), width)
-    return outcome
+def by_magnitude(context: Context[ShrinkPlan]) -> Outcome:
+    """Keep the units whose weights are largest, and refit nothing."""
+    kept = {group: _largest_units(context, group) for group in context.plan.widths}
+    return Outcome(context, Edits(kept_units=kept))
 
 
-def by_reconstruction(context: CalibrationContext, costs: Costs | None = None) -> Outcome:
-    """Take the readers in order, and refit each toward the dense model's output.
+def by_reconstruction(
+    context: CalibrationContext[ShrinkPlan], costs: Costs | None = None
+) -> Outcome:
+    """Take the readers in the model's order, and refit each toward the dense model's output.
 
-    A reader that has a group to itself chooses its units then. Any other group is decided
-    first, by its `costs` to all of its readers in the dense model.
+    A reader that has a group to itself chooses that group's units when its turn comes. Any other
+    group is decided first, by its `costs` to all of its readers in the dense model.
     """
-    widths = widths_of(context)
+    widths = context.plan.widths
     readers = readers_of(widths)
     counts = Counter(group for reads in readers.values() for group, _ in reads)
     alone = {reads[0][0] for reads in readers.values() if len(reads) == counts[reads[0][0]] == 1}
     shared = [group for group in widths if group not in alone]
     if costs is None:
-        costs = total_costs(reader.costs() for _, reader in dense_readers(context, shared))
+        costs = total_costs(reader.costs() for reader in dense_readers(context, shared))
+    kept = {group: best_units(costs[group], widths[group]) for group in shared if group in costs}
+    kept |= {group: _largest_units(context, group) for group in shared if group not in costs}
 
-    outcome = Outcome(context.plan, context.read)
-    for group in shared:
-        scores = costs[group] if group in costs else unit_magnitudes(group, context.read)
-        outcome.kept_units[group] = best_units(scores, widths[group])
+    values: dict[str, tf.Tensor] = {}
+    kernels = {}
     context.progress.begin("Shrinking")
-    with closing(context.model.sequential_pass(readers, context.batches)) as walk:
-        observer = Observer(context, walk)
-        for name, seen in observer:
-            if isinstance(seen, str):
-                _silence(context, outcome, walk, name, readers[name])
-                outcome.notes[name] = f"not refitted: {seen}"
+    with closing(context.model.sequential_pass(readers, context.batches)) as layer_pass:
+        collector = StatisticsCollector(context, layer_pass)
+        for name, statistics in collector:
+            groups = [group for group, _ in readers[name]]
+            if isinstance(statistics, str):
+                kept |= {g: _largest_units(context, g) for g in groups if g not in kept}
+                removed = removed_indices({group: kept[group] for group in groups}, ["reads"])
+                changes = {name: zero_indices(context.tensor(name), removed.get(name, {}))}
+                kernels[name] = KernelResult(note=f"not refitted: {statistics}")
             else:
-                _refit(context, outcome, walk, readers[name], *seen)
-    outcome.warnings += observer.warnings()
-    return outcome
+                reader = Reader(context, statistics, readers[name])
+                for group in (group for group in groups if group not in kept):
+                    kept[group] = np.isinf(reader.costs(keep=widths[group])[group])
+                changes, error = reader.refit(kept)
+                values |= changes
+                kernels[name] = KernelResult(error=error)
+            for changed, tensor in changes.items():
+                layer_pass.substitute(changed, tensor)
+    fills_zeros = any(_fills_zeros(context.tensor(n), values[n]) for n in readers if n in values)
+    warnings = (*[_FILLED] * fills_zeros, *collector.warnings())
+    return Outcome(context, Edits(values=values, kept_units=kept), kernels, warnings)
 
 
 def plan_dead_units(
     recipe: Recipe, tensors: Sequence[TensorInfo], groups: Sequence[Group], read: Read
 ) -> ShrinkPlan:
-    """The widths that leave out just the units which nothing reads."""
+    """Plan the widths that leave out just the units which no layer reads."""
     widths, whole = {}, {}
     for group in groups:
         alive = group.width if group.obstacle else np.count_nonzero(units_in_use(group, read))
@@ -81,74 +94,39 @@ def plan_dead_units(
             "nothing can be cut: no unit is dead. Give a recipe, such as Recipe(shrink=0.5), "
             "or first train with one in PruningCallback"
         )
-    return bare_plan(recipe, tensors, groups, widths, whole)
+    return ShrinkPlan(recipe, tuple(tensors), (), tuple(groups), widths, whole)
 
 
 def dense_readers(
-    context: CalibrationContext, groups: Iterable[Group]
-) -> Iterator[tuple[LinearOp, Reader]]:
-    """Each reader of `groups` that can be calibrated, as it is in the dense model."""
+    context: CalibrationContext[ShrinkPlan], groups: Iterable[Group]
+) -> Iterator[Reader]:
+    """Yield each reader of `groups` that can be calibrated, with its dense model's statistics."""
     if readers := readers_of(groups):
-        context.progress.begin("Weighing units")
-        with closing(context.model.sequential_pass(readers, context.batches)) as walk:
-            for name, seen in Observer(context, walk):
-                if not isinstance(seen, str):
-                    yield seen[0], _reader(context, readers[name], *seen)
+        context.progress.begin("Scoring units")
+        with closing(context.model.sequential_pass(readers, context.batches)) as layer_pass:
+            for name, statistics in StatisticsCollector(context, layer_pass):
+                if not isinstance(statistics, str):
+                    yield Reader(context, statistics, readers[name])
 
 
-def total_costs(each_readers: Iterable[Costs]) -> Costs:
+def total_costs(costs_by_reader: Iterable[Costs]) -> Costs:
+    """Add up what each unit costs to all of its readers."""
     total: Costs = {}
-    for costs in each_readers:
-        total |= {group: own + total.get(group, 0) for group, own in costs.items()}
+    for costs in costs_by_reader:
+        total |= {group: unit_costs + total.get(group, 0) for group, unit_costs in costs.items()}
     return total
 
 
 def best_units(scores: Any, width: int) -> NDArray[np.bool_]:
+    """Return True for the `width` units with the highest scores."""
     kept: NDArray[np.bool_] = select_units(tf.convert_to_tensor(scores), width).numpy()
     return kept
 
 
-def widths_of(context: Context) -> Mapping[Group, int]:
-    assert isinstance(context.plan, ShrinkPlan)
-    return context.plan.widths
+def _largest_units(context: Context[ShrinkPlan], group: Group) -> NDArray[np.bool_]:
+    return best_units(unit_magnitudes(group, context.read), context.plan.widths[group])
 
 
-def _reader(context: Context, reads: Reads, site: LinearOp, observed: Observed) -> Reader:
-    has_free_bias = free_bias(context.plan, site) is not None
-    return Reader(context.tensor(site.kernel), site.form, reads, observed, has_free_bias)
-
-
-def _silence(
-    context: Context, outcome: Outcome, walk: SequentialPass, name: str, reads: Reads
-) -> None:
-    kept = outcome.kept_units
-    for group, _ in reads:
-        if group not in kept:
-            kept[group] = best_units(
-                unit_magnitudes(group, context.read), widths_of(context)[group]
-            )
-    removed = removed_indices({group: kept[group] for group, _ in reads}, ["reads"])
-    walk.substitute(name, zero_indices(context.tensor(name), removed.get(name, {})))
-
-
-def _refit(
-    context: Context,
-    outcome: Outcome,
-    walk: SequentialPass,
-    reads: Reads,
-    site: LinearOp,
-    observed: Observed,
-) -> None:
-    reader, group = _reader(context, reads, site, observed), reads[0][0]
-    if group not in outcome.kept_units:
-        outcome.kept_units[group] = np.isinf(reader.costs(keep=widths_of(context)[group])[group])
-    kernel = reader.refit(outcome.kept_units)
-    filled = tf.math.count_nonzero((reader.kernel == 0) & (kernel != 0))
-    if int(filled) > _NOTABLE_SHARE * int(tf.size(kernel)) and _FILLED not in outcome.warnings:
-        outcome.warnings.append(_FILLED)
-    matrices = site.form.matrices(widened(kernel))
-    bias, shift = refitted_bias(context, site, observed, matrices)
-    for name, values in {site.kernel: kernel, **bias}.items():
-        outcome.refitted[name] = values
-        walk.substitute(name, values)
-    outcome.errors[site.kernel] = observed.relative_error(matrices, shift)
+def _fills_zeros(dense: tf.Tensor, refitted: tf.Tensor) -> bool:
+    filled = tf.math.count_nonzero((dense == 0) & (refitted != 0))
+    return int(filled) > _NOTABLE_SHARE * int(tf.size(dense))

@@ -1,4 +1,4 @@
-"""What the methods need from a model that can be run. Weights go by the names that rules match."""
+"""What the pruning methods need from a model. Weights go by the names that rules match."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from pruner.data.disk_list import DiskList
 from pruner.data.runnable import Inputs, Runnable
+from pruner.errors import RecipeError
 from pruner.formats.protocol import Checkpoint
 from pruner.models.linear import LinearForm
 from pruner.weights.groups import Group, KeptUnits
@@ -20,7 +21,7 @@ Values = Mapping[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class LinearOp:
-    """A kernel that the model applies as a matrix product."""
+    """A kernel that the model applies as a matrix product, as in a dense layer or a convolution."""
 
     kernel: str
     bias: str | None
@@ -31,69 +32,71 @@ class LinearOp:
 
 
 ParallelOps = tuple[LinearOp, ...]
-"""Sites that multiply the same rows, as query, key and value do, and so share statistics."""
+"""Linear ops that take the same input, as query, key and value do, and so share statistics."""
 
 
 class LayerInputs(NamedTuple):
-    """What reaches a stage in one batch, without any padding."""
+    """What reaches some parallel ops in one batch, without any padding."""
 
     inputs: Sequence[tf.Tensor]
-    """One for each time that the stage is called."""
+    """One tensor for each time that the model calls the ops."""
     skip: tf.Tensor | None = None
-    """What the model adds to the output of the stage's only site, with the outputs last."""
+    """The skip connection that is added to a single op's output, with the outputs last."""
     gain: tf.Tensor | None = None
-    """What it first multiplies each output by, as a batch norm or a layer scale does."""
+    """The factor for each output before that sum, as from a batch norm or a layer scale."""
 
 
 class SequentialPass(Protocol):
-    """One pass from a model's inputs to its outputs, dense and pruned side by side."""
+    """Runs the dense model and a pruned copy side by side, stopping at each linear op in turn."""
 
     @property
     def order(self) -> Sequence[ParallelOps]:
-        """In the order in which the model reaches them."""
+        """The ops, in the order in which the model reaches them."""
 
     @property
     def obstacles(self) -> Mapping[str, str]:
-        """For each kernel that was asked for and is in no stage, the reason."""
+        """For each kernel that was asked for and is not in `order`, the reason."""
 
-    def observe(self, stage: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
-        """Yield what `stage` sees of each batch, in the dense model and in the pruned one.
+    def observe(self, ops: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
+        """Yield, for each batch, what reaches `ops` in the dense model and in the pruned one.
 
-        Stages come in order, and the weights of all earlier ones are then final.
+        Calls must follow `order`, and the weights of all earlier ops must be final by then.
         """
 
     def substitute(self, name: str, values: tf.Tensor) -> None:
-        """Give a weight other values in the pruned model. The real one keeps its own."""
+        """Give a weight other values in the pruned copy. The dense model is not changed."""
 
     def close(self) -> None: ...
 
 
 class Model(Runnable, Protocol):
-    """No method of a model changes it, or the files that it came from."""
+    """A model that can be calibrated. No method changes it, or the files that it came from."""
 
     @property
     def parameters(self) -> int: ...
 
     def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
-        """Find the sites of `kernels`, and stand before the first of them."""
+        """Start a layer-by-layer calibration pass over the linear ops of `kernels`."""
 
     def with_values(self, values: Values) -> Self:
-        """The model that a checkpoint with these values would load as."""
+        """Return the model that a checkpoint with these values would load as."""
 
 
 @runtime_checkable
 class Shrinkable(Model, Protocol):
+    """A model that structured pruning can rebuild. Its edits chain, and keep the weights' names."""
+
     def groups(self) -> list[Group]:
-        """Every group, with those that must stay whole, or an error that says why it has none."""
+        """Return every group, with those that must stay whole, or raise why there is none."""
 
     def cut(self, kept: KeptUnits) -> Self:
-        """The narrower model that has only the kept units."""
+        """Return the narrower model that has only the kept units."""
 
     def save(self, path: Path, original: Checkpoint, changed: Collection[str]) -> None:
         """Write a cut model in the format of `original`. Only `changed` weights were refitted."""
 
     def random_inputs(self) -> Inputs:
-        """A small seeded batch that the model can run on."""
+        """Return a small seeded batch that the model can run on."""
 
 
 class Activations(NamedTuple):
@@ -102,7 +105,7 @@ class Activations(NamedTuple):
     outputs: list[tf.Tensor]
     """As `Model.run` gives them, or some of their rows: the same ones for the same inputs."""
     states: dict[str, tf.Tensor]
-    """Inner results, under names that survive a cut."""
+    """Hidden states, under names that are the same in the dense and in the pruned model."""
 
 
 class Student(Protocol):
@@ -115,14 +118,35 @@ class Student(Protocol):
     def gradients(
         self, inputs: Inputs, loss: Callable[[Activations], tf.Tensor]
     ) -> dict[str, tf.Tensor]:
-        """The gradient of a scalar `loss`, for each weight that it depends on."""
+        """Return the gradient of a scalar `loss`, for each weight that it depends on."""
 
     def activations(self, inputs: Inputs) -> Activations: ...
 
 
 @runtime_checkable
 class Trainable(Model, Protocol):
+    """A model that recovery can use as a teacher, or train a copy of."""
+
     def activations(self, inputs: Inputs) -> Activations: ...
 
     def student(self, names: Collection[str]) -> Student:
-        """A copy in which those of `names` that the model itself trains can be trained."""
+        """Return a copy that trains the weights `names`, except for any that are frozen."""
+
+
+def as_shrinkable(model: Model) -> Shrinkable:
+    """Return `model` if structured pruning can rebuild it, and otherwise say what to do."""
+    if not isinstance(model, Shrinkable):
+        raise RecipeError(
+            "shrink rebuilds a model with narrower layers, and a SavedModel's graph has its widths "
+            "built in. Shrink the Keras model and export that, or prune blocks with `sparsity`"
+        )
+    return model
+
+
+def as_trainable(model: Model) -> Trainable:
+    """Return `model` if recovery can train it, and otherwise say what to do."""
+    if not isinstance(model, Trainable):
+        raise RecipeError(
+            "recover trains the model, so it needs a Keras or Hugging Face one; leave it out"
+        )
+    return model

@@ -7,7 +7,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Method:
     function: str
-    """From a `Job` to an `Outcome`. It is named, not imported, as a plan needs no TensorFlow."""
+    """From a `Context` to an `Outcome`. It is named, not imported, as plans need no TensorFlow."""
     needs: Literal["weights", "samples"]
     """Samples come with a model to run them."""
     shrinking: str | None = None

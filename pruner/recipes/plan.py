@@ -34,15 +34,30 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BasePlan:
+    """What the plans for blocks and for structured pruning have in common."""
+
     recipe: Recipe
     tensors: tuple[TensorInfo, ...]
+    warnings: tuple[str, ...]
+
+    def may_refit(self, name: str) -> bool:
+        """Whether a fit may change a weight that is not pruned itself, such as a bias."""
+        return not self.recipe.skips(name)
+
+
+@dataclass(frozen=True)
+class Plan(BasePlan):
+    """Which tensors lose blocks, and with what options."""
+
     targets: dict[str, Target]
     skipped: dict[str, str]
     """The reason for each tensor that is left alone."""
     followers: dict[str, str]
     """Stored averages and copies, each with the target whose mask it takes."""
-    warnings: tuple[str, ...]
+
+    def may_refit(self, name: str) -> bool:
+        return name in self.skipped and super().may_refit(name)
 
     @property
     def budget(self) -> list[Target]:
@@ -90,7 +105,7 @@ def make_plan(recipe: Recipe, tensors: Sequence[TensorInfo]) -> Plan:
         if info.name in skipped and _asks_to_prune(rule_of[info.name], recipe)
     ]
     warnings = coverage_warnings(weights, passed_over)
-    plan = Plan(recipe, tuple(tensors), targets, skipped, followers, warnings)
+    plan = Plan(recipe, tuple(tensors), warnings, targets, skipped, followers)
     if recipe.allocation == "erk":
         plan = _with_erk_sparsities(plan)
     _check_prunes_something(plan)
@@ -186,14 +201,14 @@ def _warn_of_normalised(plan: Plan) -> Iterator[str]:
             continue
         across = {grid.layout[axis] for axis in axes}
         slices = math.prod(
-            n for n, own in zip(grid.shape, CANONICAL, strict=True) if own not in across
+            n for n, letter in zip(grid.shape, CANONICAL, strict=True) if letter not in across
         )
         if round((plan.expected_sparsity(target) or 0) * grid.blocks) > grid.blocks - slices:
             yield (
                 f"{name} loses at most {1 - slices / grid.blocks:.0%}: its layer divides it by "
                 "norms, each of which needs a block; use smaller blocks, or remove the weight norm"
             )
-            return  # The same will hold for its like.
+            return  # One warning is enough for all such tensors.
 
 
 def _check_prunes_something(plan: Plan) -> None:

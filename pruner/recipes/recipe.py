@@ -128,6 +128,10 @@ class Recipe(MaskDefaults):
     def rule_for(self, name: str) -> Rule | None:
         return next((rule for rule in self.rules if rule.matches(name)), None)
 
+    def skips(self, name: str) -> bool:
+        rule = self.rule_for(name)
+        return bool(rule and rule.skip)
+
     @model_validator(mode="after")
     def _budget_given(self) -> Self:
         if self.allocation != "uniform" and self.sparsity is None:
@@ -174,8 +178,8 @@ class Recipe(MaskDefaults):
         if recipe.input:
             resolved["input"] = beside_file(recipe.input)
         for key in ("calibration", "evaluation"):
-            if own := getattr(recipe, key):
-                resolved[key] = own.model_copy(update={"data": beside_file(own.data)})
+            if samples := getattr(recipe, key):
+                resolved[key] = samples.model_copy(update={"data": beside_file(samples.data)})
         return recipe.model_copy(update=resolved)
 
 

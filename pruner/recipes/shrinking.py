@@ -1,10 +1,10 @@
 """Turns a recipe and a model's groups into the width that each group keeps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 from pruner.errors import RecipeError
-from pruner.recipes.plan import Plan, check_globs_match
+from pruner.recipes.plan import BasePlan, check_globs_match
 from pruner.recipes.recipe import Recipe, Rule
 from pruner.weights.groups import Group
 from pruner.weights.tensors import TensorInfo
@@ -13,13 +13,15 @@ _ROUNDED_FROM = 4  # multiples; below that, rounding would move the share too fa
 
 
 @dataclass(frozen=True)
-class ShrinkPlan(Plan):
+class ShrinkPlan(BasePlan):
+    """How wide each group of channels, neurons or heads will be."""
+
     groups: tuple[Group, ...]
     widths: dict[Group, int]
     """The final width of each group that gets narrower."""
     whole: dict[Group, str]
     """The reason for each group that is left alone."""
-    choices: dict[Group, tuple[int, ...]]
+    choices: dict[Group, tuple[int, ...]] = field(default_factory=dict)
     """For each group that `shrink: auto` leaves open, its possible widths, widest first."""
 
 
@@ -54,20 +56,9 @@ def plan_shrinking(
             choices |= dict.fromkeys(tied, possible)
     if not (widths or choices):
         raise RecipeError(nothing_to_cut(whole))
-    plan = bare_plan(recipe, tensors, groups, widths, whole)
-    return replace(plan, choices=choices, warnings=tuple(warnings))
-
-
-def bare_plan(
-    recipe: Recipe,
-    tensors: Sequence[TensorInfo],
-    groups: Sequence[Group],
-    widths: dict[Group, int],
-    whole: dict[Group, str],
-) -> ShrinkPlan:
-    """The plan for widths that are already known."""
-    skipped = {info.name: "no blocks are removed" for info in tensors}
-    return ShrinkPlan(recipe, tuple(tensors), {}, skipped, {}, (), tuple(groups), widths, whole, {})
+    return ShrinkPlan(
+        recipe, tuple(tensors), tuple(warnings), tuple(groups), widths, whole, choices
+    )
 
 
 def tied_groups(groups: Sequence[Group]) -> list[list[Group]]:
@@ -88,8 +79,8 @@ def nothing_to_cut(whole: dict[Group, str]) -> str:
 def _rule_for(group: Group, recipe: Recipe) -> Rule | None:
     """A skip on any producer wins, and otherwise the earliest rule that one of them has."""
     rules = [recipe.rule_for(cut.tensor) for cut in group.cuts_that("produces")]
-    own = [rule for rule in recipe.rules if any(rule is other for other in rules)]
-    return next((rule for rule in own if rule.skip), own[0] if own else None)
+    matched = [rule for rule in recipe.rules if any(rule is other for other in rules)]
+    return next((rule for rule in matched if rule.skip), matched[0] if matched else None)
 
 
 def _reason_to_keep(

@@ -26,7 +26,7 @@ def describe(target: Target, kept: NDArray[np.bool_], **details: object) -> Tens
     )
 
 
-def dry_run_report(plan: Plan) -> Report:
+def dry_run_report(plan: Plan | ShrinkPlan) -> Report:
     if isinstance(plan, ShrinkPlan):
         return shrinking_report(plan)
     rows = {}
@@ -68,8 +68,13 @@ def build_report(plan: Plan, rows: Mapping[str, TensorReport], dry_run: bool = F
     return Report(tensors=tuple(tensors), warnings=(*plan.warnings, *emptied), dry_run=dry_run)
 
 
-def shrinking_report(plan: ShrinkPlan, kept: KeptUnits | None = None) -> Report:
-    """Without `kept`, it is a dry run, in which the first units stand for those that will stay."""
+def shrinking_report(
+    plan: ShrinkPlan, kept: KeptUnits | None = None, reasons: Mapping[str, str] = {}
+) -> Report:
+    """Report on a cut. Without `kept`, it is a dry run that assumes that the first units stay.
+
+    `reasons` replaces the usual remark on some tensors whose shapes do not change.
+    """
     dry_run = kept is None
     if kept is None:
         kept = {group: np.arange(group.width) < width for group, width in plan.widths.items()}
@@ -81,7 +86,9 @@ def shrinking_report(plan: ShrinkPlan, kept: KeptUnits | None = None) -> Report:
                 TensorReport.of(info, new_shape=shape, removed=info.size - math.prod(shape))
             )
         else:
-            tensors.append(TensorReport.of(info, skipped=plan.skipped[info.name]))
+            tensors.append(
+                TensorReport.of(info, skipped=reasons.get(info.name, "no blocks are removed"))
+            )
     groups = tuple(
         GroupReport(
             name=group.name,

@@ -71,3 +71,10 @@ def progress_bar(first_stage: str) -> Iterator[Callable[[int, int, str], None]]:
     # Not `disable=True`, with which rich 13 still prints an empty line.
     with display if console.is_terminal else nullcontext():
         yield draw
+
+
+@contextmanager
+def progress_or_bar(callback: ProgressCallback | None) -> Iterator[Progress]:
+    """Report to `callback`, or draw a bar if the caller has given none."""
+    with nullcontext(callback) if callback else progress_bar("Starting") as receiver:
+        yield Progress(receiver)

@@ -18,6 +18,7 @@ from pruner.masks import (
 from pruner.masks.arrays import on_host
 from pruner.masks.selection import as_float64
 from pruner.recipes.options import MaskOptions
+from pruner.recipes.plan import Plan
 from pruner.reporting.build import build_report, describe
 from pruner.reporting.report import Report, TensorReport
 from pruner.training.masking import Masking
@@ -28,8 +29,8 @@ _BY_THRESHOLD = MaskOptions(threshold=0)
 
 
 class BlockMasking(Masking):
-    def __init__(self, planned: PlannedVariables, schedule: ResolvedSchedule) -> None:
-        self._targets = planned.plan.targets
+    def __init__(self, planned: PlannedVariables, plan: Plan, schedule: ResolvedSchedule) -> None:
+        self._plan, self._targets = plan, plan.targets
         super().__init__(planned, schedule, thresholded=self._targets)
 
     def update(self, step: Any, already_masked: bool = False) -> None:
@@ -49,7 +50,7 @@ class BlockMasking(Masking):
             self._keep(name, kept, threshold)
 
     def restore(self, update: int) -> bool:
-        schedule, budget = self.schedule, self.planned.plan.budget
+        schedule, budget = self.schedule, self._plan.budget
         scores = {name: self._scores(name, already_masked=True) for name in self._targets}
         decaying = bool(schedule.decay_at(update) > 0)
 
@@ -77,7 +78,7 @@ class BlockMasking(Masking):
     def _select(self, scores: dict[str, tf.Tensor], step: Any) -> dict[str, tf.Tensor]:
         """The blocks that the schedule keeps at `step`, before any threshold decay."""
         ramp = self.schedule.sparsity_at(step)
-        shares = allocate(self.planned.plan, local_mapper(lambda target: scores[target.name]), ramp)
+        shares = allocate(self._plan, local_mapper(lambda target: scores[target.name]), ramp)
         return {
             name: select_blocks(scores[name], target.options, shares.get(name))
             for name, target in self._targets.items()
@@ -94,7 +95,7 @@ class BlockMasking(Masking):
         return score_blocks(weights, target.grid, target.options.pooling, name)
 
     def _report(self, warnings: tuple[str, ...]) -> Report:
-        plan = replace(self.planned.plan, warnings=warnings)
+        plan = replace(self._plan, warnings=warnings)
         return build_report(plan, {name: self._row(name) for name in self._targets})
 
     def _row(self, name: str) -> TensorReport:

@@ -12,6 +12,7 @@ from pruner._internals import batches_trained
 from pruner.errors import PrunerError, PruningWarning
 from pruner.models.keras.parts import frozen_networks
 from pruner.models.keras.weights import model_weights
+from pruner.recipes.plan import Plan
 from pruner.recipes.recipe import Recipe
 from pruner.reporting.report import Report
 from pruner.training.blocks import BlockMasking
@@ -129,8 +130,13 @@ class PruningCallback(keras.callbacks.Callback):
         for message in planned.plan.warnings:
             warnings.warn(message, PruningWarning, stacklevel=2)
         options = schedule_of(self._recipe, self._ramp)
-        kind = UnitMasking if self._recipe.shrinks else BlockMasking
-        return kind(planned, ResolvedSchedule.of(options, self._ramp, epochs.steps_from(0)))
+        plan, schedule = (
+            planned.plan,
+            ResolvedSchedule.of(options, self._ramp, epochs.steps_from(0)),
+        )
+        if isinstance(plan, Plan):
+            return BlockMasking(planned, plan, schedule)
+        return UnitMasking(planned, plan, schedule)
 
 
 def _check_is_keras_3(model: Any) -> None:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from pruner.errors import RecipeError
 from pruner.recipes.plan import Plan
 from pruner.recipes.recipe import Recipe, check_is_recipe
+from pruner.recipes.shrinking import ShrinkPlan
 
 
 def check_trainable(recipe: Recipe) -> None:
@@ -21,7 +22,7 @@ def check_trainable(recipe: Recipe) -> None:
         )
 
 
-def check_schedule_fits(plan: Plan) -> None:
+def check_schedule_fits(plan: Plan | ShrinkPlan) -> None:
     schedule, final = plan.recipe.schedule, plan.recipe.sparsity or plan.recipe.shrink
     if schedule is None:
         return
@@ -32,7 +33,7 @@ def check_schedule_fits(plan: Plan) -> None:
             f"schedule.initial_sparsity: {schedule.initial_sparsity:g} is above "
             f"the final sparsity, {final:g}"
         )
-    for name, target in plan.targets.items():
+    for name, target in plan.targets.items() if isinstance(plan, Plan) else ():
         if schedule.threshold_decay and (target.options.pattern or target.options.balanced):
             raise RecipeError(
                 f"schedule.threshold_decay: {name} is balanced or has a pattern, "

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from pruner.errors import PrunerError, PruningWarning
+from pruner.recipes.plan import Plan
 from pruner.recipes.recipe import Recipe
 from pruner.reporting.build import warn_of
 from pruner.reporting.report import Report
@@ -53,8 +54,12 @@ class PruningHook(tf.Module):
         check_trainable(recipe)
         planned = PlannedVariables.of(model_or_variables, recipe, optimizer)
         options = schedule_of(recipe, ramp) if recipe.schedule or ramp else ONE_SHOT
-        kind = UnitMasking if recipe.shrinks else BlockMasking
-        self._masking = kind(planned, ResolvedSchedule.of(options, ramp))
+        plan, schedule = planned.plan, ResolvedSchedule.of(options, ramp)
+        self._masking = (
+            BlockMasking(planned, plan, schedule)
+            if isinstance(plan, Plan)
+            else UnitMasking(planned, plan, schedule)
+        )
         with planned.strategy.scope():
             steps = tf.Variable(0, dtype=tf.int64, trainable=False)
         # By position, because Keras's default layer names change from one model to the next.

@@ -23,9 +23,10 @@ PerUnit = Mapping[Group, tf.Tensor]
 
 
 class UnitMasking(Masking):
-    def __init__(self, planned: PlannedVariables, schedule: ResolvedSchedule) -> None:
-        assert isinstance(planned.plan, ShrinkPlan)
-        self._plan, self._widths = planned.plan, planned.plan.widths
+    def __init__(
+        self, planned: PlannedVariables, plan: ShrinkPlan, schedule: ResolvedSchedule
+    ) -> None:
+        self._plan, self._widths = plan, plan.widths
         super().__init__(planned, schedule, thresholded=(group.name for group in self._widths))
 
     def update(self, step: Any, already_masked: bool = False) -> None:

@@ -24,7 +24,7 @@ from pruner.weights.name_roles import guess_tensor
 
 @dataclass(frozen=True)
 class PlannedVariables:
-    plan: Plan
+    plan: Plan | ShrinkPlan
     by_name: dict[str, Any]
     """The Keras or TensorFlow variable of each tensor that gets a mask."""
     optimizers: list[keras.Optimizer]
@@ -73,7 +73,7 @@ def masked_cuts(group: Group) -> list[Cut]:
     return [*group.cuts_that("reads"), *group.cuts_that("produces")]
 
 
-def _plan_layer(recipe: Recipe, model: keras.Layer) -> tuple[Plan, dict[str, Any]]:
+def _plan_layer(recipe: Recipe, model: keras.Layer) -> tuple[Plan | ShrinkPlan, dict[str, Any]]:
     weights = {weight.info.name: weight for weight in model_weights(model)}
     students = students_of(model)
     if learning := {id(variable) for student in students for variable in student.weights}:
@@ -88,7 +88,7 @@ def _plan_layer(recipe: Recipe, model: keras.Layer) -> tuple[Plan, dict[str, Any
     return plan_shrinking(recipe, infos, groups if students else find_groups(model)), variables
 
 
-def _masked_tensors(plan: Plan) -> list[str]:
+def _masked_tensors(plan: Plan | ShrinkPlan) -> list[str]:
     if not isinstance(plan, ShrinkPlan):
         return list(plan.targets)
     masked = {cut.tensor for group in plan.widths for cut in masked_cuts(group)}

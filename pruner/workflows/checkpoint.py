@@ -11,10 +11,10 @@ from pruner.formats.output import check_output, check_suffix, staged_output
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.sharded import Sharded
 from pruner.models import kind_of
-from pruner.recipes.plan import make_plan
+from pruner.recipes.plan import Plan, make_plan
 from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.build import dry_run_report, warn_of
-from pruner.reporting.progress import Progress, ProgressCallback
+from pruner.reporting.progress import Progress, ProgressCallback, progress_or_bar
 from pruner.reporting.report import Report
 from pruner.workflows.run_config import IN_A_RECIPE, RunConfig, plan_cuts
 from pruner.workflows.shards.cluster import ray_workers
@@ -52,7 +52,7 @@ def prune_checkpoint(
     source, config = locate(input), RunConfig.of(recipe, IN_A_RECIPE)
     with open_checkpoint(source) as checkpoint:
         kind = kind_of(source, config.model_is_for) if config.model_is_for else None
-        config.function()
+        config.check()
         if ray is not None:
             _check_ray_fits(config, checkpoint, source)
 
@@ -79,13 +79,19 @@ def prune_checkpoint(
             nullcontext() if ray is None else ray_workers(ray) as cluster,
         ):
             # Only now, because a refusal need not wait for TensorFlow.
+            from pruner.methods.context import Context
             from pruner.workflows.running import run
-            from pruner.workflows.writing import write_result
+            from pruner.workflows.writing import stream_by_magnitude, write_outcome
 
-            if kind and model is None:
-                model = kind.open(source, checkpoint)
-            result = run(config, plan, checkpoint.read, model, progress)
-            report = write_result(result, checkpoint, staged, Progress(progress), cluster)
+            if isinstance(plan, Plan) and config.method == "magnitude" and not kind:
+                report = stream_by_magnitude(plan, checkpoint, staged, Progress(progress), cluster)
+                report = report.model_copy(update={"remarks": (config.unmeasured_remark,)})
+            else:
+                model = model or (kind.open(source, checkpoint) if kind else None)
+                with progress_or_bar(progress) as advance:
+                    outcome, report = run(config, Context(plan, checkpoint.read), model, advance)
+                    advance.begin("Writing")
+                    write_outcome(outcome, model, checkpoint, staged)
     return warn_of(report)
 
 

@@ -8,20 +8,29 @@ import tensorflow as tf
 
 from pruner._internals import weight_average
 from pruner.errors import PrunerError, RecipeError
-from pruner.methods.outcome import Outcome
+from pruner.methods.context import Context
+from pruner.methods.edits import Edits
 from pruner.methods.shrinking import plan_dead_units
 from pruner.models.keras.model import KerasModel
 from pruner.models.keras.parts import optimizers_in
 from pruner.models.keras.planning import plan_model
+from pruner.recipes.plan import Plan
 from pruner.recipes.recipe import Recipe, check_is_recipe
+from pruner.recipes.shrinking import ShrinkPlan
 from pruner.reporting.build import warn_of
+from pruner.reporting.progress import ProgressCallback, progress_or_bar
 from pruner.reporting.report import Report
 from pruner.workflows.run_config import IN_PYTHON, RunConfig, plan_cuts
-from pruner.workflows.running import run
+from pruner.workflows.running import Result, run
 
 
 def prune_model(
-    model: keras.Layer, recipe: Recipe, calibration: Any = None, evaluation: Any = None
+    model: keras.Layer,
+    recipe: Recipe,
+    calibration: Any = None,
+    evaluation: Any = None,
+    *,
+    progress: ProgressCallback | None = None,
 ) -> Report:
     """Zero the blocks that `recipe` removes. After an error or an interrupt the model is as it was.
 
@@ -32,6 +41,7 @@ def prune_model(
             default method is then `reconstruct`, which also refits the kept weights and the biases.
         evaluation: The same kind of input, or `(inputs, labels)`, on which to compare the result
             with the dense model. The default is a part that is held out of `calibration`.
+        progress: As for `prune_checkpoint`. The default is a bar, if there is a terminal.
     """
     check_is_recipe(recipe)
     if recipe.shrinks:
@@ -40,11 +50,9 @@ def prune_model(
             "call small, report = pruner.shrink_model(model, recipe)"
         )
     live, config = KerasModel(model), RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
-    outcome = run(config, plan_model(recipe, live.weights), live.read, live).outcome.settled()
-    _note_constraints(outcome, live)
-    # First, because a warning can be set to raise.
-    report = warn_of(outcome.report())
-    _apply(outcome, live)
+    outcome, report = _run(config, plan_model(recipe, live.weights), live, progress)
+    warn_of(report)  # First, because a warning can be set to raise.
+    _apply(outcome.edits, live)
     return report
 
 
@@ -53,6 +61,8 @@ def shrink_model(
     recipe: Recipe | None = None,
     calibration: Any = None,
     evaluation: Any = None,
+    *,
+    progress: ProgressCallback | None = None,
 ) -> tuple[keras.Model, Report]:
     """Return a new, ordinary model with whole channels, neurons and heads cut out, and a report.
 
@@ -67,6 +77,7 @@ def shrink_model(
             those that `PruningCallback` has zeroed, and the outputs stay the same.
         calibration: As for `prune_model`. With it, the layers that read a cut are refitted.
         evaluation: As for `prune_model`.
+        progress: As for `prune_model`.
     """
     if not isinstance(model, keras.Layer):
         raise PrunerError(
@@ -85,30 +96,34 @@ def shrink_model(
             raise RecipeError("give the recipe a `shrink`, or call prune_model to remove blocks")
         plan = plan_cuts(recipe, tensors, live)
     config = RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
-    outcome, small = run(config, plan, live.read, live)
-    assert isinstance(small, KerasModel)
-    _note_constraints(outcome, live)
-    return small.model, warn_of(outcome.report())
+    outcome, report = _run(config, plan, live, progress)
+    return outcome.applied_to(live).model, warn_of(report)
 
 
-def _note_constraints(outcome: Outcome, live: KerasModel) -> None:
-    if constrained := [n for n in outcome.refitted if live.weights[n].variable.constraint]:
-        outcome.warnings.append(
+def _run(
+    config: RunConfig, plan: Plan | ShrinkPlan, live: KerasModel, callback: ProgressCallback | None
+) -> Result:
+    with progress_or_bar(callback) as progress:
+        outcome, report = run(config, Context(plan, live.read), live, progress)
+    if constrained := [n for n in outcome.edits.values if live.weights[n].variable.constraint]:
+        warning = (
             f"{constrained[0]} was refitted without regard to its constraint, "
             "which holds again only after a step of training"
         )
+        report = report.model_copy(update={"warnings": (*report.warnings, warning)})
+    return Result(outcome, report)
 
 
-def _apply(outcome: Outcome, live: KerasModel) -> None:
+def _apply(edits: Edits, live: KerasModel) -> None:
     """Change every weight, or none."""
     optimizers = optimizers_in(live.model)
     with ExitStack() as undo:
-        for name in outcome.changed:
+        for name in edits.changed:
             variable = live.weights[name].variable
             # The next `fit` would copy a dense average over the pruned weight.
             averages = (weight_average(optimizer, variable) for optimizer in optimizers)
-            for holder in (variable, *(own for own in averages if own is not None)):
+            for holder in (variable, *(found for found in averages if found is not None)):
                 values = tf.convert_to_tensor(holder.value)
                 undo.callback(holder.assign, values)
-                holder.assign(outcome.updated(name, values))
+                holder.assign(edits.updated(name, values))
         undo.pop_all()

@@ -1,7 +1,8 @@
-"""What a checkpoint and a live model share: the checks on a run, and the way to its outcome."""
+"""A recipe together with its data, and the checks on both that need no TensorFlow."""
 
 import os
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,8 @@ from pruner.recipes.shrinking import ShrinkPlan, plan_shrinking
 from pruner.weights.tensors import TensorInfo
 
 if TYPE_CHECKING:
+    from pruner.methods.context import Context
+    from pruner.methods.outcome import Outcome
     from pruner.models.protocol import Model
 
 IN_A_RECIPE = "add `{key}: {{data: samples.npz}}`"
@@ -78,8 +81,17 @@ class RunConfig:
             if isinstance(file, DataFile) and not os.path.lexists(user_path(file.data))
         ]
 
-    def function(self) -> str:
-        """The name of the method's function, if it has all that it needs."""
+    @property
+    def unmeasured_remark(self) -> str:
+        return f"Quality was not measured; to measure it, {self.remedy.format(key='evaluation')}"
+
+    def method_function(self) -> Callable[["Context[Any]"], "Outcome"]:
+        """Import the function that prunes by this recipe's method."""
+        function: Callable[[Context[Any]], Outcome] = pkgutil.resolve_name(self.check())
+        return function
+
+    def check(self) -> str:
+        """Refuse a recipe that lacks the data it needs. Return its method's function by name."""
         for key, needed in self._needing_calibration().items():
             if needed and self.calibration is None:
                 remedy = self.remedy.format(key="calibration")
@@ -90,7 +102,7 @@ class RunConfig:
         method = METHODS[self.method]
         function = method.shrinking if self.recipe.shrinks else method.function
         if function is None:
-            able = " or ".join(name for name, own in METHODS.items() if own.shrinking)
+            able = " or ".join(name for name, other in METHODS.items() if other.shrinking)
             raise RecipeError(f"method: {self.method} cannot shrink; use {able}")
         return function
 
@@ -103,11 +115,6 @@ class RunConfig:
 
 
 def plan_cuts(recipe: Recipe, tensors: Sequence[TensorInfo], model: "Model") -> ShrinkPlan:
-    from pruner.models.protocol import Shrinkable  # It needs TensorFlow, as any model does.
+    from pruner.models.protocol import as_shrinkable  # It needs TensorFlow, as any model does.
 
-    if not isinstance(model, Shrinkable):
-        raise RecipeError(
-            "shrink rebuilds a model with narrower layers, and a SavedModel's graph has its widths "
-            "built in. Shrink the Keras model and export that, or prune blocks with `sparsity`"
-        )
-    return plan_shrinking(recipe, tensors, model.groups())
+    return plan_shrinking(recipe, tensors, as_shrinkable(model).groups())

@@ -1,43 +1,40 @@
-"""Writes an outcome as a copy of its checkpoint, one tensor at a time."""
+"""Writes a pruned copy of a checkpoint, in the checkpoint's own format."""
 
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import NDArray
 
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.sharded import Sharded
-from pruner.methods.magnitude import MagnitudePruning
+from pruner.masks.targets import allocate_by_magnitude
+from pruner.methods.magnitude import StreamingMagnitudePruning
+from pruner.methods.outcome import Outcome
+from pruner.models.protocol import Model, as_shrinkable
+from pruner.recipes.plan import Plan
+from pruner.reporting.build import final_report
 from pruner.reporting.progress import Progress, WeightCounter
 from pruner.reporting.report import Report
-from pruner.workflows.running import Result
 from pruner.workflows.shards.cluster import Workers
 from pruner.workflows.shards.run import write_shards
 
 
-def write_result(
-    result: Result,
-    checkpoint: Checkpoint,
-    path: Path,
-    progress: Progress,
-    cluster: Workers | None,
+def write_outcome(
+    outcome: Outcome, model: Model | None, checkpoint: Checkpoint, path: Path
+) -> None:
+    """Write the result of a run. A model whose shapes have changed saves itself."""
+    if model and outcome.edits.changes_shapes:
+        as_shrinkable(outcome.applied_to(model)).save(path, checkpoint, outcome.changed_tensors)
+    else:
+        checkpoint.write_copy(path, outcome.changed_tensors, outcome.pruned)
+
+
+def stream_by_magnitude(
+    plan: Plan, checkpoint: Checkpoint, path: Path, progress: Progress, cluster: Workers | None
 ) -> Report:
-    outcome, small = result
-    progress.begin("Writing" if outcome.kept_units or outcome.kept else "Pruning")
-    if small is not None:
-        small.save(path, checkpoint, outcome.changed_with_copies)
-        return outcome.report()
-    changed, is_lazy = outcome.changed_with_copies, isinstance(outcome, MagnitudePruning)
-    # Any other outcome has done its work, and has told its progress.
-    counter = WeightCounter(changed, progress if is_lazy else Progress())
-    if is_lazy and isinstance(checkpoint, Sharded):
-        report = write_shards(checkpoint, path, outcome.plan, counter, cluster)
-        return report.model_copy(update={"remarks": tuple(outcome.remarks)})
-
-    def replace(name: str) -> NDArray[Any]:
-        values = outcome.pruned(name)
-        counter.add(name)
-        return values
-
-    checkpoint.write_copy(path, changed, replace)
-    return outcome.report()
+    """Prune by magnitude while writing, with one tensor at a time in memory."""
+    progress.begin("Pruning")
+    counter = WeightCounter(plan.changed, progress)
+    if isinstance(checkpoint, Sharded):
+        return write_shards(checkpoint, path, plan, counter, cluster)
+    sparsities = allocate_by_magnitude(plan, checkpoint.read)
+    pruning = StreamingMagnitudePruning(plan, checkpoint.read, sparsities, counter.add)
+    checkpoint.write_copy(path, plan.changed, pruning.pruned)
+    return final_report(plan, pruning.rows)

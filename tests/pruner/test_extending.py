@@ -9,7 +9,8 @@ import tensorflow as tf
 from pruner import PrunerError, Recipe, prune_checkpoint
 from pruner.data.runnable import InputSpec
 from pruner.masks.targets import select_by_importance
-from pruner.methods.outcome import Outcome
+from pruner.methods.edits import BlockMask, Edits
+from pruner.methods.outcome import KernelResult, Outcome
 from pruner.models import KINDS, Kind
 from pruner.models.linear import Projection
 from pruner.models.protocol import LayerInputs, LinearOp
@@ -21,11 +22,11 @@ X = (RANDOM.normal(size=(256, 4)) @ RANDOM.normal(size=(4, 16))).astype("float32
 
 
 def keep_the_smallest(context):
-    outcome = Outcome(context.plan, context.read)
+    masks = {}
     for name, target in context.plan.targets.items():
         kept, _ = select_by_importance(target, 1 / context.tensor(name), target.options.sparsity)
-        outcome.keep(target, kept, method="smallest")
-    return outcome
+        masks[name] = BlockMask(kept, target.grid)
+    return Outcome(context, Edits(masks), dict.fromkeys(masks, KernelResult("smallest")))
 
 
 class Product:

@@ -1,1 +1,1 @@
-"""What the methods that use samples share: statistics, the solver, and the walk through layers."""
+"""What the methods that use samples share: layer statistics, the solvers, and the layer loop."""

@@ -14,26 +14,26 @@ from pruner.methods.calibration.solver import LeastSquares
 from pruner.weights.groups import Indices
 
 _ROUNDS_TO_HALVE = 12
-"""Units that go in one round are priced alone, so two that stand in for each other may both go."""
+"""Units that go in one round are scored alone, so two that could replace each other may both go."""
 
 
 def removal_costs(
     problem: LeastSquares, owners: Indices, units: int, gain: tf.Tensor, keep: int = 0
 ) -> NDArray[np.float64]:
-    """For each unit, the error that its removal adds in its turn; infinity for the `keep` last.
+    """Return the error that each unit's removal adds in its turn, or infinity for the last `keep`.
 
-    `owners` has the unit of each row, or -1, and `gain` weighs the outputs. The costs rise in
-    the order of removal.
+    `owners` has the unit that each row of the weights belongs to, or -1, and `gain` scales each
+    output's error. The costs rise in the order of removal.
     """
     inverse = problem.inverse()
     weights = inverse @ (problem.target * gain)
     left, order, costs = np.arange(units), [], []
     while len(left) > keep:
         rows = _rows_of(owners, left)
-        prices = _prices(inverse, weights, rows)
+        scores = _single_removal_costs(inverse, weights, rows)
         staying = max(keep, int(len(left) * 0.5 ** (1 / _ROUNDS_TO_HALVE)))
-        going = np.flatnonzero(~select_units(prices, staying).numpy())
-        going = going[np.argsort(prices.numpy()[going], kind="stable")]
+        going = np.flatnonzero(~select_units(scores, staying).numpy())
+        going = going[np.argsort(scores.numpy()[going], kind="stable")]
         gone = rows[going][rows[going] >= 0]
         inverse, weights, row_costs = _without(inverse, weights, gone)
         costs += list(np.bincount(owners[gone], row_costs, units)[left[going]])
@@ -46,30 +46,30 @@ def removal_costs(
 
 
 def _rows_of(owners: Indices, units: Indices) -> Indices:
-    """`[units, most rows]`, filled up with -1."""
+    """Return the rows of each unit as `[units, most rows]`, padded with -1."""
     by_owner = np.argsort(owners, kind="stable")
     starts, stops = (np.searchsorted(owners[by_owner], units, side) for side in ("left", "right"))
     places = starts[:, None] + np.arange(max(1, np.max(stops - starts)))
     return np.where(places < stops[:, None], np.append(by_owner, -1).take(places, mode="clip"), -1)
 
 
-def _prices(inverse: tf.Tensor, weights: tf.Tensor, rows: Indices) -> tf.Tensor:
-    """What removing each unit alone would cost."""
+def _single_removal_costs(inverse: tf.Tensor, weights: tf.Tensor, rows: Indices) -> tf.Tensor:
+    """Return what removing each unit alone would cost."""
     if not weights.shape[1]:
         return tf.zeros(len(rows))
     real, rows = (rows >= 0).astype(weights.dtype.as_numpy_dtype), np.maximum(rows, 0)
     pairs = rows[:, :, None] * inverse.shape[1] + rows[:, None, :]
     blocks = tf.gather(tf.reshape(inverse, [len(inverse), -1]), pairs, axis=1)
     blocks = blocks * (real[:, :, None] * real[:, None, :]) + tf.linalg.diag(1 - real)
-    own = tf.gather(weights, rows, axis=1) * real[:, :, None]
-    products = tf.matmul(own, own, transpose_b=True)
+    unit_weights = tf.gather(weights, rows, axis=1) * real[:, :, None]
+    products = tf.matmul(unit_weights, unit_weights, transpose_b=True)
     return tf.abs(tf.reduce_sum(tf.linalg.inv(blocks) * products, [0, 2, 3]))
 
 
 def _without(
     inverse: tf.Tensor, weights: tf.Tensor, gone: Indices
 ) -> tuple[tf.Tensor, tf.Tensor, NDArray[np.float64]]:
-    """The inverse and the best weights for the other rows, and the cost of each of `gone`."""
+    """Remove the rows `gone`. Return the new inverse and weights, and what each row cost."""
     rest = np.delete(np.arange(inverse.shape[1]), gone)
     strip = tf.gather(inverse, gone, axis=1)
     factor = tf.linalg.cholesky(tf.gather(strip, gone, axis=2))

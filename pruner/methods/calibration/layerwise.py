@@ -1,4 +1,7 @@
-"""Prunes a model's layers in order, so that each sees what pruning did to those before it."""
+"""Prunes a model's blocks layer by layer, so that each layer can make up for those before it.
+
+A method supplies one function, which chooses the mask of a single layer.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -9,21 +12,25 @@ import tensorflow as tf
 
 from pruner.masks import zero_blocks
 from pruner.masks.targets import select_by_importance
-from pruner.methods.calibration.numbers import narrowed, widened
-from pruner.methods.calibration.observation import Observed, Observer, weighted
+from pruner.methods.calibration.bias import free_bias, refitted_bias
+from pruner.methods.calibration.collection import LayerStatistics, StatisticsCollector, wanda_scores
+from pruner.methods.calibration.dtypes import widened
 from pruner.methods.context import CalibrationContext, Context
-from pruner.methods.outcome import Outcome
+from pruner.methods.edits import BlockMask, Edits
+from pruner.methods.outcome import KernelResult, Outcome
 from pruner.models.linear import LinearForm
-from pruner.models.protocol import LinearOp
 from pruner.recipes.plan import Plan, Target
 
 
 class Choice(NamedTuple):
+    """What a method has decided for one kernel."""
+
     method: str
     kept: tf.Tensor
+    """True for each block that stays."""
     threshold: float | None
     fitted: tf.Tensor | None = None
-    """The kernel, if its kept weights change. A free bias then follows."""
+    """The new kernel, if its kept weights change. The bias is then refitted too."""
     note: str | None = None
 
 
@@ -32,93 +39,69 @@ class Layer:
     """All that a method knows when it prunes one kernel."""
 
     target: Target
-    share: Any
-    """The share of its blocks to remove, if it has a sparsity."""
+    sparsity: Any
+    """The share of its blocks to remove, or None if it has a threshold or a pattern."""
     kernel: tf.Tensor
-    form: LinearForm
-    observed: Observed
+    statistics: LayerStatistics
     has_free_bias: bool
 
-    def select(self, sizes: tf.Tensor) -> tuple[tf.Tensor, float | None]:
-        return select_by_importance(self.target, sizes, self.share)
+    @property
+    def form(self) -> LinearForm:
+        return self.statistics.op.form
 
-    def weighted(self) -> tf.Tensor:
-        return weighted(self.kernel, self.form, self.observed.moments.mean_squares())
+    def select(self, importance: tf.Tensor) -> tuple[tf.Tensor, float | None]:
+        """Return the kept blocks and the lowest kept score, given each weight's importance."""
+        return select_by_importance(self.target, importance, self.sparsity)
 
-    def pruned(self, choice: Choice) -> tf.Tensor:
-        if choice.fitted is not None:
-            return choice.fitted
-        return zero_blocks(choice.kept, self.kernel, self.target.grid)
+    def wanda_scores(self) -> tf.Tensor:
+        return wanda_scores(self.kernel, self.form, self.statistics.moments.mean_squares())
 
     def matrices(self, choice: Choice) -> tf.Tensor:
-        return self.form.matrices(widened(self.pruned(choice)))
+        """Return the kernel that `choice` leads to, as `[groups, features, outputs]`."""
+        kernel = choice.fitted
+        if kernel is None:
+            kernel = zero_blocks(choice.kept, self.kernel, self.target.grid)
+        return self.form.matrices(widened(kernel))
+
+
+Choose = Callable[[Layer], Choice]
 
 
 def prune_layerwise(
-    context: CalibrationContext, shares: Mapping[str, Any], choose: Callable[[Layer], Choice]
+    context: CalibrationContext[Plan], sparsities: Mapping[str, Any], choose: Choose
 ) -> Outcome:
-    outcome = Outcome(context.plan, context.read)
+    """Prune each target in the model's order. One that has no statistics goes by magnitude."""
+    edits, kernels, targets = Edits(), {}, context.plan.targets
     context.progress.begin("Calibrating")
-    with closing(context.model.sequential_pass(context.plan.targets, context.batches)) as walk:
-        observer = Observer(context, walk)
-        for name, seen in observer:
-            target, share, biases = context.plan.targets[name], shares.get(name), {}
-            if isinstance(seen, str):
-                kept, threshold = select_by_importance(target, context.tensor(name), share)
-                outcome.keep(target, kept, threshold=threshold, method="magnitude")
-                outcome.notes[name] = f"by magnitude: {seen}"
+    with closing(context.model.sequential_pass(targets, context.batches)) as layer_pass:
+        collector = StatisticsCollector(context, layer_pass)
+        for name, statistics in collector:
+            target, sparsity, kernel = targets[name], sparsities.get(name), context.tensor(name)
+            if isinstance(statistics, str):
+                kept, threshold = select_by_importance(target, kernel, sparsity)
+                layer_edits = Edits({name: BlockMask(kept, target.grid)})
+                note = f"by magnitude: {statistics}"
+                kernels[name] = KernelResult("magnitude", threshold, note=note)
             else:
-                biases = _prune_site(context, outcome, choose, share, *seen)
-            for changed in (name, *biases):
-                walk.substitute(changed, outcome.updated(changed, context.tensor(changed)))
-    outcome.warnings += observer.warnings()
-    return outcome
+                has_free_bias = free_bias(context.plan, statistics.op) is not None
+                layer = Layer(target, sparsity, kernel, statistics, has_free_bias)
+                layer_edits, kernels[name] = _edits_for(context, layer, choose(layer))
+            edits = edits.then(layer_edits)
+            for changed in layer_edits.changed:
+                layer_pass.substitute(changed, edits.updated(changed, context.tensor(changed)))
+    return Outcome(context, edits, kernels, tuple(collector.warnings()))
 
 
-def layer_at(context: Context, site: LinearOp, observed: Observed, share: Any) -> Layer:
-    target, has_free_bias = (
-        context.plan.targets[site.kernel],
-        free_bias(context.plan, site) is not None,
-    )
-    return Layer(target, share, context.tensor(site.kernel), site.form, observed, has_free_bias)
-
-
-def free_bias(plan: Plan, site: LinearOp) -> str | None:
-    """The site's bias, unless it is pruned itself or a rule says to leave it alone."""
-    if site.bias is None or site.bias not in plan.skipped:
-        return None
-    rule = plan.recipe.rule_for(site.bias)
-    return None if rule and rule.skip else site.bias
-
-
-def refitted_bias(
-    context: Context, site: LinearOp, observed: Observed, matrices: tf.Tensor
-) -> tuple[dict[str, tf.Tensor], Any]:
-    """The new bias that goes with `matrices`, under its name if it is free, and its change."""
-    if (name := free_bias(context.plan, site)) is None:
-        return {}, 0.0
-    shift, old = observed.moments.mean_residual(matrices), context.tensor(name)
-    return {name: narrowed(widened(old) + tf.reshape(shift, old.shape), old.dtype)}, shift
-
-
-def _prune_site(
-    context: Context,
-    outcome: Outcome,
-    choose: Callable[[Layer], Choice],
-    share: Any,
-    site: LinearOp,
-    observed: Observed,
-) -> dict[str, tf.Tensor]:
-    """Note the method's choice in `outcome`, and return the bias that was refitted with it."""
-    layer, name = layer_at(context, site, observed, share), site.kernel
-    choice = choose(layer)
-    outcome.keep(layer.target, choice.kept, threshold=choice.threshold, method=choice.method)
-    matrices, shift = layer.matrices(choice), 0.0
-    bias: dict[str, tf.Tensor] = {}
+def _edits_for(context: Context[Plan], layer: Layer, choice: Choice) -> tuple[Edits, KernelResult]:
+    name, matrices, shift = layer.target.name, layer.matrices(choice), 0.0
+    values: dict[str, tf.Tensor] = {}
     if choice.fitted is not None:
-        bias, shift = refitted_bias(context, site, observed, matrices)
-        outcome.refitted |= {name: choice.fitted, **bias}
-    outcome.errors[name] = observed.relative_error(matrices, shift)
-    if note := choice.note or ("bias refitted" if bias else None):
-        outcome.notes[name] = note
-    return bias
+        bias, shift = refitted_bias(context, layer.statistics, matrices)
+        values = {name: choice.fitted, **bias}
+    result = KernelResult(
+        choice.method,
+        choice.threshold,
+        layer.statistics.relative_error(matrices, shift),
+        choice.note or ("bias refitted" if len(values) > 1 else None),
+    )
+    return Edits({name: BlockMask(choice.kept, layer.target.grid)}, values), result

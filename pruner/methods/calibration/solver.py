@@ -11,11 +11,11 @@ from typing import Self
 import numpy as np
 import tensorflow as tf
 
-from pruner.methods.calibration.statistics import Moments
+from pruner.methods.calibration.moments import Moments
 from pruner.weights.groups import Indices
 
 Project = Callable[[tf.Tensor, float], tf.Tensor]
-"""Zeroes the worst blocks of matrices: the given share of those that must go in the end."""
+"""Zeroes the lowest-scoring blocks of matrices: the given share of those that must go."""
 
 _STEPS = 20
 _RAMP_STEPS = 19
@@ -42,17 +42,17 @@ class LeastSquares:
 
     @classmethod
     def damped(cls, moments: Moments, dense: tf.Tensor, noise: float = _USUAL_NOISE) -> Self:
-        """The fit to `moments`, drawn towards the `dense` weights where the data says little.
+        """Set up a ridge regression on `moments`, whose prior is the `dense` weights.
 
         `noise` is the share of the targets' variance that a good fit leaves unexplained.
         """
-        pull = _damping(moments, max(noise, _LEAST_NOISE))
-        gram = moments.xx / moments.count + tf.linalg.diag(pull[..., 0])
+        penalty = _damping(moments, max(noise, _LEAST_NOISE))
+        gram = moments.xx / moments.count + tf.linalg.diag(penalty[..., 0])
         scale = tf.sqrt(tf.linalg.diag_part(gram))[..., None]
-        target = moments.xy / moments.count + pull * dense
+        target = moments.xy / moments.count + penalty * dense
         return cls(gram / scale / tf.linalg.matrix_transpose(scale), target / scale, scale)
 
-    def search(self, dense: tf.Tensor, project: Project) -> tf.Tensor:
+    def admm(self, dense: tf.Tensor, project: Project) -> tf.Tensor:
         """Return sparse weights that fit well. The last call of `project` has chosen their mask."""
         inverse = _inverse(self.gram / _PENALTY + _identity_like(self.gram))
         target = self.target / _PENALTY
@@ -68,14 +68,14 @@ class LeastSquares:
         return _inverse(self.gram)
 
     def solve(self, rows: Indices) -> tf.Tensor:
-        """The best weights that are zero outside `rows`."""
+        """Return the best weights that are zero outside `rows`."""
         gram = tf.gather(tf.gather(self.gram, rows, axis=1), rows, axis=2)
-        own = tf.linalg.cholesky_solve(
+        solved = tf.linalg.cholesky_solve(
             tf.linalg.cholesky(gram), tf.gather(self.target, rows, axis=1)
         )
         places = np.full(self.gram.shape[1], len(rows))
         places[rows] = np.arange(len(rows))
-        return tf.gather(tf.pad(own, [(0, 0), (0, 1), (0, 0)]), places, axis=1) / self.scale
+        return tf.gather(tf.pad(solved, [(0, 0), (0, 1), (0, 0)]), places, axis=1) / self.scale
 
     def refit(self, start: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Solve for the weights in `mask`, by conjugate gradients on all outputs at once."""
@@ -99,9 +99,9 @@ class LeastSquares:
 
 
 def _damping(moments: Moments, noise: float) -> tf.Tensor:
-    """The price of moving each input's weights. It falls as the samples outnumber the inputs.
+    """Return the ridge penalty of each input, which falls as the rows outnumber the inputs.
 
-    A typical input's size is part of it, or an input that is all but dead would get huge weights.
+    It includes a typical input's size, or an input that is almost dead would get huge weights.
     """
     squares = moments.mean_squares()
     alive = squares.numpy()[squares > 0]

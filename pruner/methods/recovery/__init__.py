@@ -1,5 +1,5 @@
-"""Trains a pruned model's kept weights to match the dense model, without labels."""
+"""Recovery: distils the dense model into the pruned one's kept weights, without labels."""
 
-from pruner.methods.recovery.tuning import recover
+from pruner.methods.recovery.training import recover
 
 __all__ = ["recover"]

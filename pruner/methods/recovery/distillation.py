@@ -1,4 +1,4 @@
-"""Runs of Adam that draw a student's outputs and inner states toward those of its teacher."""
+"""Knowledge distillation: trains a student's outputs and hidden states to match its teacher's."""
 
 import itertools
 import math
@@ -19,11 +19,13 @@ _LEAST_VECTOR_SIZE = 0.1  # a bias that starts at zero must still be able to mov
 
 
 class Distillation:
-    def __init__(self, teacher: Trainable, student: Student, unfitted: DiskList) -> None:
+    def __init__(self, teacher: Trainable, student: Student, validation: DiskList) -> None:
         self._teacher, self._student, self._task = teacher, student, teacher.task
-        self._exam = DiskList()
-        for inputs in unfitted:
-            self._exam.append((inputs, [y.numpy() for y in teacher.activations(inputs).outputs]))
+        self._validation = DiskList()
+        for inputs in validation:
+            self._validation.append(
+                (inputs, [y.numpy() for y in teacher.activations(inputs).outputs])
+            )
         self._sizes = {name: _size(weight) for name, weight in student.weights.items()}
         # A weight whose gradient is always zero never moves, so masks hold exactly.
         self._masks = {
@@ -33,26 +35,26 @@ class Distillation:
             and 0 < tf.math.count_nonzero(weight) < tf.size(weight, tf.int64)
         }
 
-    def divergence(self) -> float:
-        """Of the student as it is, on samples that it is not trained on; infinity for NaN."""
+    def validation_loss(self) -> float:
+        """Return the student's divergence on the validation samples, or infinity for NaN."""
         parts = [
             (
                 float(divergence(self._task, dense, self._student.activations(x).outputs)),
                 len(dense[0]),
             )
-            for x, dense in self._exam
+            for x, dense in self._validation
         ]
         mean = float(np.average([part for part, _ in parts], weights=[rows for _, rows in parts]))
         return mean if math.isfinite(mean) else math.inf
 
-    def steps(self, lessons: Iterable[Inputs], rates: Iterable[float]) -> Iterator[None]:
-        """Take a step for each rate, which is a share of each tensor's size."""
+    def steps(self, batches: Iterable[Inputs], rates: Iterable[float]) -> Iterator[None]:
+        """Take one step of Adam for each rate, which is a share of each tensor's size."""
         weights = self._student.weights
         slots = {
             name: [tf.Variable(tf.zeros_like(weight)) for _ in range(2)]
             for name, weight in weights.items()
         }
-        for step, rate, inputs in zip(itertools.count(1), rates, lessons):
+        for step, rate, inputs in zip(itertools.count(1), rates, batches):
             loss = partial(_loss, self._task, self._teacher.activations(inputs))
             for name, gradient in self._student.gradients(inputs, loss).items():
                 if name in self._masks:
@@ -72,23 +74,23 @@ class Distillation:
             yield
 
     def close(self) -> None:
-        self._exam.close()
+        self._validation.close()
 
 
 def _loss(task: Task, dense: Activations, pruned: Activations) -> tf.Tensor:
-    alike = _alike(dense.states, pruned.states)
-    states = sum(itertools.starmap(relative_squared_error, alike)) / max(len(alike), 1)
+    pairs = _matching_states(dense.states, pruned.states)
+    states = sum(itertools.starmap(relative_squared_error, pairs)) / max(len(pairs), 1)
     return divergence(task, dense.outputs, pruned.outputs) + _STATES_WEIGHT * states
 
 
-def _alike(
+def _matching_states(
     dense: Mapping[str, tf.Tensor], pruned: Mapping[str, tf.Tensor]
 ) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    """The states that no cut has made narrower."""
-    return [(dense[name], own) for name, own in pruned.items() if own.shape == dense[name].shape]
+    """Pair the states that both models have, except those that a cut has made narrower."""
+    return [(dense[name], x) for name, x in pruned.items() if x.shape == dense[name].shape]
 
 
 def _size(weight: tf.Variable) -> float:
-    """The root mean square of its values that are not zero."""
+    """Return the root mean square of a weight's values that are not zero."""
     size = math.sqrt(2 * float(tf.nn.l2_loss(weight)) / max(int(tf.math.count_nonzero(weight)), 1))
     return size if weight.shape.rank > 1 and size else max(size, _LEAST_VECTOR_SIZE)

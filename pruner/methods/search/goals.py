@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from pruner.data import Samples
 from pruner.errors import PrunerError
 from pruner.evaluation.evaluator import Evaluator
 from pruner.methods.context import CalibrationContext
 from pruner.methods.outcome import Outcome
-from pruner.methods.search.ladder import Ladder
-from pruner.methods.search.probe import Probe
+from pruner.methods.search.greedy_path import Ladder
 from pruner.methods.search.sparsities import Sparsities
+from pruner.methods.search.validation import Probe
 from pruner.methods.search.widths import Widths
 from pruner.reporting.report import Candidate
 
@@ -35,7 +36,7 @@ class _Trials:
 
     def __init__(
         self,
-        context: CalibrationContext,
+        context: CalibrationContext[Any],
         space: Widths | Sparsities,
         evaluator: Evaluator,
         probe: Probe,
@@ -51,7 +52,7 @@ class _Trials:
         model = outcome.applied_to(self._context.model)
         speed = (
             self._evaluator.speedup(model, _DECIDING_SECONDS).times_faster
-            if outcome.kept_units
+            if outcome.edits.changes_shapes
             else None
         )
         candidate = Candidate(
@@ -68,17 +69,17 @@ class _Trials:
     def best(self) -> Outcome:
         assert self._best
         chosen, outcome = self._best
-        outcome.findings["rules"] = tuple(self._space.rules(chosen.settings))
-        outcome.findings["candidates"] = tuple(
+        candidates = tuple(
             trial.candidate.model_copy(update={"chosen": trial is chosen}) for trial in self._made
         )
-        outcome.times_faster = chosen.candidate.times_faster
-        return outcome
+        return replace(
+            outcome, rules=tuple(self._space.rules(chosen.settings)), candidates=candidates
+        )
 
 
 def search(
-    context: CalibrationContext,
-    prune: Callable[[CalibrationContext], Outcome],
+    context: CalibrationContext[Any],
+    prune: Callable[[CalibrationContext[Any]], Outcome],
     evaluator: Evaluator,
     unfitted: Samples,
 ) -> Outcome:
@@ -114,7 +115,7 @@ def _within_drop(ladder: Ladder, trials: _Trials, max_drop: float) -> None:
 
 
 def _to_speed(
-    context: CalibrationContext,
+    context: CalibrationContext[Any],
     space: Widths,
     trials: _Trials,
     evaluator: Evaluator,

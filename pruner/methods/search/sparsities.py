@@ -11,8 +11,8 @@ from pruner.data.disk_list import DiskList
 from pruner.masks.targets import score_target
 from pruner.methods.context import CalibrationContext
 from pruner.methods.outcome import Outcome
-from pruner.methods.search.ladder import Dial, Ladder
-from pruner.methods.search.probe import Probe
+from pruner.methods.search.greedy_path import Dial, Ladder
+from pruner.methods.search.validation import Probe
 from pruner.models.protocol import LayerInputs, Model, ParallelOps, SequentialPass
 from pruner.recipes.plan import Plan, Target
 
@@ -25,8 +25,8 @@ class Sparsities:
 
     def __init__(
         self,
-        context: CalibrationContext,
-        prune: Callable[[CalibrationContext], Outcome],
+        context: CalibrationContext[Plan],
+        prune: Callable[[CalibrationContext[Plan]], Outcome],
         probe: Probe,
     ) -> None:
         self._context, self._prune, self._probe = context, prune, probe
@@ -40,9 +40,9 @@ class Sparsities:
         trial = self._prune(replace(context, plan=plan, model=alone))  # type: ignore[arg-type]
         dials = []
         for target in self._open:
-            names = {target.name, alone.biases.get(target.name)} & set(trial.changed)
+            names = {target.name, alone.biases.get(target.name)} & set(trial.edits.changed)
             harm = self._probe.harm_with(
-                {n: trial.updated(n, context.tensor(n)) for n in names if n}
+                {n: trial.edits.updated(n, context.tensor(n)) for n in names if n}
             )
             curve = _lost_energy(target, context.tensor(target.name))
             damages = harm * curve / (np.interp(_PROBED, _SPARSITIES, curve) or 1)

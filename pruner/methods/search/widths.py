@@ -11,13 +11,11 @@ import numpy as np
 from pruner.evaluation import timing
 from pruner.masks.units import unit_magnitudes, zero_indices
 from pruner.methods import shrinking
-from pruner.methods.calibration.layerwise import refitted_bias
-from pruner.methods.calibration.numbers import widened
 from pruner.methods.calibration.readers import Costs
 from pruner.methods.context import CalibrationContext
 from pruner.methods.outcome import Outcome
-from pruner.methods.search.ladder import Dial, Ladder
-from pruner.methods.search.probe import Probe
+from pruner.methods.search.greedy_path import Dial, Ladder
+from pruner.methods.search.validation import Probe
 from pruner.models.protocol import Model, Shrinkable
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.shrinking import ShrinkPlan, tied_groups
@@ -33,8 +31,8 @@ class Widths:
 
     def __init__(
         self,
-        context: CalibrationContext,
-        prune: Callable[[CalibrationContext], Outcome],
+        context: CalibrationContext[Any],
+        prune: Callable[[CalibrationContext[Any]], Outcome],
         probe: Probe,
     ) -> None:
         assert isinstance(context.plan, ShrinkPlan)
@@ -149,14 +147,10 @@ class Widths:
         """
         context, each_readers = self._context, []
         groups = [*self._plan.widths, *self._plan.choices]
-        for site, reader in shrinking.dense_readers(context, groups):
+        for reader in shrinking.dense_readers(context, groups):
             costs = reader.costs()
             kept = {group: _better_half(own) for group, own in costs.items()}
-            kernel = reader.refit(kept)
-            bias, _ = refitted_bias(
-                context, site, reader.observed, site.form.matrices(widened(kernel))
-            )
-            harm = self._probe.harm_with({site.kernel: kernel, **bias})
+            harm = self._probe.harm_with(reader.refit(kept)[0])
             error = sum(own[~kept[group]].sum() for group, own in costs.items())
             each_readers.append({group: own * harm / (error or 1) for group, own in costs.items()})
         total = shrinking.total_costs(each_readers)

@@ -12,7 +12,7 @@ from pruner.formats.safetensors.shard import Shard
 from pruner.formats.staging import sync
 from pruner.masks.ranking import MapFunction
 from pruner.masks.targets import scores_from
-from pruner.methods.magnitude import MagnitudePruning
+from pruner.methods.magnitude import StreamingMagnitudePruning
 from pruner.recipes.plan import Plan, Target
 from pruner.reporting.report import TensorReport
 
@@ -43,7 +43,7 @@ class PruneTask:
     on_pruned: Callable[[str], None] | None
 
     def __call__(self) -> tuple[Path, list[TensorReport]]:
-        pruning = MagnitudePruning(self.plan, self._read, self.sparsities, self.on_pruned)
+        pruning = StreamingMagnitudePruning(self.plan, self._read, self.sparsities, self.on_pruned)
         # A unique name, because an earlier attempt at this task may still be writing.
         draft = self.scratch / f"{uuid4().hex}.draft"
         try:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pruner import Recipe
 from pruner.masks import allocate, local_mapper, ranking, score_blocks
 from pruner.masks.targets import allocate_by_magnitude
-from pruner.methods.magnitude import MagnitudePruning
+from pruner.methods.magnitude import StreamingMagnitudePruning
 from pruner.ops import dispatch
 from pruner.recipes.plan import make_plan
 from pruner.weights.tensors import TensorInfo
@@ -21,7 +21,8 @@ def plan_for(arrays, **recipe):
 
 
 def masks_for(arrays, **recipe):
-    run = MagnitudePruning(plan_for(arrays, **recipe), arrays.__getitem__)
+    plan, read = plan_for(arrays, **recipe), arrays.__getitem__
+    run = StreamingMagnitudePruning(plan, read, allocate_by_magnitude(plan, read))
     return {name: run.pruned(name) != 0 for name in arrays}
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from pruner import PrunerError, Recipe, prune_checkpoint, prune_model, shrink_model
 from pruner.methods.divergence import divergence
-from pruner.methods.recovery import distillation, tuning
+from pruner.methods.recovery import distillation, training
 from tests.pruner.methods.samples import (
     correlated,
     dense,
@@ -54,7 +54,7 @@ def test_a_shrunk_model_recovers_at_its_new_widths():
 
 
 def test_a_step_size_that_is_far_too_large_leaves_the_weights_as_they_were(monkeypatch):
-    monkeypatch.setattr(tuning, "_FIRST_RATE", 1e4)
+    monkeypatch.setattr(training, "_FIRST_RATE", 1e4)
     ruined, untrained = network(), network()
     recipe = Recipe(**SPARSE, method="magnitude")
     prune_model(untrained, recipe)
@@ -73,7 +73,7 @@ def test_minutes_end_it_on_a_clock_that_counts_steps(monkeypatch):
         return loss(*arguments)
 
     monkeypatch.setattr(distillation, "_loss", counted)
-    monkeypatch.setattr(tuning, "monotonic", lambda: now[0])
+    monkeypatch.setattr(training, "monotonic", lambda: now[0])
     prune_model(network(), Recipe(**SPARSE, recover={"epochs": 1000, "minutes": 2}), X)
     assert 110 <= now[0] <= 120
 

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from pruner import PrunerError, Recipe, prune_checkpoint, prune_model, shrink_model
 from pruner.evaluation.evaluator import Evaluator
 from pruner.methods import shrinking
-from pruner.methods.search.ladder import Dial, Ladder
+from pruner.methods.search.greedy_path import Dial, Ladder
 from pruner.reporting.html import as_html
 from tests.pruner.methods.samples import (
     correlated,
@@ -126,7 +126,7 @@ def test_a_gate_passes_or_leaves_a_live_model_as_it_was():
 
 
 def test_an_impossible_speedup_is_refused_before_any_calibration(monkeypatch):
-    monkeypatch.setattr(shrinking, "Observer", None)
+    monkeypatch.setattr(shrinking, "StatisticsCollector", None)
     model = network()
     narrowest = sequential([16], *(keras.layers.Dense(8) for _ in range(3)))
     with pytest.raises(PrunerError, match=f"out of reach.* {speed(model, narrowest):.2f} times"):
@@ -141,7 +141,7 @@ def test_an_interrupt_in_a_later_candidate_changes_nothing(monkeypatch):
             raise KeyboardInterrupt
         return 1.0
 
-    monkeypatch.setattr("pruner.methods.search.probe.Probe.harm_of", interrupted)
+    monkeypatch.setattr("pruner.methods.search.validation.Probe.harm_of", interrupted)
     model = network()
     before = weight_bytes(model)
     with pytest.raises(KeyboardInterrupt):

@@ -11,7 +11,7 @@ from keras import layers
 from pruner import PrunerError, Recipe, prune_checkpoint, prune_model, shrink_model
 from pruner.cli import main
 from pruner.methods.calibration import elimination, solver
-from pruner.methods.calibration.statistics import Moments
+from pruner.methods.calibration.moments import Moments
 from pruner.models.keras import channels
 from tests.pruner.methods.samples import (
     correlated,
@@ -87,7 +87,7 @@ def test_greedy_removal_is_that_of_refitting_every_candidate_in_numpy(monkeypatc
     owners, gain = np.array([0, 1, 2, 0, 3, 4, 4, 4, -1, 1, 5, 2, 3]), np.linspace(0.5, 2, 5)
     moments = Moments()
     moments.add(tf.constant(x[None]), tf.constant(y[None]))
-    problem = solver.LeastSquares.damped(moments.about_zero(), tf.zeros([1, 13, 5], tf.float64))
+    problem = solver.LeastSquares.damped(moments.uncentred(), tf.zeros([1, 13, 5], tf.float64))
 
     costs = elimination.removal_costs(problem, owners, 6, gain)
 
@@ -212,7 +212,7 @@ def test_the_command_writes_a_file_that_loads_without_pruner(tmp_path, monkeypat
     assert "a 64 32 3" in planned
     assert any(line.startswith("c 4 4") and "whole:" in line for line in planned)
     assert not (tmp_path / "small.keras").exists()
-    assert "fewer parameters; relative output error" in output_of("--report", "page.html")[-1]
+    assert "63% fewer parameters" in output_of("--report", "page.html")[-1]
     assert "64×20 → 32×10" in (tmp_path / "page.html").read_text("utf-8")
     program = (
         "import sys; sys.modules['pruner'] = None; import keras, numpy\n"

@@ -5,8 +5,7 @@ import tensorflow as tf
 from keras.layers import Conv1D, Conv2D, Conv3D, Dense, EinsumDense
 
 from pruner import Recipe, prune_model
-from pruner.methods.calibration import statistics
-from pruner.methods.calibration.statistics import Moments
+from pruner.methods.calibration.moments import Moments
 from pruner.models import linear
 from pruner.models.keras.forms import linear_form
 from pruner.models.keras.weights import model_weights
@@ -74,12 +73,12 @@ def test_moments_of_uneven_batches_are_those_of_the_whole_despite_a_huge_mean():
     centred = x - x.mean(axis=0)
     assert relative_error(moments.xx[0], centred.T @ centred) < 1e-3
     assert relative_error(moments.xy[0], centred.T @ y) < 1e-2
-    assert relative_error(moments.about_zero().xx[0], x.T @ x) < 1e-5
+    assert relative_error(moments.uncentred().xx[0], x.T @ x) < 1e-5
     assert relative_error(moments.mean_squares()[0, :, 0], np.mean(x * x, axis=0)) < 1e-5
 
 
 def test_a_gram_matrix_that_is_made_from_blocks_is_numpys(monkeypatch):
-    monkeypatch.setattr(statistics, "_SMALLEST_HALVED", 4)
+    monkeypatch.setattr("pruner.methods.calibration.moments._SMALLEST_HALVED", 4)
     x, moments = correlated(2, 50, 21), Moments()
     moments.add_all((tf.constant(rows), tf.constant(rows)) for rows in np.split(x, 10, axis=1))
-    assert relative_error(moments.about_zero().xx, x.transpose(0, 2, 1) @ x) < 1e-5
+    assert relative_error(moments.uncentred().xx, x.transpose(0, 2, 1) @ x) < 1e-5

@@ -9,7 +9,7 @@ import tensorflow as tf
 from pruner import PrunerError, PruningWarning, Recipe, prune_model
 from pruner.data import disk_list
 from pruner.methods.calibration import solver
-from pruner.methods.outcome import Outcome
+from pruner.methods.edits import Edits
 from tests.pruner.methods.samples import (
     correlated,
     dense,
@@ -144,7 +144,7 @@ def test_a_full_disk_is_explained(monkeypatch):
         prune_model(mlp(), HALF, X)
 
 
-@pytest.mark.parametrize(("owner", "step"), [(solver.LeastSquares, "refit"), (Outcome, "updated")])
+@pytest.mark.parametrize(("owner", "step"), [(solver.LeastSquares, "refit"), (Edits, "updated")])
 def test_an_interrupt_after_the_first_layer_leaves_the_model_as_it_was(monkeypatch, owner, step):
     model, steps = mlp(), [getattr(owner, step)]
     before = weight_bytes(model)

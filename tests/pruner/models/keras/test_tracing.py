@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from pruner import PrunerError, PruningWarning, Recipe, prune_model
-from pruner.methods.calibration import observation
+from pruner.methods.calibration import collection
 from pruner.models.graph import replay
 from tests.pruner.methods.samples import correlated, dense, mlp, relative_error, sequential
 
@@ -132,7 +132,7 @@ def test_a_kernel_whose_use_is_not_plain_falls_back(make, forward, reason):
 
 
 def test_it_warns_if_no_layer_can_be_calibrated(monkeypatch):
-    monkeypatch.setattr(observation, "MOST_FEATURES", 15)
+    monkeypatch.setattr(collection, "MOST_FEATURES", 15)
     with pytest.warns(PruningWarning, match="no layer can be calibrated"):
         report = prune_model(mlp(), HALF, correlated(8, 16))
     assert "16 inputs are too many" in report["a/kernel"].note

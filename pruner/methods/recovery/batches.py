@@ -1,4 +1,4 @@
-"""The batches that recovery trains on."""
+"""The batches that recovery trains on: small, shuffled, and with mixup for real-valued inputs."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ from pruner.data.disk_list import DiskList
 from pruner.data.runnable import Inputs
 
 _STEPS_AN_EPOCH = 256
-"""Batches are split until an epoch has this many, since steps count for more than their size."""
+"""Batches are split until an epoch has this many, since more steps help more than larger ones."""
 _FEWEST_SAMPLES = 8
 _LONG_TEXT = 128  # tokens, which make one sample a batch of its own
 
 
-class Lessons:
+class TrainingBatches:
     """Small batches in a seeded order, read from disk as they are needed."""
 
     def __init__(self, batches: DiskList, fixed_size: int | None) -> None:
@@ -36,21 +36,21 @@ class Lessons:
         return len(self._parts)
 
     def __iter__(self) -> Iterator[Inputs]:
-        """Epoch after epoch, and the same ones each time."""
+        """Yield batches for ever. Each call yields the same ones, so runs can be compared."""
         random = np.random.default_rng(0)
         for _ in itertools.count():
             for at in random.permutation(len(self._parts)):
-                yield self._varied(self._part(at), self._part(random.integers(len(self))), random)
+                yield self._mixup(self._part(at), self._part(random.integers(len(self))), random)
 
     def _part(self, at: SupportsIndex) -> Inputs:
         index, rows = self._parts[at]
         return tf.nest.map_structure(lambda x: x[rows], self._batches[index])
 
-    def _varied(self, own: Inputs, other: Inputs, random: np.random.Generator) -> Inputs:
-        """Blend real-valued samples in pairs: the dense model can give a target for any input."""
-        pairs = list(zip(tf.nest.flatten(own), tf.nest.flatten(other), strict=True))
+    def _mixup(self, batch: Inputs, other: Inputs, random: np.random.Generator) -> Inputs:
+        """Blend each sample with one of `other`. The dense model gives a target for any input."""
+        pairs = list(zip(tf.nest.flatten(batch), tf.nest.flatten(other), strict=True))
         if not all(_can_blend(a, b) for a, b in pairs):
-            return own
+            return batch
         count = len(pairs[0][0])
         shares, partners = (
             random.beta(0.4, 0.4, count),
@@ -60,7 +60,7 @@ class Lessons:
             (a + (b[partners] - a) * shares.reshape(-1, *[1] * (a.ndim - 1))).astype(a.dtype)
             for a, b in pairs
         ]
-        return tf.nest.pack_sequence_as(own, blended)
+        return tf.nest.pack_sequence_as(batch, blended)
 
 
 def _can_blend(a: NDArray[Any], b: NDArray[Any]) -> bool:

@@ -1,4 +1,4 @@
-"""All that a least-squares fit needs to know of its data, gathered batch by batch."""
+"""The sufficient statistics of a least-squares fit, accumulated batch by batch."""
 
 import math
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class Moments:
     """[groups, 1, outputs]"""
 
     def add(self, x: tf.Tensor, y: tf.Tensor) -> None:
-        """Take in rows of `[groups, samples, features]` and `[groups, samples, outputs]`."""
+        """Accumulate rows of `[groups, samples, features]` and `[groups, samples, outputs]`."""
         if not x.shape[1]:
             return
         self.count += x.shape[1]
@@ -44,11 +44,11 @@ class Moments:
         self.yy += tf.reduce_sum(tf.square(y), axis=1, keepdims=True)
 
     def add_all(self, examples: Iterable[tuple[tf.Tensor, tf.Tensor]]) -> None:
-        """Join small batches first: each `add` passes over `xx` however few its rows."""
+        """Accumulate many batches. Small ones are joined, as each `add` passes over `xx`."""
         waiting: list[tuple[tf.Tensor, tf.Tensor]] = []
 
         def add_waiting() -> None:
-            self.add(*(tf.concat(own, axis=1) for own in zip(*waiting, strict=True)))
+            self.add(*(tf.concat(rows, axis=1) for rows in zip(*waiting, strict=True)))
             waiting.clear()
 
         for x, y in examples:
@@ -59,12 +59,12 @@ class Moments:
             add_waiting()
 
     def columns(self, start: int, stop: int) -> Self:
-        """The moments for some of the outputs."""
+        """Return the moments for some of the outputs."""
         y, xy, yy = (moment[..., start:stop] for moment in (self.y, self.xy, self.yy))
         return replace(self, y=y, xy=xy, yy=yy)
 
-    def about_zero(self) -> Self:
-        """The same data with the means put back in, for a fit that has no bias."""
+    def uncentred(self) -> Self:
+        """Return the same moments taken about zero, for a fit that has no bias."""
         x, y = self.x * math.sqrt(self.count), self.y * math.sqrt(self.count)
         return replace(
             self,
@@ -76,26 +76,26 @@ class Moments:
         )
 
     def mean_squares(self) -> tf.Tensor:
-        """Of each input, as `[groups, features, 1]`."""
+        """Return each input's mean square, as `[groups, features, 1]`."""
         variances = tf.linalg.diag_part(self.xx)[..., None] / self.count
         return variances + tf.square(tf.linalg.matrix_transpose(self.x))
 
     def mean_residual(self, weights: tf.Tensor) -> tf.Tensor:
-        """What a bias must add to `x @ weights` for it to have the mean of `y`."""
+        """Return what a bias must add to `x @ weights` for it to have the mean of `y`."""
         return self.y - self.x @ weights
 
     def squared_error(self, weights: tf.Tensor, shift: Any) -> float:
-        """‖x @ weights + shift − y‖²"""
+        """Return ‖x @ weights + shift − y‖², summed over all rows."""
         offset = self.count * _total(tf.square(self.mean_residual(weights) - shift))
         return self.unexplained_sum(weights) + offset
 
     def unexplained_sum(self, weights: tf.Tensor, gain: Any = 1.0) -> float:
-        """The squared error that is left with the best shift, each output times its `gain`."""
+        """Return the squared error that is left with the best bias, each output times `gain`."""
         terms = weights * (self.xx @ weights - 2 * self.xy) * gain**2
         return max(_total(terms) + _total(self.yy * gain**2), 0)
 
-    def unexplained(self, weights: tf.Tensor) -> float:
-        """The share of the variance of `y` that `x @ weights` misses, and at most 1."""
+    def unexplained_share(self, weights: tf.Tensor) -> float:
+        """Return the share of the variance of `y` that `x @ weights` misses, up to 1."""
         error = self.unexplained_sum(weights)
         return error / max(_total(self.yy), error) if error else 0
 
@@ -109,7 +109,7 @@ class Moments:
 
 
 def _gram(x: tf.Tensor) -> tf.Tensor:
-    """`xᵀx`, which is symmetric, so a large one is made from the blocks of its upper half."""
+    """Return `xᵀx`. It is symmetric, so a large one is made from the blocks of its upper half."""
     if min(x.shape[1:]) < _SMALLEST_HALVED:
         return tf.matmul(x, x, transpose_a=True)
     left, right = tf.split(x, [x.shape[2] // 2, -1], axis=2)
@@ -119,10 +119,14 @@ def _gram(x: tf.Tensor) -> tf.Tensor:
 
 
 def _centred(rows: tf.Tensor, mean: Any, share: float) -> tuple[tf.Tensor, tf.Tensor]:
-    """Return the rows, offset so that their products also make up for the mean's move, and it."""
-    own_mean = tf.reduce_mean(rows, axis=1, keepdims=True)
-    move = own_mean - mean
-    return rows - (own_mean - math.sqrt(1 - share) * move), mean + share * move
+    """Return the centred rows and the new mean, where `rows` are `share` of all rows so far.
+
+    The rows keep a small offset, with which their products also correct the earlier sums for the
+    move of the mean.
+    """
+    batch_mean = tf.reduce_mean(rows, axis=1, keepdims=True)
+    move = batch_mean - mean
+    return rows - (batch_mean - math.sqrt(1 - share) * move), mean + share * move
 
 
 def _total(values: tf.Tensor) -> float:

@@ -1,0 +1,50 @@
+"""The changes that pruning makes to a model, held apart from the model until they are applied."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from pruner.masks import zero_blocks
+from pruner.weights.groups import KeptUnits
+from pruner.weights.layout import Grid
+
+
+class BlockMask(NamedTuple):
+    kept: tf.Tensor
+    """True for each block that stays, in the shape of `grid`."""
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class Edits:
+    """Masks, new values and cuts. All of them refer to the dense model's names and shapes."""
+
+    masks: Mapping[str, BlockMask] = field(default_factory=dict)
+    values: Mapping[str, tf.Tensor] = field(default_factory=dict)
+    """Refitted weights at their full size. Their removed blocks are already zero."""
+    kept_units: KeptUnits = field(default_factory=dict)
+
+    def then(self, later: "Edits") -> "Edits":
+        """Chain two sets of edits. Where both change the same thing, the later one counts."""
+        return Edits(
+            {**self.masks, **later.masks},
+            {**self.values, **later.values},
+            {**self.kept_units, **later.kept_units},
+        )
+
+    @property
+    def changes_shapes(self) -> bool:
+        return bool(self.kept_units)
+
+    @property
+    def changed(self) -> list[str]:
+        """The names of the weights that are masked or refitted."""
+        return list({**self.masks, **self.values})
+
+    def updated(self, name: str, dense: tf.Tensor) -> tf.Tensor:
+        """Return the new values of a changed weight, or of a stored average of that weight."""
+        if name in self.values:
+            return tf.cast(self.values[name], dense.dtype)
+        return zero_blocks(self.masks[name].kept, dense, self.masks[name].grid)
