@@ -37,7 +37,7 @@ def plan_shrinking(
     for tied in tied_groups(groups):
         rules = [_rule_for(group, recipe) for group in tied]
         if reason := _reason_to_keep(tied, rules, recipe):
-            whole |= {group: group.obstacle or reason for group in tied}
+            whole |= {group: group.obstacle or group.config_obstacle or reason for group in tied}
             if any(rule and rule.shrink for rule in rules):
                 warnings.append(f"a rule shrinks {tied[0].name}, but it stays whole: {reason}")
             continue
@@ -87,7 +87,7 @@ def _reason_to_keep(
     tied: Sequence[Group], rules: Sequence[Rule | None], recipe: Recipe
 ) -> str | None:
     for group, rule in zip(tied, rules, strict=True):
-        reason = group.obstacle
+        reason = group.obstacle or group.config_obstacle
         if rule and rule.skip:
             reason = reason or "skipped by a rule"
         elif recipe.shrink is None and (rule is None or rule.shrink is None):

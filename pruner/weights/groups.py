@@ -54,6 +54,11 @@ class Group:
     """The config key that holds its width. Groups with the same key must keep equal widths."""
     widths: tuple[int, ...] | None = None
     """The widths that the config can express, or None if it can express any."""
+    config_obstacle: str | None = None
+    """Why no config can state a narrower group.
+
+    Like `setting` and `widths`, this limits only an output that is loaded from a config.
+    """
 
     def cuts_that(self, part: Part) -> list[Cut]:
         return [cut for cut in self.cuts if cut.part == part]

@@ -31,6 +31,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 Shapes = Mapping[str, tuple[int, ...]]
+Renamed = Mapping[str, str | None]
+"""The new name of some tensors, or None for those that are removed."""
 
 _LENGTH_BYTES = 8
 _LFS_POINTER = b"version https://git-lfs"
@@ -90,17 +92,23 @@ def write_header(
     return {name: size + entry["data_offsets"][0] for name, entry in entries.items()}
 
 
-def resize_header(head: bytes, shapes: Shapes) -> bytes:
-    """Return a header in which some tensors have new shapes, and the rest close up."""
+def resize_header(head: bytes, shapes: Shapes, renamed: Renamed) -> bytes:
+    """Return a header in which some tensors have new shapes or names, and the rest close up."""
     entries = json.loads(head[_LENGTH_BYTES:])
     end = 0
     for name, array in parse_header(io.BytesIO(head)).arrays.items():
+        if renamed.get(name, name) is None:
+            continue
         entry, nbytes = entries[name], array.nbytes
         if name in shapes:
             entry["shape"] = [int(size) for size in shapes[name]]
             nbytes = math.prod(entry["shape"]) * DTYPES[entry["dtype"]].itemsize
         entry["data_offsets"], end = (end, end + nbytes), end + nbytes
-    return _encode(entries)
+    return _encode(with_new_names(entries, renamed))
+
+
+def with_new_names(entries: Mapping[str, Any], renamed: Renamed) -> dict[str, Any]:
+    return {new: x for name, x in entries.items() if (new := renamed.get(name, name)) is not None}
 
 
 def _encode(entries: Mapping[str, Any]) -> bytes:

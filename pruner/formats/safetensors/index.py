@@ -14,7 +14,7 @@ from pruner.errors import PrunerError
 from pruner.formats.folders import is_plain_name
 from pruner.formats.output import check_suffix
 from pruner.formats.safetensors.config import update_json
-from pruner.formats.safetensors.header import Shapes
+from pruner.formats.safetensors.header import Renamed, Shapes, with_new_names
 from pruner.formats.safetensors.shard import Shard
 from pruner.formats.safetensors.sharded import Destinations, Sharded
 from pruner.formats.stamps import unchanged
@@ -44,8 +44,9 @@ def read_weight_map(index: Path) -> dict[str, str]:
     return weight_map
 
 
-def recount(index: Path, shards: Iterable[Shard], shapes: Shapes) -> None:
-    """Correct the totals of a copied index, for tensors of `shards` that now have `shapes`."""
+def update_index(index: Path, shards: Iterable[Shard], shapes: Shapes, renamed: Renamed) -> None:
+    """Correct a copied index, for tensors of `shards` that now have other shapes or names."""
+    shapes = {**shapes, **{name: (0,) for name, new in renamed.items() if new is None}}
     growth = {"total_size": 0, "total_parameters": 0}
     for shard in shards:
         for name in shard.header.arrays.keys() & shapes.keys():
@@ -55,7 +56,11 @@ def recount(index: Path, shards: Iterable[Shard], shapes: Shapes) -> None:
             growth["total_size"] += elements * array.dtype.itemsize
     totals = json.loads(index.read_bytes()).get("metadata") or {}
     changes = {f"metadata.{k}": int(totals[k]) + growth[k] for k in growth.keys() & totals.keys()}
-    update_json(index, changes)
+    before = read_weight_map(index)
+    weight_map = with_new_names(before, renamed)
+    update_json(index, {**changes, "weight_map": weight_map})
+    for emptied in set(before.values()) - set(weight_map.values()):
+        index.with_name(emptied).unlink()
 
 
 class ShardedSafetensors(Sharded):

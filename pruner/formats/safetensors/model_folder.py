@@ -13,8 +13,8 @@ from pruner.formats.protocol import Replace
 from pruner.formats.safetensors.config import CONFIG, update_json
 from pruner.formats.safetensors.file import SafetensorsFile
 from pruner.formats.safetensors.folder_contents import find_weights, is_weights, other_copies
-from pruner.formats.safetensors.header import Shapes
-from pruner.formats.safetensors.index import INDEX_NAME, ShardedSafetensors, recount
+from pruner.formats.safetensors.header import Renamed, Shapes
+from pruner.formats.safetensors.index import INDEX_NAME, ShardedSafetensors, update_index
 from pruner.formats.safetensors.sharded import Destinations, Sharded
 
 
@@ -57,20 +57,22 @@ class ModelFolder(Sharded):
         names: Collection[str],
         replace: Replace,
         config_changes: Mapping[str, Any],
+        renamed: Renamed | None = None,
     ) -> None:
         """Write a copy of the folder in which each of `names` holds `replace(name)`.
 
         Those that are in `shapes` take that new shape. A dotted key of `config_changes`, such as
-        "text_config.intermediate_size", reaches a nested config.
+        "text_config.intermediate_size", reaches a nested config. `renamed` is applied last, so
+        the other arguments use the original names.
         """
         if unfilled := shapes.keys() - set(names):
             raise ValueError(f"{min(unfilled)!r} has a new shape but no new values")
         check_suffix(destination.name, "")  # Without their config, these weights would not load.
         with self.copying(destination) as destinations:
             for shard, path in destinations.items():
-                shard.write_copy(path, names, replace, shapes)
+                shard.write_copy(path, names, replace, shapes, renamed)
         if isinstance(self.weights, ShardedSafetensors):
-            recount(self._entry_in(destination), self.shards, shapes)
+            update_index(self._entry_in(destination), self.shards, shapes, renamed or {})
         if config_changes:
             update_json(destination / CONFIG, config_changes)
 

@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Replace
-from pruner.formats.safetensors.header import Shapes, parse_header, read_header, resize_header
+from pruner.formats.safetensors.header import (
+    Renamed,
+    Shapes,
+    parse_header,
+    read_header,
+    resize_header,
+    with_new_names,
+)
 from pruner.formats.safetensors.overlap import flushing, run_overlapped
 from pruner.formats.stamps import take_stamps
 from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
@@ -40,37 +47,40 @@ class Shard:
         names: Collection[str],
         replace: Replace,
         shapes: Shapes | None = None,
+        renamed: Renamed | None = None,
     ) -> None:
         """Write a copy in which each of `names` holds `replace(name)`.
 
         Several threads call `replace`, for tensors whose total size is at most the largest one's.
-        Those of `names` that are in `shapes` are stored at that new shape.
+        Those of `names` that are in `shapes` are stored at that new shape. All arguments
+        use the names that the tensors have before they are `renamed`.
         """
         originals = self.header.arrays
         with self.path.open("rb") as stream:
             head = read_bytes(stream, self.header.size).tobytes()
-        arrays = originals.values()
-        if shapes:
-            head = resize_header(head, shapes)
-            arrays = parse_header(io.BytesIO(head)).arrays.values()
+        arrays = originals
+        if shapes or renamed:
+            head = resize_header(head, shapes or {}, renamed or {})
+            old_names = with_new_names({name: name for name in originals}, renamed or {})
+            arrays = {old_names[n]: a for n, a in parse_header(io.BytesIO(head)).arrays.items()}
 
-        def keep(array: StoredArray) -> None:
+        def keep(name: str, array: StoredArray) -> None:
             with self.path.open("rb") as source:
-                source.seek(originals[array.name].offset)
+                source.seek(originals[name].offset)
                 _write_at(destination, array.offset, read_chunks(source, array.nbytes))
 
-        def change(array: StoredArray) -> None:
-            _write_at(destination, array.offset, [array.encode(replace(array.name))])
+        def change(name: str, array: StoredArray) -> None:
+            _write_at(destination, array.offset, [array.encode(replace(name))])
 
         jobs = (
-            (array.nbytes, partial(change, array))
-            if array.name in names
-            else (0, partial(keep, array))
-            for array in arrays
+            (array.nbytes, partial(change, name, array))
+            if name in names
+            else (0, partial(keep, name, array))
+            for name, array in arrays.items()
         )
         with flushing(destination):
             destination.write_bytes(head)
-            run_overlapped(jobs, budget=max((array.nbytes for array in arrays), default=0))
+            run_overlapped(jobs, budget=max((a.nbytes for a in arrays.values()), default=0))
 
 
 def _write_at(path: Path, offset: int, chunks: Iterable[NDArray[Any]]) -> None:

@@ -50,6 +50,12 @@ def arguments_for(module: Any, inputs: Inputs) -> Arguments:
     if missing := [name for name in required_names(module) if name not in batch]:
         raise PrunerError(f"{type(module).__name__} needs an input named {missing[0]}")
     arguments = {name: _argument(batch[name]) for name in accepted_names(module) if name in batch}
+    return completed_arguments(module, arguments)
+
+
+def completed_arguments(module: Any, tensors: Mapping[str, torch.Tensor]) -> Arguments:
+    """Add the decoder's inputs and the options with which every model is run."""
+    arguments: Arguments = dict(tensors)
     if has_decoder(module) and "decoder_input_ids" not in arguments:
         arguments |= _teacher_forcing(module, arguments)
     if "use_cache" in inspect.signature(module.forward).parameters:

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from pruner.errors import PrunerError
 from pruner.models.transformers.library import calling_transformers
-from pruner.models.transformers.network import ModuleSpec
+from pruner.models.transformers.network import Attribute, ModuleSpec, integer_attributes
 
 Axis = tuple[str, int]
 """The path of a tensor in the module, and one of its axes."""
@@ -19,6 +18,8 @@ Axis = tuple[str, int]
 _HEADS = re.compile(r"heads|n_head$")
 # Each of these would cost a build to rule out.
 _NO_WIDTH = re.compile(r"_id$|layers?$|blocks$|vocab_size|position|labels|^(hidden_size|d_model)$")
+_RATIO = re.compile(r"ratio$")
+_RATIO_STEPS = 4  # for each whole of a ratio that may be a fraction; quarters are exact in floats
 _UNSET_TRIAL = 7  # for a value of None, which stands for a default that the model works out
 
 
@@ -26,7 +27,7 @@ _UNSET_TRIAL = 7  # for a value of None, which stands for a default that the mod
 class WidthSetting:
     """Config values that change in proportion to one width."""
 
-    values: Mapping[str, int]
+    values: Mapping[str, float]
     """By dotted key."""
     pinned: Mapping[str, int] = field(default_factory=dict)
     """Values that would follow too, unless the config states them."""
@@ -38,14 +39,20 @@ class WidthSetting:
     @property
     def steps(self) -> int:
         """Into how many equal parts the config can divide the width."""
-        return min(self.values.values())
+        least = min(self.values.values())
+        return least if isinstance(least, int) else int(least * _RATIO_STEPS)
+
+    @property
+    def is_ratio(self) -> bool:
+        return bool(_RATIO.search(self.name))
 
     @property
     def counts_heads(self) -> bool:
         return bool(_HEADS.search(self.name))
 
-    def changes(self, share: Fraction) -> dict[str, int]:
-        return {**{key: int(value * share) for key, value in self.values.items()}, **self.pinned}
+    def changes(self, share: Fraction) -> dict[str, float]:
+        scaled = {key: type(value)(Fraction(value) * share) for key, value in self.values.items()}
+        return {**scaled, **self.pinned}
 
 
 class ConfigProbe:
@@ -74,13 +81,21 @@ class ConfigProbe:
         ratios = self._ratios(setting.changes(share))
         return None if ratios is None or set(ratios.values()) - {share} else list(ratios)
 
+    def following_attributes(self, setting: WidthSetting, steps: int) -> list[Attribute]:
+        """The integers in the submodules that change in proportion with that many steps."""
+        share = Fraction(steps, setting.steps)
+        before = integer_attributes(self._spec.build_empty())
+        after = integer_attributes(self._spec.changed(setting.changes(share)).build_empty())
+        return [key for key, value in before.items() if value and after.get(key) == value * share]
+
     def _settings_in(self, config: Any, stated: Any, prefix: str) -> Iterator[WidthSetting]:
         for key, value in config.to_dict().items():
             if key in config.sub_configs and isinstance(stated.get(key), dict):
                 yield from self._settings_in(getattr(config, key), stated[key], f"{prefix}{key}.")
             elif not (_NO_WIDTH.search(key) or key.startswith("_")):
                 value = self._default_of(prefix + key) if value is None else value
-                if type(value) is int and value > 1:
+                is_ratio = type(value) is float and _RATIO.search(key) and value % 0.25 == 0
+                if (type(value) is int or is_ratio) and value > 1:
                     pinned = _head_size(config, stated) if _HEADS.search(key) else {}
                     yield WidthSetting(
                         {prefix + key: value}, {prefix + k: v for k, v in pinned.items()}
@@ -90,7 +105,7 @@ class ConfigProbe:
         ratios = set((self._ratios({key: _UNSET_TRIAL}) or {}).values())
         return int(_UNSET_TRIAL / ratios.pop()) if len(ratios) == 1 else None
 
-    def _ratios(self, changes: Mapping[str, int]) -> dict[Axis, Fraction] | None:
+    def _ratios(self, changes: Mapping[str, float]) -> dict[Axis, Fraction] | None:
         shapes = self._shapes(changes)
         if shapes is None or _ranks(shapes) != _ranks(self.shapes):
             return None
@@ -101,15 +116,9 @@ class ConfigProbe:
             if old and new != old
         }
 
-    def _shapes(self, changes: Mapping[str, int]) -> dict[str, torch.Size] | None:
-        with (
-            suppress(PrunerError),
-            calling_transformers("the config is refused"),
-            torch.device("meta"),
-        ):
-            module = self._spec.module_class(self._spec.changed(changes).config())
-            return {path: tensor.shape for path, tensor in module.state_dict().items()}
-        return None
+    def _shapes(self, changes: Mapping[str, float]) -> dict[str, torch.Size] | None:
+        module = self._spec.changed(changes).build_empty()
+        return None if module is None else {p: x.shape for p, x in module.state_dict().items()}
 
 
 def _ranks(shapes: Mapping[str, torch.Size]) -> dict[str, int]:

@@ -41,6 +41,21 @@ def output_axis(form: LinearForm) -> int:
     return int(isinstance(form, Projection) and form.layout == "io")
 
 
+def match_sizes_to_weight(module: nn.Module) -> None:
+    """Update the sizes that a layer states, after its weight has been cut."""
+    shape = module.weight.shape
+    if isinstance(module, nn.Linear):
+        module.out_features, module.in_features = shape
+    elif isinstance(module, Conv1D):
+        module.nx, module.nf = shape
+    elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        if module.groups == module.in_channels == module.out_channels > 1:  # It is depthwise.
+            module.groups = shape[0]
+        module.out_channels, module.in_channels = shape[0], shape[1] * module.groups
+    elif hasattr(module, "num_features"):
+        module.num_features = shape[0]
+
+
 def _behaves_as(module: nn.Module, kind: type[nn.Module]) -> bool:
     return isinstance(module, kind) and type(module).forward is kind.forward
 

@@ -1,6 +1,6 @@
 """A Hugging Face model, as the methods see it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,21 +11,34 @@ import torch
 from numpy.typing import NDArray
 
 from pruner.data.disk_list import DiskList
-from pruner.data.runnable import Inputs, InputSpec, Task
+from pruner.data.runnable import Inputs, InputSpec, Runnable, Task
+from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.model_folder import ModelFolder
 from pruner.models.protocol import Activations, SequentialPass, Student, Values
 from pruner.models.transformers.arguments import CANNOT_RUN, arguments_for, random_batch
-from pruner.models.transformers.groups import config_changes, cut_tensors, find_groups
+from pruner.models.transformers.exporting import ExportableModule
+from pruner.models.transformers.groups import Run, find_groups
 from pruner.models.transformers.input_spec import read_input_spec
+from pruner.models.transformers.layer_skipping import ModuleLayer, network_skipping, network_without
+from pruner.models.transformers.layers import find_layers
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.network import Network, read_spec
 from pruner.models.transformers.readout import Readout, readout_of
+from pruner.models.transformers.resizing import ModuleGroup, cut_network
+from pruner.models.transformers.saving import (
+    ConfigCannotStateError,
+    StoredForm,
+    stored_form,
+    width_changes,
+)
 from pruner.models.transformers.sentences import read_pooling
 from pruner.models.transformers.sequential_pass import TransformersPass
 from pruner.models.transformers.tensors import device, to_numpy, to_torch
+from pruner.models.transformers.tracing import Interceptor, ModuleTrace
 from pruner.models.transformers.training import TransformersStudent, activations_of
 from pruner.weights.groups import Group, KeptUnits
+from pruner.weights.residual_layers import ResidualLayer
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +46,12 @@ class TransformersModel:
     network: Network
     readout: Readout
     input_spec: InputSpec
-    config_changes: dict[str, Any] = field(default_factory=dict)
-    """What cuts have changed in config.json. A dotted key reaches into a nested config."""
+    original: "TransformersModel | None" = None
+    """The model as it was opened, if this one is edited. Groups and layers are found in that."""
+    widths: Mapping[str, int] = field(default_factory=dict)
+    """The width of each group that has been cut, by the group's name."""
+    dropped: frozenset[str] = frozenset()
+    """The names of the layers that have been dropped."""
 
     @property
     def task(self) -> Task:
@@ -64,40 +81,65 @@ class TransformersModel:
         with calling_transformers(CANNOT_RUN), torch.no_grad():
             return self.readout.outputs(self.network.module(**arguments), arguments)
 
-    def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
-        return TransformersPass(self.network, kernels, batches)
+    def sequential_pass(
+        self, kernels: Collection[str], batches: DiskList, dropped: Collection[str] = ()
+    ) -> SequentialPass:
+        return TransformersPass(self.network, kernels, batches, self._layers_named(dropped))
 
     def with_values(self, values: Values) -> Self:
-        return replace(self, network=self.network.changed(_tensors(values)))
+        gone = self._dropped_tensors()
+        tensors = {name: to_torch(array) for name, array in values.items() if name not in gone}
+        return self._edited(self.network.changed(tensors))
 
     def groups(self) -> list[Group]:
-        return list(self._groups)
-
-    @cached_property
-    def _groups(self) -> list[Group]:
-        inputs = self.random_inputs()
-        dense = self.run(inputs)
-
-        def run(network: Network) -> list[NDArray[Any]]:
-            return dense if network is self.network else replace(self, network=network).run(inputs)
-
-        return find_groups(self.network, run)
+        return [
+            group.narrowed(self.widths[group.name])
+            if isinstance(group, ModuleGroup) and group.name in self.widths
+            else group
+            for group in self._remaining(self._original._groups)
+        ]
 
     def cut(self, kept: KeptUnits) -> Self:
-        tensors, changes = cut_tensors(self.network.stored, kept), config_changes(kept)
-        network = self.network.changed(tensors, changes)
-        return replace(self, network=network, config_changes=self.config_changes | changes)
+        kept = {group: kept[group] for group in self._remaining(kept) if not kept[group].all()}
+        widths = {group.name: int(units.sum()) for group, units in kept.items()}
+        return self._edited(cut_network(self.network, kept), widths={**self.widths, **widths})
+
+    def residual_layers(self) -> list[ResidualLayer]:
+        return [layer for layer in self._original._layers if layer.name not in self.dropped]
+
+    def without_layers(self, names: Collection[str]) -> Self:
+        network = network_without(self.network, self._layers_named(names))
+        return self._edited(network, dropped=self.dropped.union(names))
+
+    def skipping(self, names: Collection[str]) -> Runnable:
+        return self._edited(network_skipping(self.network, self._layers_named(names)))
+
+    def config_obstacle(self) -> str | None:
+        """Return why config.json cannot state this model, in which case `save` refuses it."""
+        try:
+            self._stored_form()
+        except ConfigCannotStateError as error:
+            return error.reason
+        return None
 
     def save(self, path: Path, original: Checkpoint, changed: Collection[str]) -> None:
-        """The folder keeps its stored names, types and shards."""
-        assert isinstance(original, ModelFolder)
-        stored, before = self.network.stored, {info.name: info for info in original.tensors}
+        """Write a folder with the original's types and shards, and its layers renumbered."""
+        if not isinstance(original, ModelFolder):
+            raise TypeError("a Hugging Face model is saved as a copy of its folder")
+        form, stored = self._stored_form(), self.network.stored
+        before = {info.name: info for info in original.tensors}
         shapes = {n: tuple(x.shape) for n, x in stored.items() if x.shape != before[n].shape}
+        renamed = {name: form.renumber(name) for name in before if form.renumber(name) != name}
 
         def values_of(name: str) -> NDArray[Any]:
             return to_numpy(stored[name]).astype(before[name].dtype, copy=False)
 
-        original.write_resized(path, shapes, {*changed, *shapes}, values_of, self.config_changes)
+        names = {*changed, *shapes}
+        original.write_resized(path, shapes, names, values_of, form.config_changes, renamed)
+
+    def exportable_module(self) -> torch.nn.Module:
+        """Return a module that takes tensors by input name, and gives `run`'s outputs by name."""
+        return ExportableModule(self.network, self.readout)
 
     def random_inputs(self) -> Inputs:
         return random_batch(self.network.module, self.input_spec.image_processor)
@@ -107,6 +149,56 @@ class TransformersModel:
 
     def student(self, names: Collection[str]) -> Student:
         return TransformersStudent(self.network, self.readout, names)
+
+    @property
+    def _original(self) -> "TransformersModel":
+        return self.original or self
+
+    def _edited(self, network: Network, **changes: Any) -> Self:
+        return replace(self, network=network, original=self._original, **changes)
+
+    @cached_property
+    def _groups(self) -> list[Group]:
+        return find_groups(self.network, self._trace(), self._trial_run())
+
+    @cached_property
+    def _layers(self) -> list[ModuleLayer]:
+        return find_layers(self.network, self._trace(), self._trial_run())
+
+    def _trace(self) -> ModuleTrace:
+        arguments = arguments_for(self.network.module, self.random_inputs())
+        with calling_transformers(CANNOT_RUN):
+            return ModuleTrace(Interceptor(self.network.private_module()), arguments)
+
+    def _trial_run(self) -> Run:
+        """Return a function that runs any version of this model on one random batch."""
+        inputs = self.random_inputs()
+        outputs = self.run(inputs)
+        return lambda network: (
+            outputs if network is self.network else self._edited(network).run(inputs)
+        )
+
+    def _layers_named(self, names: Collection[str]) -> list[ModuleLayer]:
+        layers = {layer.name: layer for layer in self._original._layers} if names else {}
+        for name in names:
+            if obstacle := layers[name].obstacle if name in layers else "there is no such layer":
+                raise PrunerError(f"{name} cannot be dropped: {obstacle}")
+        return [layers[name] for name in names]
+
+    def _dropped_tensors(self) -> set[str]:
+        return {name for layer in self._layers_named(self.dropped) for name in layer.tensors}
+
+    def _remaining(self, groups: Iterable[Group]) -> list[Group]:
+        """Leave out the groups of dropped layers."""
+        gone = self._dropped_tensors()
+        return [group for group in groups if gone.isdisjoint(cut.tensor for cut in group.cuts)]
+
+    def _stored_form(self) -> StoredForm:
+        groups = self._remaining(self._original._groups) if self.widths else []
+        changes = width_changes(groups, self.widths)
+        layers = self._original._layers if self.dropped else []
+        dense, dropped = self._original.network, sorted(self.dropped)
+        return stored_form(self.network, dense, changes, layers, dropped, self._trial_run())
 
 
 def open_transformers(path: Path, checkpoint: Checkpoint) -> TransformersModel:
@@ -118,9 +210,5 @@ def open_transformers(path: Path, checkpoint: Checkpoint) -> TransformersModel:
     needs_pad = spec.module_class.__name__.endswith("ForSequenceClassification")
     if needs_pad and input_spec.tokenizer and spec.settings.get("pad_token_id") is None:
         # A causal classifier finds the end of each sample by it.
-        network = network.changed({}, {"pad_token_id": input_spec.tokenizer.pad_token_id})
+        network = Network(spec.changed({"pad_token_id": input_spec.tokenizer.pad_token_id}), stored)
     return TransformersModel(network, readout_of(network, pooling), input_spec)
-
-
-def _tensors(values: Values) -> dict[str, torch.Tensor]:
-    return {name: to_torch(array) for name, array in values.items()}

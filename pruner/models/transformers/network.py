@@ -1,7 +1,9 @@
 """A torch module made from stored tensors, which knows where each of them went."""
 
 import copy
-from collections.abc import Mapping
+import itertools
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,11 +12,16 @@ import torch
 import transformers
 
 from pruner.errors import PrunerError
+from pruner.models.transformers.forms import match_sizes_to_weight
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.tensors import device
 
 # These can name code on the Hub. Without them, transformers picks its built-in default.
 _IMPLEMENTATIONS = {"attn_implementation": None, "experts_implementation": None}
+
+Attribute = tuple[str, str]
+"""The path of a submodule, and the name of one of its attributes or of its config's."""
+CONFIG_PREFIX = "config."
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,12 @@ class ModuleSpec:
 
     def config(self) -> Any:
         return self.config_class.from_dict(copy.deepcopy(self.settings), **_IMPLEMENTATIONS)
+
+    def build_empty(self) -> Any:
+        """Return the module without memory for its weights, or None if the config is refused."""
+        with suppress(PrunerError), calling_transformers("refused"), torch.device("meta"):
+            return self.module_class(self.config())
+        return None
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """A dotted key reaches into a nested config."""
@@ -75,10 +88,14 @@ def _check_runnable(folder: Path, settings: Mapping[str, Any]) -> None:
 
 
 class Network:
-    """`stored` holds host tensors under their stored names, which the module uses in place."""
+    """`stored` holds host tensors under their stored names, which the module uses in place.
+
+    `spec` describes the module as it was loaded. Later edits resize it, and leave `spec` as it is.
+    """
 
     def __init__(self, spec: ModuleSpec, stored: Mapping[str, torch.Tensor]) -> None:
         self.spec, self.stored = spec, stored
+        self._full_size = stored
         kind = spec.module_class
         with calling_transformers(f"transformers cannot load these weights as a {kind.__name__}"):
             self.module, loading = kind.from_pretrained(
@@ -93,7 +110,8 @@ class Network:
             )
         state = self.module.state_dict()
         _check_complete(kind.__name__, state, loading)
-        self.has_random_pooler = any("pooler" in path for path in loading["missing_keys"])
+        self.random_paths = set(loading["missing_keys"])
+        """The tensors that the checkpoint lacks, such as an unused pooler's."""
 
         # Loading renames tensors without copying them, so their memory tells which is which.
         name_at = {_memory_address(tensor): name for name, tensor in stored.items()}
@@ -115,15 +133,85 @@ class Network:
         with calling_transformers(f"the model does not fit on {device()}"):
             self.module.requires_grad_(False).to(device())
 
-    def changed(
-        self, tensors: Mapping[str, torch.Tensor], settings: Mapping[str, Any] | None = None
-    ) -> "Network":
-        return Network(self.spec.changed(settings or {}), {**self.stored, **tensors})
+    def changed(self, tensors: Mapping[str, torch.Tensor]) -> Self:
+        """Return a copy with these tensors, which may have other shapes. It shares the rest."""
+        edited = copy.copy(self)
+        edited.module, edited.stored = self.private_module(), {**self.stored, **tensors}
+        indirect = {name: x for name, x in tensors.items() if name not in self.paths_of}
+        edited._full_size = {**self._full_size, **indirect}
+        for name in tensors.keys() - indirect.keys():
+            _assign(edited.module, self.paths_of[name], tensors[name])
+        for path, tensor in self.converted(indirect).items():
+            _assign(edited.module, [path], tensor)
+        return edited
 
-    def private_module(self) -> torch.nn.Module:
-        """A copy of the module to tamper with, which shares its weights."""
+    def converted(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Return, by path, what loading makes of tensors that the module does not hold as stored.
+
+        transformers fuses the experts of a mixture, for example.
+        """
+        if not tensors:
+            return {}
+        loaded, present = (
+            Network(self.spec, {**self._full_size, **tensors}),
+            self.module.state_dict(),
+        )
+        return {
+            path: tensor
+            for path, tensor in loaded.module.state_dict().items()
+            if path in present
+            and (
+                loaded.name_of[path] in tensors if path in loaded.name_of else "pooler" not in path
+            )
+        }
+
+    def forget(self, names: Collection[str]) -> None:
+        """Note that the module no longer holds these stored tensors."""
+        self.stored = {name: x for name, x in self.stored.items() if name not in names}
+        self.paths_of = {name: paths for name, paths in self.paths_of.items() if name not in names}
+        self.name_of = {path: name for path, name in self.name_of.items() if name not in names}
+
+    def private_module(self) -> Any:
+        """Return a copy of the module that can be changed, and that shares its weights."""
         shared = (*self.module.parameters(), *self.module.buffers())
         return copy.deepcopy(self.module, {id(tensor): tensor for tensor in shared})
+
+
+def is_within(path: str, parent: str) -> bool:
+    """Whether a dotted path is `parent` or lies inside it. Everything lies inside ""."""
+    return not parent or path == parent or path.startswith(f"{parent}.")
+
+
+def common_parent(paths: Iterable[str]) -> str:
+    """Return the longest dotted path that all of `paths` lie inside."""
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(names[0] for names in itertools.takewhile(lambda n: len({*n}) == 1, levels))
+
+
+def integer_attributes(module: Any, parent: str = "") -> dict[Attribute, int]:
+    """Return the integers that the submodules inside `parent` hold, and those of their configs.
+
+    Layers with a `weight` are left out: their sizes are read from that weight.
+    """
+    found = {}
+    for path, inner in module.get_submodule(parent).named_modules(prefix=parent):
+        config = vars(inner).get("config")
+        settings = {CONFIG_PREFIX + k: v for k, v in getattr(config, "__dict__", {}).items()}
+        if not hasattr(inner, "weight"):
+            found |= {(path, k): v for k, v in (vars(inner) | settings).items() if type(v) is int}
+    return found
+
+
+def _assign(module: Any, paths: Iterable[str], tensor: torch.Tensor) -> None:
+    """Put one tensor at each of `paths`, so that tied weights stay tied."""
+    parameter = torch.nn.Parameter(tensor.to(device()), requires_grad=False)
+    for path in paths:
+        parent, _, name = path.rpartition(".")
+        owner = module.get_submodule(parent)
+        old = getattr(owner, name)
+        setattr(owner, name, parameter if isinstance(old, torch.nn.Parameter) else parameter.data)
+        if name == "weight" and old.shape != tensor.shape:
+            match_sizes_to_weight(owner)
 
 
 def _memory_address(tensor: torch.Tensor) -> tuple[Any, ...]:

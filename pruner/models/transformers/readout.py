@@ -28,16 +28,22 @@ class Readout:
     """For token vectors. Without it, the model's own pooled output is taken."""
 
     def outputs(self, result: Any, arguments: Arguments) -> list[torch.Tensor]:
-        tensors = [value for value in result.values() if isinstance(value, torch.Tensor)]
+        return list(self.named_outputs(result, arguments).values())
+
+    def named_outputs(self, result: Any, arguments: Arguments) -> dict[str, torch.Tensor]:
+        """Return the model's outputs, the main one first, from what its module returned."""
+        tensors = {name: x for name, x in result.items() if isinstance(x, torch.Tensor)}
+        first = next(iter(tensors))
         if self.task == "embedding":
-            return [self._vectors(result, tensors[0], arguments)]
-        if "start_logits" in result:
-            spans = result["start_logits"], result["end_logits"]
-            real = real_tokens(arguments, "attention_mask", spans[0])
-            return [logits.where(real, _IMPOSSIBLE) for logits in spans]
+            name = "sentence_embedding" if "input_ids" in arguments else "embedding"
+            return {name: self._vectors(result, tensors[first], arguments)}
+        if "start_logits" in tensors:
+            real = real_tokens(arguments, "attention_mask", tensors["start_logits"])
+            return {n: tensors[n].where(real, _IMPOSSIBLE) for n in ("start_logits", "end_logits")}
         if self.task != "other":
-            return [result.get("logits", tensors[0])]
-        return [tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim]
+            main = "logits" if "logits" in tensors else first
+            return {main: tensors[main]}
+        return {name: x for name, x in tensors.items() if x.is_floating_point() and x.ndim}
 
     def _vectors(self, result: Any, first: torch.Tensor, arguments: Arguments) -> torch.Tensor:
         if first.ndim == 2:  # A projection head has pooled already.
@@ -52,7 +58,8 @@ class Readout:
 def readout_of(network: Network, pooling: Pooling | None) -> Readout:
     if pooling:
         return Readout("embedding", pooling)
-    takes_mean = network.module.main_input_name == "input_ids" or network.has_random_pooler
+    has_random_pooler = any("pooler" in path for path in network.random_paths)
+    takes_mean = network.module.main_input_name == "input_ids" or has_random_pooler
     return Readout(_task(network.module), Pooling() if takes_mean else None)
 
 

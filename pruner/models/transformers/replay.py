@@ -16,6 +16,7 @@ import torch
 
 from pruner.models.transformers.arguments import Arguments
 from pruner.models.transformers.forms import channels_last
+from pruner.models.transformers.layer_skipping import Passthrough
 from pruner.models.transformers.linear_ops import ModuleLinearOp
 from pruner.models.transformers.residual_paths import ADDITIONS
 from pruner.models.transformers.tensors import device, map_tensors, tensors_in, to_numpy
@@ -59,7 +60,10 @@ class PartialRun:
         finished: FinishedCalls,
         cache: CallCache,
         arguments: Arguments,
+        dropped: Mapping[str, Passthrough],
     ) -> None:
+        """`dropped` gives, by path, what stands in for each layer that this run skips."""
+        self._dropped = dropped
         self.inputs: list[torch.Tensor] = []
         self.skip: torch.Tensor | None = None
         self.cache: CallCache = {}
@@ -88,7 +92,8 @@ class PartialRun:
             if is_read is not None:
                 self.cache[key] = _cache_each(_CachedTensor.trimmed, kept, is_read, _CachedTensor)
             return map_tensors(_CachedTensor.tensor, kept, _CachedTensor)
-        result = proceed()
+        passthrough = self._dropped.get(key[-1][0])
+        result = passthrough(*proceed.args, **proceed.keywords) if passthrough else proceed()
         if is_read is not None:
             self.cache[key] = _cache_each(_CachedTensor.of, result, is_read, torch.Tensor)
         return result

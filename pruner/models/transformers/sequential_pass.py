@@ -12,6 +12,7 @@ from pruner.data.disk_list import DiskList
 from pruner.data.runnable import Inputs
 from pruner.models.protocol import LayerInputs, ParallelOps
 from pruner.models.transformers.arguments import CANNOT_RUN, Arguments, arguments_for
+from pruner.models.transformers.layer_skipping import ModuleLayer
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.linear_ops import ModuleLinearOp, find_linear_ops, parallel_ops
 from pruner.models.transformers.network import Network
@@ -22,13 +23,24 @@ from pruner.models.transformers.tracing import Interceptor, ModuleTrace
 
 
 class TransformersPass:
-    def __init__(self, network: Network, kernels: Collection[str], batches: DiskList) -> None:
+    def __init__(
+        self,
+        network: Network,
+        kernels: Collection[str],
+        batches: DiskList,
+        dropped: Collection[ModuleLayer] = (),
+    ) -> None:
+        """The dense side runs the `dropped` layers, and the pruned side skips them."""
+        self._dropped = {layer.path: layer.passthrough for layer in dropped}
+        gone = {name for layer in dropped for name in layer.tensors if name in kernels}
+        kernels = [name for name in kernels if name not in gone]
         self._network, self._batches = network, batches
-        self._interceptor = Interceptor(_unchunked(network.private_module()))
+        self._interceptor = Interceptor(network.private_module())
         sample, padded = _tracing_batch(network.module, batches)
         with calling_transformers(CANNOT_RUN):
             self._trace = ModuleTrace(self._interceptor, sample)
         traced_ops, self.obstacles = find_linear_ops(network, self._trace, kernels, sample, padded)
+        self.obstacles |= dict.fromkeys(gone, "its layer is dropped")
         self._traced_ops = parallel_ops(traced_ops, self._trace)
         self.order = list(self._traced_ops)
 
@@ -45,8 +57,8 @@ class TransformersPass:
         caches = DiskList()
         try:
             for inputs, (dense_cache, pruned_cache) in zip(self._batches, recalled, strict=False):
-                dense = pruned = self._replay(traced, finished, dense_cache, inputs, {})
-                if self._substitutes:
+                dense = pruned = self._replay(traced, finished, dense_cache, inputs, None)
+                if self._substitutes or self._dropped:
                     pruned = self._replay(traced, finished, pruned_cache, inputs, weights)
                 if ops != self.order[-1]:
                     caches.append((dense.cache, pruned.cache))
@@ -80,11 +92,14 @@ class TransformersPass:
         finished: FinishedCalls,
         cache: CallCache,
         inputs: Inputs,
-        weights: dict[str, Any],
+        weights: dict[str, Any] | None,
     ) -> PartialRun:
-        replay = PartialRun(traced, finished, cache, arguments_for(self._network.module, inputs))
+        """Run the pruned model with `weights`, or the dense one if they are None."""
+        arguments = arguments_for(self._network.module, inputs)
+        dropped = {} if weights is None else self._dropped
+        replay = PartialRun(traced, finished, cache, arguments, dropped)
         with calling_transformers(CANNOT_RUN):
-            replay.run(self._interceptor, weights)
+            replay.run(self._interceptor, weights or {})
         return replay
 
     def _pruned_weights(self) -> dict[str, torch.Tensor]:
@@ -92,12 +107,7 @@ class TransformersPass:
         paths_of = self._network.paths_of
         if self._converted is None:
             changes = {n: to_torch(v) for n, v in self._substitutes.items() if n not in paths_of}
-            loaded = self._network.changed(changes)
-            self._converted = {
-                path: tensor
-                for path, tensor in loaded.module.state_dict().items()
-                if path not in loaded.name_of or loaded.name_of[path] in changes
-            }
+            self._converted = self._network.converted(changes)
         weights: dict[str, torch.Tensor] = {}
         for name, values in self._substitutes.items():
             if name in paths_of and not all(self._is_skipped(paths_of[name][0]) or [False]):
@@ -112,14 +122,6 @@ class TransformersPass:
         if self._caches is not None:
             self._caches.close()
         self._caches, self._finished = None, FinishedCalls(self._trace, 0)
-
-
-def _unchunked(module: torch.nn.Module) -> torch.nn.Module:
-    """Turn off chunked MLPs, whose number of calls would differ from batch to batch."""
-    for inner in module.modules():
-        if hasattr(inner, "chunk_size_feed_forward"):
-            inner.chunk_size_feed_forward = 0
-    return module
 
 
 def _tracing_batch(module: Any, batches: DiskList) -> tuple[Arguments, set[str]]:

@@ -22,7 +22,7 @@ CallKey = tuple[tuple[str, int], ...]
 Each entry is a module's path, and how often its caller had called it before.
 """
 
-Forward = Callable[[], Any]
+Forward = partial[Any]
 Handler = Callable[[CallKey, Forward, Callable[..., Any], Any], Any]
 
 RETURN = "return"
@@ -41,6 +41,8 @@ class Interceptor:
         self._handler: Handler
         self._stack: list[tuple[CallKey, Counter[str]]] = []
         for path, inner in module.named_modules():
+            if hasattr(inner, "chunk_size_feed_forward"):
+                inner.chunk_size_feed_forward = 0  # Or its calls would differ between batches.
             if path:
                 forward = inner.forward
                 inner.forward = update_wrapper(partial(self._call, path, forward), forward)
@@ -105,12 +107,20 @@ class ModuleCall:
     key: CallKey
     start: int
     input: TracedTensor | None
+    arguments: dict[int | str, Any] = field(default_factory=dict)
+    """The arguments that are tensors, by position or keyword."""
+    result: Any = None
+    """What it returns, with a `TracedTensor` for each tensor."""
     stop: int = 0
     """Its ops are those with `start <= time < stop`."""
     outputs: list[TracedTensor] = field(default_factory=list)
     inner: list["ModuleCall"] = field(default_factory=list)
     is_replaceable: bool = False
     """Its result can be cached, and nothing else that it makes or overwrites is read later."""
+
+    @property
+    def path(self) -> str:
+        return self.key[-1][0]
 
     def holds(self, operation: TracedOp) -> bool:
         return self.start <= operation.time < self.stop
@@ -157,6 +167,8 @@ class ModuleTrace(TorchFunctionMode):
     def _record_call(self, key: CallKey, proceed: Forward, _: Any, first: Any) -> Any:
         given = self._values.get(first) if isinstance(first, torch.Tensor) else None
         call = ModuleCall(key, len(self.operations), given)
+        arguments = [*enumerate(proceed.args), *proceed.keywords.items()]
+        call.arguments = {k: self._values.get(x) for k, x in arguments if torch.is_tensor(x)}
         self._stack[-1].inner.append(call)
         self.calls_of.setdefault(key[-1][0], []).append(call)
         self._stack.append(call)
@@ -164,6 +176,7 @@ class ModuleTrace(TorchFunctionMode):
         self._stack.pop()
         call.stop, call.is_replaceable = len(self.operations), _is_plain(result)
         call.outputs = [self._values[tensor] for tensor in tensors_in(result)]
+        call.result = map_tensors(self._value_of, result) if call.is_replaceable else None
         return result
 
     def _record_return(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -144,10 +144,24 @@ def _forward(
             state, arguments, "attention_mask" if key.startswith("encoder") else last_mask
         )
         for key in ("encoder_hidden_states", "decoder_hidden_states", "hidden_states")
-        for index, state in enumerate(result.get(key, ()))
-        if isinstance(state, torch.Tensor)
+        for index, state in _distinct_states(result.get(key, ())).items()
     }
     return outputs, states
+
+
+def _distinct_states(states: Sequence[Any]) -> dict[int, torch.Tensor]:
+    """Number the hidden states, and leave out those that a dropped layer only passed on.
+
+    The last state always stays, since it is the one that the model's head reads.
+    """
+    distinct: dict[int, torch.Tensor] = {}
+    for index, state in enumerate(states):
+        earlier = next((number for number, x in distinct.items() if x is state), None)
+        if earlier is not None and index == len(states) - 1:
+            distinct[index] = distinct.pop(earlier)
+        elif earlier is None and isinstance(state, torch.Tensor):
+            distinct[index] = state
+    return distinct
 
 
 class _SampledPositions:

@@ -34,6 +34,8 @@ _GPT2 = {"n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": POSITIONS, **_E
 _T5 = {"d_model": 16, "d_kv": 4, "d_ff": 40, "num_layers": 2, "num_heads": 4, "eos_token_id": 3}
 _DISTILBERT = {"dim": 16, "n_layers": 2, "n_heads": 4, "hidden_dim": 40}
 _RESNET = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]}
+_SWIN = {"embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 2}
+_SWIN |= {"image_size": IMAGE_SIZE, "patch_size": 2}
 
 KINDS = {
     "bert": ("BertForSequenceClassification", {**_BERT, **LABELS}),
@@ -41,11 +43,13 @@ KINDS = {
     "distilbert": ("DistilBertForSequenceClassification", {**_DISTILBERT, **_TEXT, **LABELS}),
     "gpt2": ("GPT2LMHeadModel", {**_GPT2, "vocab_size": VOCABULARY}),
     "llama": ("LlamaForCausalLM", {**_BERT, **_ENDS, "num_key_value_heads": 2}),
+    "qwen3": ("Qwen3ForCausalLM", {**_BERT, **_ENDS, "num_key_value_heads": 2, "head_dim": 8}),
     "t5": (
         "T5ForConditionalGeneration",
         {**_T5, "vocab_size": VOCABULARY, "decoder_start_token_id": 0},
     ),
     "vit": ("ViTForImageClassification", {**_VIT, "intermediate_size": 40, **LABELS}),
+    "swin": ("SwinForImageClassification", {**_SWIN, **LABELS}),
     "dinov2": ("Dinov2Model", _VIT),
     "resnet": ("ResNetForImageClassification", {**_RESNET, **LABELS}),
 }
@@ -99,6 +103,17 @@ def stock_module(folder):
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(loading.values()), loading
+    return module
+
+
+def skip(module, *paths):
+    """Make the stock module pass on the input of these layers in place of their output."""
+
+    def hook(_, args, result):
+        return (args[0], *result[1:]) if isinstance(result, tuple) else args[0]
+
+    for path in paths:
+        module.get_submodule(path).register_forward_hook(hook)
     return module
 
 

@@ -24,6 +24,7 @@ CASES = {
     "gated t5": ("t5", {"feed_forward_proj": "gated-gelu"}, {"d_ff": (4, 40)}),
     "llama": ("llama", {}, {KEY_VALUE_HEADS: (2, 2), "intermediate_size": (2, 40)}),
     "fused": ("llama", PHI3, {"intermediate_size": (2, 40)}),
+    "fractional ratio": ("swin", {}, {"mlp_ratio": (4, 32)}),
     "ratio": ("dinov2", {}, {"mlp_ratio": (2, 64)}),
 }
 
@@ -37,13 +38,31 @@ def logits(folder, batch):
     return result.get("logits", result.get("pooler_output"))
 
 
+def write_silenced(checkpoint, kept, values, destination):
+    silenced = dict(values)
+    for name, axes in removed_indices(kept, ["reads"]).items():
+        [(axis, indices)] = axes.items()
+        silenced[name] = values.get(name, checkpoint.read(name)).copy()
+        silenced[name].swapaxes(0, axis)[indices] = 0
+    checkpoint.write_copy(destination, silenced, silenced.get)
+
+
+def uneven_units(groups):
+    """Other units, and another number of them, in each group."""
+    random = np.random.default_rng(2)
+    return {
+        group: random.permutation(group.width) <= index % (group.width - 1)
+        for index, group in enumerate(groups)
+    }
+
+
 @pytest.mark.parametrize(("kind", "settings", "expected"), CASES.values(), ids=CASES)
 def test_a_cut_model_reloads_and_equals_the_silenced_one(
     folder_of, tmp_path, kind, settings, expected
 ):
     folder = folder_of(kind, **settings)
     model, checkpoint = opened(folder), ModelFolder(folder)
-    groups = [group for group in model.groups() if not group.obstacle]
+    groups = [group for group in model.groups() if not (group.obstacle or group.config_obstacle)]
     for setting, (count, width) in expected.items():
         assert [group.width for group in groups if group.setting == setting] == [width] * count
 
@@ -51,24 +70,68 @@ def test_a_cut_model_reloads_and_equals_the_silenced_one(
     kept = {group: random.permutation(group.width) < group.width // 2 for group in groups}
     reader = groups[0].cuts_that("reads")[0].tensor
     values = {reader: 2 * checkpoint.read(reader)}
-    narrow, silenced = {}, dict(values)
-    for name, axes in removed_indices(kept).items():
-        [(axis, indices)] = axes.items()
-        narrow[name] = np.delete(values.get(name, checkpoint.read(name)), indices, axis)
-    for name, axes in removed_indices(kept, ["reads"]).items():
-        [(axis, indices)] = axes.items()
-        silenced[name] = values.get(name, checkpoint.read(name)).copy()
-        silenced[name].swapaxes(0, axis)[indices] = 0
-
     cut = model.with_values(values).cut(kept)
-    shapes = {name: array.shape for name, array in narrow.items()}
-    checkpoint.write_resized(tmp_path / "cut", shapes, narrow, narrow.get, cut.config_changes)
-    checkpoint.write_copy(tmp_path / "silenced", silenced, silenced.get)
+    cut.save(tmp_path / "cut", checkpoint, values)
+    write_silenced(checkpoint, kept, values, tmp_path / "silenced")
     batch = batch_for(model, samples=1)
     wanted = logits(tmp_path / "silenced", batch)
     np.testing.assert_allclose(logits(tmp_path / "cut", batch), wanted, rtol=1e-4, atol=1e-5)
     np.testing.assert_allclose(cut.run(batch)[0], wanted, rtol=1e-4, atol=1e-5)
     assert cut.parameters == stock_module(tmp_path / "cut").num_parameters() < model.parameters
+
+
+@pytest.mark.parametrize(
+    ("kind", "widths"),
+    [
+        *((kind, [4, 4, 40, 40]) for kind in ("bert", "distilbert", "vit")),
+        ("gpt2", [4, 4, 64, 64]),
+        ("llama", [2, 2, 40, 40]),
+        ("qwen3", [2, 2, 40, 40]),
+        ("resnet", [4, 4, 4, 4, 8, 8, 8]),
+    ],
+)
+def test_each_layer_can_have_its_own_heads_and_width(folder_of, tmp_path, kind, widths):
+    model = opened(folder_of(kind))
+    assert sorted(group.width for group in model.groups() if not group.obstacle) == widths
+    kept = uneven_units(model.groups())
+    write_silenced(ModelFolder(folder_of(kind)), kept, {}, tmp_path / "silenced")
+    batch, cut = batch_for(model), model.cut(kept)
+    wanted = logits(tmp_path / "silenced", batch)
+    np.testing.assert_allclose(cut.run(batch)[0], wanted, rtol=1e-4, atol=1e-5)
+
+    tensors = {name: torch.tensor(values) for name, values in batch.items()}
+    exported = cut.exportable_module()(**tensors)
+    assert list(exported) == ["logits"]
+    np.testing.assert_allclose(exported["logits"], wanted, rtol=1e-4, atol=1e-5)
+
+    with pytest.raises(PrunerError, match=r"config\.json.*\.onnx"):
+        cut.save(tmp_path / "cut", ModelFolder(folder_of(kind)), ())
+    assert not (tmp_path / "cut").exists()
+
+
+def test_a_cut_model_can_be_cut_again_and_trained(folder_of):
+    model = opened(folder_of("gpt2"))
+    once = model.cut({group: np.arange(group.width) != 1 for group in model.groups()})
+    twice = once.cut({group: np.arange(group.width) != 1 for group in once.groups()})
+    direct = model.cut({g: ~np.isin(np.arange(g.width), [1, 2]) for g in model.groups()})
+    batch, name = batch_for(model), "transformer.h.1.attn.c_attn.weight"
+    assert [group.width for group in twice.groups()] == [2, 2, 62, 62]
+    np.testing.assert_array_equal(twice.run(batch)[0], direct.run(batch)[0])
+
+    student = twice.student([name])
+    [gradient] = student.gradients(batch, lambda found: found.outputs[0][1, 0]).values()
+    assert gradient.shape == (16, 3 * 2 * 4)
+    student.weights[name].assign_sub(gradient)
+    trained = twice.with_values({name: student.weights[name].numpy()})
+    [expected], [actual] = student.activations(batch).outputs, trained.activations(batch).outputs
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
+    assert not np.allclose(trained.run(batch)[0], twice.run(batch)[0])
+
+
+def test_only_the_config_forbids_fewer_heads_in_bert(folder_of):
+    heads = opened(folder_of("bert")).groups()[0]
+    assert (heads.name, heads.obstacle) == ("bert.encoder.layer.0.attention.self.query", None)
+    assert "cannot state fewer heads" in heads.config_obstacle
 
 
 def test_a_group_goes_by_stored_names(folder_of):
@@ -92,7 +155,6 @@ def test_widths_are_those_that_the_config_can_state(folder_of):
 @pytest.mark.parametrize(
     ("kind", "settings", "name", "reason"),
     [
-        ("bert", {}, "num_attention_heads", "cannot state fewer heads"),
         # All of a stack's layers share the position bias of the first one's heads.
         ("t5", {}, "num_heads", "a trial cut did not"),
         (
@@ -113,17 +175,14 @@ def test_a_nested_config_has_dotted_keys(tmp_path):
     tower = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1}
     tower["num_attention_heads"] = 1
     text, vision = {**tower, "vocab_size": 20}, {**tower, "image_size": 8, "patch_size": 4}
-    CLIPModel(CLIPConfig(text_config=text, vision_config=vision)).save_pretrained(tmp_path)
-    model = open_folder(tmp_path)
+    CLIPModel(CLIPConfig(text_config=text, vision_config=vision)).save_pretrained(tmp_path / "in")
+    model = open_folder(tmp_path / "in")
     kept = {group: np.arange(12) < 5 for group in model.groups() if not group.obstacle}
-    assert model.cut(kept).config_changes == {
-        "text_config.intermediate_size": 5,
-        "vision_config.intermediate_size": 5,
-    }
+    model.cut(kept).save(tmp_path / "cut", ModelFolder(tmp_path / "in"), ())
+    config = stock_module(tmp_path / "cut").config
+    assert config.text_config.intermediate_size == config.vision_config.intermediate_size == 5
 
 
 def test_a_model_with_no_such_width_says_so(folder_of):
     with pytest.raises(PrunerError, match=r"nothing can be cut.*`sparsity`"):
-        opened(
-            folder_of("resnet", depths=(1, 1), hidden_sizes=(16, 16), embedding_size=16)
-        ).groups()
+        opened(folder_of("gpt2", n_layer=0, n_head=1)).groups()

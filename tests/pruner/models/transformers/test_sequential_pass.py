@@ -9,7 +9,13 @@ import torch
 
 from pruner.data.disk_list import DiskList
 from pruner.formats.safetensors.model_folder import ModelFolder
-from tests.pruner.models.transformers.folders import KINDS, batch_for, open_folder, stock_module
+from tests.pruner.models.transformers.folders import (
+    KINDS,
+    batch_for,
+    open_folder,
+    skip,
+    stock_module,
+)
 
 
 def kernels_of(folder):
@@ -94,7 +100,7 @@ def check_inputs(folder, every=1):
         return sequential
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("swin", "qwen3")])
 def test_inputs_are_those_of_forward_hooks(folder_of, kind):
     sequential = check_inputs(folder_of(kind))
     assert not sequential.obstacles
@@ -105,6 +111,29 @@ def test_inputs_are_those_of_forward_hooks(folder_of, kind):
 @pytest.mark.parametrize("kind", ["t5", "resnet"])
 def test_ops_may_be_left_out(folder_of, kind):
     check_inputs(folder_of(kind), every=3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "name"),
+    [
+        ("bert", {}, "bert.encoder.layer.0"),
+        ("llama", {"num_hidden_layers": 3}, "model.layers.1"),
+        ("t5", {}, "encoder.block.1"),
+        ("resnet", {}, "resnet.encoder.stages.0.layers.1"),
+    ],
+)
+def test_only_the_pruned_side_skips_a_dropped_layer(folder_of, kind, settings, name):
+    folder = folder_of(kind, **settings)
+    model, read = open_folder(folder), ModelFolder(folder).read
+    modules, batch = (stock_module(folder), skip(stock_module(folder), name)), batch_for(model)
+    sequential = model.sequential_pass(kernels_of(folder), on_disk([batch]), [name])
+    with closing(sequential):
+        assert {*sequential.obstacles} == {k for k in kernels_of(folder) if k.startswith(name)}
+        for ops in sequential.order:
+            [pair] = sequential.observe(ops)
+            for observed, module in zip(pair, modules, strict=True):
+                layer = layer_holding(module, read(ops[0].kernel))
+                assert_same(observed.inputs, hooked(module, layer, batch))
 
 
 def test_a_shared_layer_is_observed_at_each_call(folder_of):
