@@ -152,18 +152,10 @@ class Network:
         """
         if not tensors:
             return {}
-        loaded, present = (
-            Network(self.spec, {**self._full_size, **tensors}),
-            self.module.state_dict(),
-        )
-        return {
-            path: tensor
-            for path, tensor in loaded.module.state_dict().items()
-            if path in present
-            and (
-                loaded.name_of[path] in tensors if path in loaded.name_of else "pooler" not in path
-            )
-        }
+        loaded = Network(self.spec, {**self._full_size, **tensors})
+        unchanged = {path for path, name in loaded.name_of.items() if name not in tensors}
+        paths = self.module.state_dict().keys() - unchanged - loaded.random_paths
+        return {path: x for path, x in loaded.module.state_dict().items() if path in paths}
 
     def forget(self, names: Collection[str]) -> None:
         """Note that the module no longer holds these stored tensors."""
