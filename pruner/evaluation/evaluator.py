@@ -12,13 +12,13 @@ from pruner.data.batches import Batch
 from pruner.data.request import MASK, TOKENS
 from pruner.data.runnable import Runnable
 from pruner.errors import PrunerError
-from pruner.evaluation.metric_choice import Wanted, choose_metric
+from pruner.evaluation.metric_choice import MetricChoice, choose_metric
 from pruner.evaluation.metrics import Accuracy, Array, Custom, Error, Perplexity, is_numeric
 from pruner.evaluation.timing import measure_speedup
 from pruner.reporting.comparison import WORST, Comparison, Speedup
 
 _NOTABLE_ERROR = 0.1
-_FEWEST_TO_DOUBT = 16
+_MIN_SAMPLES_TO_WARN = 16
 """With fewer samples, a sound model can score as low as guessing by bad luck."""
 
 
@@ -28,7 +28,7 @@ class Evaluator:
     The samples must stay open while it is used, and the dense model unchanged while it is timed.
     """
 
-    def __init__(self, dense: Runnable, samples: Samples, metric: Wanted = None) -> None:
+    def __init__(self, dense: Runnable, samples: Samples, metric: MetricChoice = None) -> None:
         self._dense, self._samples = dense, samples
         self._shapes: list[list[tuple[int, ...]]] = []
         runs = self._runs(dense)
@@ -47,13 +47,13 @@ class Evaluator:
     def compare(self, pruned: Runnable) -> Comparison:
         with np.errstate(all="ignore"):
             score = self._metric.score(self._runs(pruned))
-        is_sound = math.isfinite(score)
+        is_finite = math.isfinite(score)
         return Comparison(
             samples=self._samples.count,
             metric=self._metric.name,
             dense=self._dense_score,
-            pruned=score if is_sound else self._metric.worst,
-            drop=min(self._metric.drop(self._dense_score, score), WORST) if is_sound else WORST,
+            pruned=score if is_finite else self._metric.worst,
+            drop=min(self._metric.drop(self._dense_score, score), WORST) if is_finite else WORST,
         )
 
     def speedup(self, pruned: Runnable, seconds: float = 15) -> Speedup:
@@ -61,18 +61,22 @@ class Evaluator:
         return measure_speedup(self._dense, pruned, self._samples.inputs, seconds)
 
     def warnings(self, comparison: Comparison) -> list[str]:
-        """Doubts about the data, if the dense model itself does little better than guessing."""
+        """Return a warning if the dense model itself does little better than guessing."""
         width = (self._shapes[0][0] or (1,))[-1]
-        if isinstance(self._metric, Accuracy) and comparison.samples >= _FEWEST_TO_DOUBT:
+        if isinstance(self._metric, Accuracy) and comparison.samples >= _MIN_SAMPLES_TO_WARN:
             chance = 1 / self._metric.choices(width)
             if comparison.dense < chance + (1 - chance) / 5:
-                return [self._doubt(f"accuracy is only {comparison.dense:.1%}", f"{chance:.1%}")]
+                return [
+                    self._guessing_warning(
+                        f"accuracy is only {comparison.dense:.1%}", f"{chance:.1%}"
+                    )
+                ]
         if isinstance(self._metric, Perplexity) and comparison.dense > width / 2:
-            return [self._doubt(f"perplexity is {comparison.dense:,.0f}", f"{width:,}")]
+            return [self._guessing_warning(f"perplexity is {comparison.dense:,.0f}", f"{width:,}")]
         return []
 
     def side_warnings(self, pruned: Callable[[], Runnable]) -> list[str]:
-        """Of harm to the outputs that the metric does not look at. `pruned` is made if needed."""
+        """Return a warning if an output that the metric ignores has changed much."""
         if not self._has_side_outputs or isinstance(self._metric, Error | Custom):
             return []
         with closing(Error()) as error, np.errstate(all="ignore"):
@@ -89,7 +93,7 @@ class Evaluator:
         """Free what is kept of the dense model's outputs. The samples stay open."""
         self._metric.close()
 
-    def _doubt(self, result: str, chance: str) -> str:
+    def _guessing_warning(self, result: str, chance: str) -> str:
         return (
             f"the dense model's own {result} on the {self._samples.purpose} data, where guessing "
             f"gives {chance}; check that the data is scaled, encoded and labelled as in training"

@@ -14,12 +14,12 @@ from pruner.evaluation.metrics import Array, Metric, is_numeric, main_labels
 from pruner.recipes.data import METRICS
 from pruner.recipes.validation import choose
 
-Wanted = str | Callable[[Any, Any], Any] | None
+MetricChoice = str | Callable[[Any, Any], Any] | None
 _CLASSIFIERS = ("logits", "probabilities")
 
 
 @dataclass(frozen=True)
-class Labelling:
+class LabelKind:
     """What the labels are to the main output."""
 
     kind: Literal["indices", "one-hot", "yes or no", "targets", "unfit", "none"]
@@ -31,26 +31,26 @@ class Labelling:
         return not self.problem
 
 
-def choose_metric(wanted: Wanted, task: Task, samples: Samples, output: Array) -> Metric:
+def choose_metric(wanted: MetricChoice, task: Task, samples: Samples, output: Array) -> Metric:
     """`output` is the dense model's main output for the first batch."""
     if callable(wanted):
         return metrics.Custom(wanted)
     if not is_numeric(output):
         raise PrunerError("the model's first output is text, so only a function can be its metric")
-    labelling = _labelling(samples, task, output)
-    name = checked_metric(wanted) or _guess(task, labelling, samples)
+    label_kind = _label_kind(samples, task, output)
+    name = checked_metric(wanted) or _default_metric(task, label_kind, samples)
     is_single = output.ndim < 2 or output.shape[-1] == 1
 
     def refusal(cause: str) -> PrunerError:
         return PrunerError(f"the metric {name} does not fit: {cause}")
 
     if name == "accuracy":
-        if not labelling.has_classes:
-            raise refusal(labelling.problem)
-        threshold = _threshold(task, output) if labelling.kind == "yes or no" else None
-        return metrics.Accuracy(labelling.kind == "one-hot", threshold)
+        if not label_kind.has_classes:
+            raise refusal(label_kind.problem)
+        threshold = _threshold(task, output) if label_kind.kind == "yes or no" else None
+        return metrics.Accuracy(label_kind.kind == "one-hot", threshold)
     if name == "perplexity":
-        if task != "language" and (labelling.kind != "indices" or output.ndim < 3):
+        if task != "language" and (label_kind.kind != "indices" or output.ndim < 3):
             raise refusal("it needs a causal language model, or the next tokens as labels")
         return metrics.Perplexity(task != "language", task == "probabilities")
     if name == "agreement":
@@ -64,7 +64,7 @@ def choose_metric(wanted: Wanted, task: Task, samples: Samples, output: Array) -
     return metrics.Error()
 
 
-def checked_metric(wanted: Wanted) -> Wanted:
+def checked_metric(wanted: MetricChoice) -> MetricChoice:
     if wanted is None or callable(wanted):
         return wanted
     try:
@@ -73,19 +73,19 @@ def checked_metric(wanted: Wanted) -> Wanted:
         raise PrunerError(f"metric: {error}") from None
 
 
-def _guess(task: Task, labelling: Labelling, samples: Samples) -> str:
+def _default_metric(task: Task, label_kind: LabelKind, samples: Samples) -> str:
     if task == "language":
         return "perplexity"
     if task == "embedding":
         return "cosine"
-    if labelling.has_classes:
+    if label_kind.has_classes:
         return "accuracy"
-    if labelling.kind == "unfit" and samples.purpose == "evaluation":
+    if label_kind.kind == "unfit" and samples.purpose == "evaluation":
         raise PrunerError(
             f"the evaluation's labels do not fit the model: {labelling.problem}; "
             "correct them, leave them out, or choose another metric"
         )
-    return "agreement" if task in _CLASSIFIERS and labelling.kind != "targets" else "error"
+    return "agreement" if task in _CLASSIFIERS and label_kind.kind != "targets" else "error"
 
 
 def _threshold(task: Task, output: Array) -> float:
@@ -94,40 +94,40 @@ def _threshold(task: Task, output: Array) -> float:
     return 0.5 if task == "probabilities" or looks_like_shares else 0.0
 
 
-def _labelling(samples: Samples, task: Task, output: Array) -> Labelling:
+def _label_kind(samples: Samples, task: Task, output: Array) -> LabelKind:
     if samples.labels is None:
-        return Labelling("none", "the data has no labels")
+        return LabelKind("none", "the data has no labels")
     if isinstance(first := samples.labels[0], dict) and len(first) > 1:
-        return Labelling("targets", "the labels are a dict, which only a function can score")
+        return LabelKind("targets", "the labels are a dict, which only a function can score")
     shape = main_labels(first).shape
     if not is_numeric(main_labels(first)):
-        return Labelling("unfit", "the labels are not numbers")
+        return LabelKind("unfit", "the labels are not numbers")
 
     def every(test: Callable[[Array], Any]) -> bool:
         return all(np.all(test(main_labels(y).astype(float))) for y in samples.labels or ())
 
-    targets = Labelling("targets", "the labels are not classes")
+    targets = LabelKind("targets", "the labels are not classes")
     has_classes = output.ndim > 1 and output.shape[-1] > 1
     if has_classes and shape in (output.shape[:-1], (*output.shape[:-1], 1)):
         if not every(lambda y: y == y.round()):
-            return Labelling("unfit", "class indices must be whole numbers")
+            return LabelKind("unfit", "class indices must be whole numbers")
         if not every(lambda y: y < output.shape[-1]):
-            return Labelling("unfit", f"the model's classes are 0 to {output.shape[-1] - 1}")
+            return LabelKind("unfit", f"the model's classes are 0 to {output.shape[-1] - 1}")
         if every(lambda y: y < 0):
-            return Labelling("none", "every label is negative, which means unlabelled")
-        return Labelling("indices")
+            return LabelKind("none", "every label is negative, which means unlabelled")
+        return LabelKind("indices")
     if shape != output.shape and (
         has_classes or shape not in (output.shape[:-1], (*output.shape, 1))
     ):
-        return Labelling(
+        return LabelKind(
             "unfit",
             f"a batch has labels of shape {list(shape)} and outputs of shape {list(output.shape)}",
         )
     if every(lambda y: (y == 0) | (y == 1)):
         is_one_hot = has_classes and every(lambda y: y.sum(-1) <= 1)
-        return Labelling("one-hot" if is_one_hot else "yes or no")
+        return LabelKind("one-hot" if is_one_hot else "yes or no")
     is_smoothed = has_classes and task in _CLASSIFIERS and every(_is_distribution)
-    return Labelling("one-hot") if is_smoothed else targets
+    return LabelKind("one-hot") if is_smoothed else targets
 
 
 def _is_distribution(labels: Array) -> Any:

@@ -99,8 +99,8 @@ class Perplexity(Metric):
             yield np.log(np.exp(logits, out=logits).sum(-1, dtype=np.float64)) - chosen
 
 
-class Likeness(Metric):
-    """Measures a model against the dense one, of whose outputs something is kept on disk."""
+class SimilarityToDense(Metric):
+    """A metric without labels, which keeps the dense outputs on disk to compare with."""
 
     perfect = 1.0
 
@@ -111,7 +111,7 @@ class Likeness(Metric):
         """What the metric needs of a batch's outputs."""
         raise NotImplementedError
 
-    def likeness(self, summaries: Iterable[tuple[Any, Any]]) -> float:
+    def similarity(self, summaries: Iterable[tuple[Any, Any]]) -> float:
         raise NotImplementedError
 
     def score_dense(self, runs: Runs) -> float:
@@ -123,13 +123,13 @@ class Likeness(Metric):
         return self.perfect
 
     def score(self, runs: Runs) -> float:
-        return self.likeness(zip(self._dense, (self.summary(*run) for run in runs), strict=True))
+        return self.similarity(zip(self._dense, (self.summary(*run) for run in runs), strict=True))
 
     def close(self) -> None:
         self._dense.close()
 
 
-class Agreement(Likeness):
+class Agreement(SimilarityToDense):
     name = "agreement"
 
     def __init__(self, threshold: float | None) -> None:
@@ -139,22 +139,22 @@ class Agreement(Likeness):
     def summary(self, batch: Batch, outputs: list[Array]) -> Array:
         return _unpadded(_decisions(outputs[0], self._threshold), batch, outputs[0])
 
-    def likeness(self, summaries: Iterable[tuple[Array, Array]]) -> float:
+    def similarity(self, summaries: Iterable[tuple[Array, Array]]) -> float:
         return _mean(np.where(np.isnan(new), np.nan, new == old) for old, new in summaries)
 
 
-class Cosine(Likeness):
+class Cosine(SimilarityToDense):
     name = "cosine"
     worst = -1.0
 
     def summary(self, batch: Batch, outputs: list[Array]) -> Array:
         return _unpadded(outputs[0], batch, outputs[0])
 
-    def likeness(self, summaries: Iterable[tuple[Array, Array]]) -> float:
+    def similarity(self, summaries: Iterable[tuple[Array, Array]]) -> float:
         return _mean(_cosines(old.astype(float), new.astype(float)) for old, new in summaries)
 
 
-class Error(Likeness):
+class Error(SimilarityToDense):
     """The relative L2 error of the output that has the largest one."""
 
     name = "error"
@@ -164,7 +164,7 @@ class Error(Likeness):
     def summary(self, batch: Batch, outputs: list[Array]) -> list[Array]:
         return [_unpadded(output, batch, output) for output in outputs if is_numeric(output)]
 
-    def likeness(self, summaries: Iterable[tuple[list[Array], list[Array]]]) -> float:
+    def similarity(self, summaries: Iterable[tuple[list[Array], list[Array]]]) -> float:
         squares = sum(np.array(list(map(_squares, old, new))) for old, new in summaries)
         missed, whole = np.transpose(squares)
         return float(np.sqrt(missed / np.where(whole, whole, 1)).max())
@@ -180,7 +180,7 @@ class Custom(Metric):
 
     def __init__(self, function: Callable[[Any, Any], Any]) -> None:
         name = getattr(function, "__name__", "")
-        self.name = name if name.isidentifier() and name not in _OWN_NAMES else "score"
+        self.name = name if name.isidentifier() and name not in _RESERVED_NAMES else "score"
         self._function = function
 
     def score(self, runs: Runs) -> float:
@@ -206,7 +206,7 @@ class Custom(Metric):
             ) from error
 
 
-_OWN_NAMES = (Perplexity.name, Agreement.name, Cosine.name, Error.name)
+_RESERVED_NAMES = (Perplexity.name, Agreement.name, Cosine.name, Error.name)
 """A comparison words these in ways of their own."""
 
 
@@ -242,7 +242,7 @@ def _unpadded(values: Array, batch: Batch, output: Array) -> Array:
 
 
 def _is_broken(output: Array) -> Array:
-    """Minus infinity is sound: it is the logit of a class that is ruled out."""
+    """Mark NaN and infinity. Minus infinity is valid: it is the logit of a class that is ruled out."""
     return ~(output < np.inf)
 
 
