@@ -1,25 +1,33 @@
 """Measures pruned models against a dense one, on the same samples."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from pruner.data import Samples
-from pruner.data.batches import Batch
-from pruner.data.request import MASK, TOKENS
-from pruner.data.runnable import Runnable
+from pruner.data.runnable import HasOutputTasks, Inputs, Runnable, Task
 from pruner.errors import PrunerError
-from pruner.evaluation.metric_choice import MetricChoice, choose_metric
-from pruner.evaluation.metrics import Accuracy, Array, Custom, Error, Perplexity, is_numeric
+from pruner.evaluation.bootstrap import Units
+from pruner.evaluation.evidence import backup_metric, doubt_about
+from pruner.evaluation.metric_choice import MetricChoice, MetricOptions, choose_metric
+from pruner.evaluation.metrics.base import Metric, Score
+from pruner.evaluation.metrics.custom import Custom
+from pruner.evaluation.metrics.similarity import Error
+from pruner.evaluation.predictions import Array, Predictions, is_numeric, real_positions
+from pruner.evaluation.scaling import WrongScale, find_wrong_scale
+from pruner.evaluation.scorer import Scorer
 from pruner.evaluation.timing import measure_speedup
-from pruner.reporting.comparison import WORST, Comparison, Speedup
+from pruner.recipes.goals import Goal
+from pruner.reporting.comparison import RUINOUS_DROP, Comparison, FurtherDrop, Speedup
 
-_NOTABLE_ERROR = 0.1
 _MIN_SAMPLES_TO_WARN = 16
 """With fewer samples, a sound model can score as low as guessing by bad luck."""
+_CLEAR_DROP = 0.01
+_CHECK_THE_DATA = "check that the data is scaled, encoded and labelled as in training"
 
 
 class Evaluator:
@@ -30,30 +38,58 @@ class Evaluator:
 
     def __init__(self, dense: Runnable, samples: Samples, metric: MetricChoice = None) -> None:
         self._dense, self._samples = dense, samples
+        self._units = Units.of(samples.count, samples.groups)
         self._shapes: list[list[tuple[int, ...]]] = []
-        runs = self._runs(dense)
-        first = next(runs)
-        self._has_side_outputs = any(map(is_numeric, first[1][1:]))
-        self._metric = choose_metric(metric, dense.task, samples, first[1][0])
-        with np.errstate(all="ignore"):
-            self._dense_score = self._metric.score_dense(chain([first], runs))
-        if not math.isfinite(self._dense_score):
+        self._further: dict[str, Scorer] = {}
+        """By subject, the scorers of what the main metric does not show."""
+        self._files = ExitStack()
+        try:
+            with np.errstate(all="ignore"):
+                self._score_dense(metric)
+        except BaseException:
             self.close()
+            raise
+
+    def check_evidence(self, goal: Goal | None = None, *other_samples: Samples | None) -> None:
+        """Raise if these samples cannot show what pruning costs. Call it before any slow work.
+
+        Samples that are scaled wrongly are always an error, and `other_samples` are checked for
+        that too. A figure that means nothing is an error only if the goal limits the drop.
+        """
+        self._check_scale(filter(None, other_samples))
+        if not goal or goal.max_drop is None:
+            return
+        doubt = doubt_about(self._main, f"the {self._samples.purpose} data")
+        if doubt and doubt.forbids_goal:
+            others = [n for n in self._options.suggestions() if n != self._main.metric.name]
             raise PrunerError(
-                f"the dense model's {self._metric.name} is NaN or infinite on the "
-                f"{samples.purpose} data; check how that is scaled"
+                f"`goal.max_drop` cannot be checked: {doubt.message}; {_CHECK_THE_DATA}. "
+                f"If it is, set `evaluation.metric` to one that fits: {', '.join(others)}"
             )
 
     def compare(self, pruned: Runnable) -> Comparison:
+        """Run `pruned` on the samples, and return its quality beside the dense model's."""
+        main, further = self._main, self._further
         with np.errstate(all="ignore"):
-            score = self._metric.score(self._runs(pruned))
-        is_finite = math.isfinite(score)
+            (score, *others), first = self._scores([main, *further.values()], pruned.run)
+            drop, interval = main.drop(score), main.drop_interval(score)
+            further_drops = [
+                FurtherDrop(subject=subject, metric=scorer.metric.name, drop=scorer.drop(other))
+                for (subject, scorer), other in zip(further.items(), others, strict=True)
+            ]
+        is_unchanged = np.array_equal(first, self._first_values)
+        if interval and interval[0] == interval[1] and main.metric.counts_hits and not is_unchanged:
+            # No resample differs, but a change in 3 of n samples could still have been missed.
+            unseen = min(3 / main.dense.samples / (main.dense.value or 1), 1)
+            interval = (drop - unseen if main.metric.uses_labels else drop, min(drop + unseen, 1))
         return Comparison(
-            samples=self._samples.count,
-            metric=self._metric.name,
-            dense=self._dense_score,
-            pruned=score if is_finite else self._metric.worst,
-            drop=min(self._metric.drop(self._dense_score, score), WORST) if is_finite else WORST,
+            samples=main.dense.samples,
+            metric=main.metric.name,
+            dense=main.dense.value,
+            pruned=score.value if math.isfinite(score.value) else main.metric.worst,
+            drop=drop,
+            drop_interval=interval,
+            further_drops=tuple(further_drops),
         )
 
     def speedup(self, pruned: Runnable, seconds: float = 15) -> Speedup:
@@ -61,47 +97,104 @@ class Evaluator:
         return measure_speedup(self._dense, pruned, self._samples.inputs, seconds)
 
     def warnings(self, comparison: Comparison) -> list[str]:
-        """Return a warning if the dense model itself does little better than guessing."""
-        width = (self._shapes[0][0] or (1,))[-1]
-        if isinstance(self._metric, Accuracy) and comparison.samples >= _MIN_SAMPLES_TO_WARN:
-            chance = 1 / self._metric.choices(width)
-            if comparison.dense < chance + (1 - chance) / 5:
-                return [
-                    self._guessing_warning(
-                        f"accuracy is only {comparison.dense:.1%}", f"{chance:.1%}"
-                    )
-                ]
-        if isinstance(self._metric, Perplexity) and comparison.dense > width / 2:
-            return [self._guessing_warning(f"perplexity is {comparison.dense:,.0f}", f"{width:,}")]
-        return []
-
-    def side_warnings(self, pruned: Callable[[], Runnable]) -> list[str]:
-        """Return a warning if an output that the metric ignores has changed much."""
-        if not self._has_side_outputs or isinstance(self._metric, Error | Custom):
-            return []
-        with closing(Error()) as error, np.errstate(all="ignore"):
-            error.score_dense((batch, outputs[1:]) for batch, outputs in self._runs(self._dense))
-            worst = error.score((batch, outputs[1:]) for batch, outputs in self._runs(pruned()))
-        if worst <= _NOTABLE_ERROR:
-            return []
-        return [
-            f"{self._metric.name} is that of the model's first output, and another has a relative "
-            f"error of {worst:.2g}; the metric `error` judges them all"
+        """Return warnings if the dense model does little better than guessing, or hides damage."""
+        messages = [
+            f"{comparison.metric} does not show all that pruning cost: {further}"
+            for further in comparison.further_drops
+            if further.drop > max(RUINOUS_DROP, comparison.drop) and comparison.drop < RUINOUS_DROP
         ]
+        if comparison.samples >= _MIN_SAMPLES_TO_WARN and (
+            doubt := doubt_about(self._main, f"the {self._samples.purpose} data")
+        ):
+            messages.append(f"{doubt.message}; {_CHECK_THE_DATA}, or choose another metric")
+        return messages
 
     def close(self) -> None:
         """Free what is kept of the dense model's outputs. The samples stay open."""
-        self._metric.close()
+        self._files.close()
 
-    def _guessing_warning(self, result: str, chance: str) -> str:
-        return (
-            f"the dense model's own {result} on the {self._samples.purpose} data, where guessing "
-            f"gives {chance}; check that the data is scaled, encoded and labelled as in training"
-        )
+    def _score_dense(self, wanted: MetricChoice) -> None:
+        batches = self._predictions(self._dense.run)
+        first = next(batches)
+        self._first_values = _some_values(first.output)
+        metric = choose_metric(wanted, self._dense.task, self._samples, first)
+        self._main = self._scorer(metric)
+        if not isinstance(metric, Error | Custom):  # These two look at every output.
+            self._further = dict(self._other_outputs(first))
+        _record_dense([self._main, *self._further.values()], chain([first], batches))
+        self._check_dense_score()
+        if not isinstance(metric, Custom):
+            self._options = MetricOptions(self._dense.task, self._samples, first)
+            if backup := backup_metric(self._main, self._options):
+                scorer = self._further[backup[0]] = self._scorer(backup[1], output=0)
+                _record_dense([scorer], self._predictions(self._dense.run))
+        self._further = {
+            subject: scorer
+            for subject, scorer in self._further.items()
+            if scorer.dense.samples and math.isfinite(scorer.dense.value)
+        }
 
-    def _runs(self, model: Runnable) -> Iterator[tuple[Batch, list[Array]]]:
+    def _scorer(self, metric: Metric, output: int | None = None) -> Scorer:
+        return self._files.enter_context(closing(Scorer(metric, self._units, output)))
+
+    def _other_outputs(self, first: Predictions) -> Iterator[tuple[str, Scorer]]:
+        """Yield a scorer for each numeric output but the first, with that output's default metric."""
+        known = self._dense.output_tasks if isinstance(self._dense, HasOutputTasks) else {}
+        tasks: list[tuple[str, Task]] = list(known.items())
+        if len(tasks) != len(first.outputs):
+            tasks = [(str(index + 1), "other") for index in range(len(first.outputs))]
+        for index, (name, task) in enumerate(tasks):
+            if index and is_numeric(first.outputs[index]):
+                options = MetricOptions(task, self._samples, first, index)
+                metric = options.default() if first.outputs[index].ndim else "error"
+                yield f"output {name}", self._scorer(options.build(metric), index)
+
+    def _check_dense_score(self) -> None:
+        name, data = self._main.metric.name, f"the {self._samples.purpose} data"
+        if not self._main.dense.samples:
+            needs = "a group with two rows that differ" if name == "ndcg" else "a label"
+            needs = "a second token that counts" if name == "perplexity" else needs
+            raise PrunerError(f"{data} holds nothing for {name} to score, which needs {needs}")
+        if not math.isfinite(self._main.dense.value):
+            raise PrunerError(
+                f"the dense model's {name} is NaN or infinite on {data}; check how that is scaled"
+            )
+
+    def _check_scale(self, other_samples: Iterable[Samples]) -> None:
+        fault = find_wrong_scale(self._dense, self._samples)
+        if fault and self._labels_favour_given_scale(fault):
+            return
+        for samples in other_samples:
+            fault = fault or find_wrong_scale(self._dense, samples)
+        if fault:
+            raise PrunerError(fault.message)
+
+    def _labels_favour_given_scale(self, fault: WrongScale) -> bool:
+        """Return whether the dense model does worse on the samples once they are "corrected".
+
+        A head that was trained on a frozen base can have learned another scale than the base's.
+        """
+        if not self._main.metric.uses_labels:
+            return False
+        with np.errstate(all="ignore"):
+            (score,), _ = self._scores([self._main], lambda x: self._dense.run(fault.corrected(x)))
+            return (self._main.drop_interval(score) or (0, 0))[0] > _CLEAR_DROP
+
+    def _scores(
+        self, scorers: Sequence[Scorer], run: Callable[[Inputs], list[Array]]
+    ) -> tuple[list[Score], Array]:
+        """Return each scorer's result for a model, and some of the model's first output values."""
+        rows: list[list[Any]] = [[] for _ in scorers]
+        for index, predictions in enumerate(self._predictions(run)):
+            if index == 0:
+                first_values = _some_values(predictions.output)
+            for scorer, collected in zip(scorers, rows, strict=True):
+                collected.append(scorer.rows(index, predictions))
+        return list(map(Scorer.score, scorers, rows)), first_values
+
+    def _predictions(self, run: Callable[[Inputs], list[Array]]) -> Iterator[Predictions]:
         for index, batch in enumerate(self._samples):
-            outputs = model.run(batch.inputs)
+            outputs = run(batch.inputs)
             shapes = [output.shape for output in outputs]
             if index == len(self._shapes):
                 self._shapes.append(shapes)
@@ -110,11 +203,18 @@ class Evaluator:
                     f"the models cannot be compared: for one batch, the dense one's outputs have "
                     f"the shapes {self._shapes[index]}, and the pruned one's {shapes}"
                 )
-            yield self._with_padding_marked(batch, outputs[0]), outputs
+            padding = real_positions(batch, self._dense.input_spec, outputs[0])
+            yield Predictions(batch, outputs, padding)
 
-    def _with_padding_marked(self, batch: Batch, output: Array) -> Batch:
-        find = self._dense.input_spec.real_positions
-        if find is None or output.ndim < 3 or (real := find(batch.inputs)) is None:
-            return batch
-        inputs = batch.inputs if isinstance(batch.inputs, dict) else {TOKENS: batch.inputs}
-        return batch._replace(inputs={**inputs, MASK: real})
+
+def _record_dense(scorers: Sequence[Scorer], batches: Iterable[Predictions]) -> None:
+    for predictions in batches:
+        for scorer in scorers:
+            scorer.record_dense(predictions)
+    for scorer in scorers:
+        scorer.score_dense()
+
+
+def _some_values(output: Array) -> Array:
+    """Return enough values to tell whether another model computes the very same output."""
+    return np.asarray(output.flat[:: max(output.size // 4096, 1)])

@@ -1,70 +1,31 @@
-"""Chooses the metric that fits a model and its samples, or says why a wanted one does not."""
+"""Chooses the metric that fits an output and its labels, or says why a wanted one does not."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from pruner.data import Samples
-from pruner.data.runnable import Task
+from pruner.data.runnable import BINARY_TASKS, CLASS_TASKS, Task
 from pruner.errors import PrunerError
-from pruner.evaluation import metrics
-from pruner.evaluation.metrics import Array, Metric, is_numeric, main_labels
+from pruner.evaluation.label_kinds import label_kind, threshold
+from pruner.evaluation.metrics.base import Metric
+from pruner.evaluation.metrics.classification import F1, Accuracy
+from pruner.evaluation.metrics.custom import Custom
+from pruner.evaluation.metrics.decisions import DecisionReader
+from pruner.evaluation.metrics.perplexity import Perplexity
+from pruner.evaluation.metrics.ranking import Ndcg, Spearman
+from pruner.evaluation.metrics.similarity import Cosine, Error
+from pruner.evaluation.predictions import Predictions, is_numeric, labels_of_output
 from pruner.recipes.data import METRICS
 from pruner.recipes.validation import choose
 
 MetricChoice = str | Callable[[Any, Any], Any] | None
-_CLASSIFIERS = ("logits", "probabilities")
-
-
-@dataclass(frozen=True)
-class LabelKind:
-    """What the labels are to the main output."""
-
-    kind: Literal["indices", "one-hot", "yes or no", "targets", "unfit", "none"]
-    problem: str = ""
-    """Why they give no accuracy."""
-
-    @property
-    def has_classes(self) -> bool:
-        return not self.problem
-
-
-def choose_metric(wanted: MetricChoice, task: Task, samples: Samples, output: Array) -> Metric:
-    """`output` is the dense model's main output for the first batch."""
-    if callable(wanted):
-        return metrics.Custom(wanted)
-    if not is_numeric(output):
-        raise PrunerError("the model's first output is text, so only a function can be its metric")
-    label_kind = _label_kind(samples, task, output)
-    name = checked_metric(wanted) or _default_metric(task, label_kind, samples)
-    is_single = output.ndim < 2 or output.shape[-1] == 1
-
-    def refusal(cause: str) -> PrunerError:
-        return PrunerError(f"the metric {name} does not fit: {cause}")
-
-    if name == "accuracy":
-        if not label_kind.has_classes:
-            raise refusal(label_kind.problem)
-        threshold = _threshold(task, output) if label_kind.kind == "yes or no" else None
-        return metrics.Accuracy(label_kind.kind == "one-hot", threshold)
-    if name == "perplexity":
-        if task != "language" and (label_kind.kind != "indices" or output.ndim < 3):
-            raise refusal("it needs a causal language model, or the next tokens as labels")
-        return metrics.Perplexity(task != "language", task == "probabilities")
-    if name == "agreement":
-        if task == "embedding":
-            raise refusal("the model gives embeddings, not classes; use cosine")
-        return metrics.Agreement(_threshold(task, output) if is_single else None)
-    if name == "cosine":
-        if is_single:
-            raise refusal("the model gives single numbers, not vectors; use error")
-        return metrics.Cosine()
-    return metrics.Error()
+"""A metric's name, a function of outputs and labels, or None for the default."""
 
 
 def checked_metric(wanted: MetricChoice) -> MetricChoice:
+    """Refuse a name that is no metric's."""
     if wanted is None or callable(wanted):
         return wanted
     try:
@@ -73,62 +34,132 @@ def checked_metric(wanted: MetricChoice) -> MetricChoice:
         raise PrunerError(f"metric: {error}") from None
 
 
-def _default_metric(task: Task, label_kind: LabelKind, samples: Samples) -> str:
-    if task == "language":
-        return "perplexity"
-    if task == "embedding":
-        return "cosine"
-    if label_kind.has_classes:
-        return "accuracy"
-    if label_kind.kind == "unfit" and samples.purpose == "evaluation":
+def choose_metric(wanted: MetricChoice, task: Task, samples: Samples, first: Predictions) -> Metric:
+    """Return the metric of the main output. `first` is the dense model's first batch."""
+    if callable(wanted):
+        return Custom(wanted)
+    if not is_numeric(first.output):
+        raise PrunerError("the model's first output is text, so only a function can be its metric")
+    name = checked_metric(wanted)
+    options = MetricOptions(task, samples, first, expects_classes=name in ("accuracy", "f1"))
+    if name is None and options.has_wrong_labels and samples.purpose == "evaluation":
         raise PrunerError(
-            f"the evaluation's labels do not fit the model: {labelling.problem}; "
+            f"the evaluation's labels do not fit the model: {options.labels.problem}; "
             "correct them, leave them out, or choose another metric"
         )
-    return "agreement" if task in _CLASSIFIERS and label_kind.kind != "targets" else "error"
+    name = str(name or options.default())
+    if obstacle := options.obstacle(name):
+        raise PrunerError(f"the metric {name} does not fit: {obstacle}")
+    return options.build(name)
 
 
-def _threshold(task: Task, output: Array) -> float:
-    """Where a single output turns from no to yes."""
-    looks_like_shares = task != "logits" and bool(((output >= 0) & (output <= 1)).all())
-    return 0.5 if task == "probabilities" or looks_like_shares else 0.0
+class MetricOptions:
+    """The built-in metrics, as they apply to one output of a model and to its labels."""
 
+    def __init__(
+        self,
+        task: Task,
+        samples: Samples,
+        first: Predictions,
+        index: int = 0,
+        expects_classes: bool = False,
+    ) -> None:
+        """`first` is the dense model's first batch, and `index` chooses among its outputs."""
 
-def _label_kind(samples: Samples, task: Task, output: Array) -> LabelKind:
-    if samples.labels is None:
-        return LabelKind("none", "the data has no labels")
-    if isinstance(first := samples.labels[0], dict) and len(first) > 1:
-        return LabelKind("targets", "the labels are a dict, which only a function can score")
-    shape = main_labels(first).shape
-    if not is_numeric(main_labels(first)):
-        return LabelKind("unfit", "the labels are not numbers")
+        def labels() -> Iterator[Any]:
+            for batch in samples.labels or [None]:
+                yield labels_of_output(batch, index, len(first.outputs))
 
-    def every(test: Callable[[Array], Any]) -> bool:
-        return all(np.all(test(main_labels(y).astype(float))) for y in samples.labels or ())
+        self._task, self._samples, self._first = task, samples, first.of_output(index)
+        self._output = output = first.outputs[index]
+        self._width = output.shape[-1] if output.ndim > 1 else 1
+        self.labels = label_kind(labels, task, output, expects_classes)
 
-    targets = LabelKind("targets", "the labels are not classes")
-    has_classes = output.ndim > 1 and output.shape[-1] > 1
-    if has_classes and shape in (output.shape[:-1], (*output.shape[:-1], 1)):
-        if not every(lambda y: y == y.round()):
-            return LabelKind("unfit", "class indices must be whole numbers")
-        if not every(lambda y: y < output.shape[-1]):
-            return LabelKind("unfit", f"the model's classes are 0 to {output.shape[-1] - 1}")
-        if every(lambda y: y < 0):
-            return LabelKind("none", "every label is negative, which means unlabelled")
-        return LabelKind("indices")
-    if shape != output.shape and (
-        has_classes or shape not in (output.shape[:-1], (*output.shape, 1))
-    ):
-        return LabelKind(
-            "unfit",
-            f"a batch has labels of shape {list(shape)} and outputs of shape {list(output.shape)}",
+    @property
+    def has_wrong_labels(self) -> bool:
+        """Whether the default metric would have used the labels, had they fitted."""
+        if self._task == "language":
+            return self._has_unfit_token_labels
+        return self.labels.kind == "unfit" and self._task != "embedding" and not self._ranks_groups
+
+    def default(self) -> str:
+        if self._task == "language":
+            return "agreement" if self._has_unfit_token_labels else "perplexity"
+        if self._task == "embedding":
+            return "error" if self._width == 1 else "cosine"
+        if self._ranks_groups:
+            return "ndcg"
+        if not self.labels.problem:
+            return "accuracy"
+        is_classifier = self._task in (*CLASS_TASKS, *BINARY_TASKS)
+        return "agreement" if is_classifier and self.labels.kind != "targets" else "error"
+
+    def suggestions(self) -> list[str]:
+        """Return the names of the metrics that fit, without those that would say little."""
+        makes_decisions = self._task in (*CLASS_TASKS, *BINARY_TASKS, "language")
+        useless = {"cosine": self._task != "embedding", "agreement": not makes_decisions}
+        return [name for name in METRICS if not (useless.get(name) or self.obstacle(name))]
+
+    def obstacle(self, name: str) -> str:
+        """Return why the metric does not fit, or "" if it does."""
+        if name in ("accuracy", "f1"):
+            return self.labels.problem
+        if name in ("ndcg", "spearman"):
+            return self._ranking_obstacle(name)
+        if name == "perplexity" and self._task == "language":
+            return self.labels.problem if self._has_unfit_token_labels else ""
+        if name == "perplexity" and (self.labels.kind != "indices" or self._output.ndim < 3):
+            return "it needs a causal language model, or the next tokens as labels"
+        if name == "agreement" and self._task == "embedding":
+            return "the model gives embeddings, not classes; use cosine"
+        if name == "cosine" and self._width == 1:
+            return "the model gives single numbers, not vectors; use error"
+        return ""
+
+    def build(self, name: str) -> Metric:
+        """Return the metric, which must have no obstacle."""
+        task, has_labels = self._task, self.labels.kind != "none"
+        if name in ("accuracy", "f1", "agreement"):
+            reader = self._decision_reader(uses_labels=name != "agreement")
+            return (F1 if name == "f1" else Accuracy)(reader)
+        if name == "perplexity":
+            return Perplexity(self._width, task == "language", task == "probabilities")
+        if name == "ndcg":
+            return Ndcg(task, has_labels, np.concatenate(list(self._samples.groups or ())))
+        if name == "spearman":
+            return Spearman(task, has_labels)
+        return Cosine() if name == "cosine" else Error()
+
+    @property
+    def _ranks_groups(self) -> bool:
+        return not self._ranking_obstacle("ndcg")
+
+    @property
+    def _has_unfit_token_labels(self) -> bool:
+        """A language model ignores labels of another shape than its tokens, such as classes."""
+        return self.labels.kind == "unfit" and self._first.labels.shape == self._output.shape[:-1]
+
+    def _ranking_obstacle(self, name: str) -> str:
+        size = self._first.batch.size
+        has_two_classes = self._output.shape == (size, 2) and self._task in (*CLASS_TASKS, "other")
+        if self._output.size != size and not has_two_classes:
+            return "it needs a model that gives each sample one score, or two classes"
+        if name == "ndcg" and self._samples.groups is None:
+            return "the data does not say which rows belong to one query; name its `group` column"
+        if self.labels.kind == "none":
+            return ""
+        labels = self._first.labels
+        is_fit = is_numeric(labels) and labels.size == size
+        return "" if is_fit else "it needs one number as the label of each sample"
+
+    def _decision_reader(self, uses_labels: bool) -> DecisionReader:
+        kind = self.labels.kind if uses_labels else "none"
+        says_yes_or_no = kind == "yes or no" or (
+            kind == "none" and (self._width == 1 or self._task in BINARY_TASKS)
         )
-    if every(lambda y: (y == 0) | (y == 1)):
-        is_one_hot = has_classes and every(lambda y: y.sum(-1) <= 1)
-        return LabelKind("one-hot" if is_one_hot else "yes or no")
-    is_smoothed = has_classes and task in _CLASSIFIERS and every(_is_distribution)
-    return LabelKind("one-hot") if is_smoothed else targets
-
-
-def _is_distribution(labels: Array) -> Any:
-    return (labels >= 0).all() and np.allclose(labels.sum(-1), 1, atol=1e-3)
+        return DecisionReader(
+            threshold(self._task, self._output) if says_yes_or_no else None,
+            uses_labels,
+            labels_are_one_hot=kind == "one-hot",
+            labels_are_tokens=kind == "tokens",
+        )

@@ -1,0 +1,61 @@
+"""The metrics that compare a model's output values with the dense model's: cosine and error."""
+
+import numpy as np
+
+from pruner.data.batches import Batch
+from pruner.evaluation.metrics.base import Metric
+from pruner.evaluation.predictions import Array, Predictions, is_numeric
+from pruner.reporting.comparison import WORST
+
+
+class Cosine(Metric):
+    """The mean cosine between the two models' vectors, which lie along the last axis."""
+
+    name = "cosine"
+    worst = -1.0
+
+    def summary(self, predictions: Predictions) -> Predictions:
+        return _without_inputs(predictions, predictions.outputs[:1])
+
+    def rows(self, dense: Predictions, summary: Predictions) -> Array:
+        old, new = dense.output.astype(float), summary.output.astype(float)
+        norms = np.linalg.norm(old, axis=-1) * np.linalg.norm(new, axis=-1)
+        cosines = np.clip((old * new).sum(-1) / np.where(norms, norms, 1), -1, 1)
+        cosines = np.where((old == new).all(-1) & np.isfinite(norms), 1, cosines)
+        is_real = dense.is_real(old, cosines.shape)
+        parts = np.where(is_real, cosines, 0), is_real
+        return np.column_stack([dense.sum_by_sample(part) for part in parts])
+
+
+class Error(Metric):
+    """The L2 norm of an output's change over that of the dense output, for the worst output."""
+
+    name = "error"
+    worst = WORST
+
+    def summary(self, predictions: Predictions) -> Predictions:
+        return _without_inputs(predictions, list(filter(is_numeric, predictions.outputs)))
+
+    def rows(self, dense: Predictions, summary: Predictions) -> Array:
+        """Return each output's squared change and squared norm, and a last column of ones."""
+        columns = []
+        for old, new in zip(dense.outputs, summary.outputs, strict=True):
+            old, new = old.astype(float), new.astype(float)
+            is_impossible_in_both = (old == -np.inf) & (new == -np.inf)
+            counts = dense.is_real(old, old.shape) & ~is_impossible_in_both
+            for values in (new - old, old):
+                columns.append(dense.sum_by_sample(np.square(np.where(counts, values, 0))))
+        return np.column_stack([*columns, np.ones(dense.batch.size)])
+
+    def value(self, sums: Array) -> Array:
+        change, norm = sums[..., 0:-1:2], sums[..., 1:-1:2]
+        return np.asarray(np.sqrt(change / np.where(norm, norm, 1)).max(-1))
+
+    def drop(self, dense: Array, pruned: Array) -> Array:
+        return pruned
+
+
+def _without_inputs(predictions: Predictions, outputs: list[Array]) -> Predictions:
+    """Return what is worth storing of a batch: these outputs, its size and its padding."""
+    empty = Batch(np.empty((predictions.batch.size, 0)))
+    return Predictions(empty, outputs, predictions.real_positions)

@@ -1,0 +1,131 @@
+"""Finds samples that are scaled otherwise than the model's training data, such as 0-255 for 0-1.
+
+Two models can agree on such samples while pruning ruins one of them. The evidence is the variance
+that the model's first normalization layers stored in training. Data from another domain moves
+those by a small factor, and a wrong scale by 50 or more.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from pruner.data import Samples, thinned
+from pruner.data.runnable import ChannelVariances, HasNormalization, Inputs, Runnable
+from pruner.evaluation.predictions import Array
+
+_SAMPLES = 96
+_MIN_VALUES_PER_CHANNEL = 8
+_TOO_WIDE, _TOO_NARROW = 12, 1 / 40
+"""Ratios of standard deviations, of the samples to the training data."""
+_PIXEL_RANGE = 255
+_MIN_SCALED_DEVIATION, _MAX_SCALED_VALUE = 0.05, 10
+
+
+class WrongScale(NamedTuple):
+    input_index: int
+    """Which array of a flattened batch is at fault."""
+    factor: float
+    """Multiplying that array by it gives about the variance of the training data."""
+    message: str
+
+    def corrected(self, inputs: Inputs) -> Inputs:
+        arrays = tf.nest.flatten(inputs)
+        arrays[self.input_index] = (arrays[self.input_index] * self.factor).astype(np.float32)
+        return tf.nest.pack_sequence_as(inputs, arrays)
+
+
+def find_wrong_scale(model: Runnable, samples: Samples) -> WrongScale | None:
+    """Return the fault, if the variances are far off and scaling one input puts them right."""
+    if not (isinstance(model, HasNormalization) and samples.count):
+        return None
+    with closing(thinned(samples, _SAMPLES)) as few:
+        ratios = _deviation_ratios(model, iter(few.inputs))
+        for layer, ratio in ratios.items():
+            if ratio == 1:
+                continue
+            for fault in _explanations(few, ratio):
+                if _deviation_ratios(model, map(fault.corrected, few.inputs)).get(layer) == 1:
+                    return fault
+    return None
+
+
+def _deviation_ratios(model: HasNormalization, batches: Iterator[Inputs]) -> dict[int, float]:
+    """Return each layer's median ratio over the batches, so that an outlier decides nothing."""
+    found: dict[int, list[float]] = {}
+    for inputs in batches:
+        layers = model.normalization_variances(inputs)
+        if not layers:
+            break
+        for index, layer in enumerate(layers):
+            if layer.values_per_channel >= _MIN_VALUES_PER_CHANNEL:
+                found.setdefault(index, []).append(_deviation_ratio(layer))
+    return {index: _most_ordinary_median(ratios) for index, ratios in found.items()}
+
+
+def _most_ordinary_median(ratios: Sequence[float]) -> float:
+    """Of the two middle values of an even count, return the one nearer to 1."""
+    ordered = sorted(ratios)
+    middle = ordered[(len(ordered) - 1) // 2], ordered[len(ordered) // 2]
+    return min(middle, key=lambda ratio: abs(np.log(ratio)))
+
+
+def _deviation_ratio(layer: ChannelVariances) -> float:
+    """Return the samples' standard deviation over the stored one if it is far off, and else 1."""
+    found, stored = np.broadcast_arrays(layer.found.astype(float), layer.stored.astype(float))
+    if np.ptp(stored) == 0 and np.allclose(stored, 1, atol=0.01):
+        return 1  # The layer has never seen data.
+    wider = _root_ratios(found, stored)
+    if min(wider) > _TOO_WIDE:
+        return wider[0]
+    # A moving average starts at 1, and after a short training all channels still hold some of that.
+    learned = stored - min(stored.min(), 1) if layer.is_moving_average else stored
+    narrower = _root_ratios(found, learned)
+    return narrower[0] if min(narrower) > 0 and max(narrower) < _TOO_NARROW else 1
+
+
+def _root_ratios(found: Array, stored: Array) -> tuple[float, float]:
+    """Return the ratio of deviations for all channels together, and for the median channel."""
+    is_live = (found > 0) & (stored > 0)
+    if not is_live.any():
+        return 1, 1
+    found, stored = found[is_live], stored[is_live]
+    return float(np.sqrt(found.sum() / stored.sum())), float(np.sqrt(np.median(found / stored)))
+
+
+def _explanations(samples: Samples, ratio: float) -> Iterator[WrongScale]:
+    """Yield, for each input that holds measurements, the scaling that would explain `ratio`."""
+    for index, first in enumerate(tf.nest.flatten(samples.inputs[0])):
+        if first.dtype.kind not in "fiu" or not first.size:
+            continue
+        ranges = [
+            (values.min(), values.max(), values.std(dtype=float))
+            for values in (tf.nest.flatten(inputs)[index] for inputs in samples.inputs)
+        ]
+        lows, highs, deviations = np.array(ranges, float).T
+        low, high = lows.min(), highs.max()
+        looks_scaled = (
+            deviations.max() >= _MIN_SCALED_DEVIATION and max(-low, high) <= _MAX_SCALED_VALUE
+        )
+        if ratio < 1 and not looks_scaled:
+            continue  # Samples that hardly vary, such as dark images, are narrow at any scale.
+        if ratio > 30 and low >= 0 and 30 < high <= _PIXEL_RANGE:
+            advice = "dividing by 255, and any further normalization that training used"
+        elif ratio < 1 and low >= 0 and high <= 1:
+            advice = "multiplying by 255, as for a model that rescales its own input"
+        else:
+            advice = f"{'dividing' if ratio > 1 else 'multiplying'} by about {_times(ratio)}"
+        yield WrongScale(
+            index,
+            1 / ratio,
+            f"the {samples.purpose} data is not scaled as the model's training data was. Its "
+            f"values run from {low:.3g} to {high:.3g}, and by the model's normalization statistics "
+            f"they vary {_times(ratio)} times too {'much' if ratio > 1 else 'little'}. "
+            f"They probably need {advice}",
+        )
+
+
+def _times(ratio: float) -> str:
+    return f"{float(f'{max(ratio, 1 / ratio):.2g}'):,.0f}"
