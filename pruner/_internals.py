@@ -23,6 +23,12 @@ def own_weights(layer: Any) -> list[Any]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
+def keras_producer(tensor: Any) -> tuple[Any, list[Any], int]:
+    """The layer or op that made a symbolic tensor, that call's inputs, and which output it is."""
+    operation, node_index, output_index = tensor._keras_history
+    return operation, operation._inbound_nodes[node_index].input_tensors, output_index
+
+
 def checkpoint_state(**fields: object) -> Any:
     """The message that TensorFlow's `checkpoint` file holds as text."""
     from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState

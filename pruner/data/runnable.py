@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,24 @@ Inputs = Any
 In a dict of token ids, `attention_mask` is 0 where there is padding.
 """
 
-Task = Literal["logits", "probabilities", "language", "embedding", "other"]
-"""What the last axis of a model's first output holds. For a language, logits of the next token."""
+Task = Literal[
+    "logits",
+    "probabilities",
+    "binary logits",
+    "binary probabilities",
+    "scores",
+    "language",
+    "embedding",
+    "other",
+]
+"""What the last axis of an output holds.
+
+`logits` and `probabilities` are those of classes, of which one is right. In the binary tasks, each
+value says yes or no by itself. `scores` are numbers to predict or to rank by, and `language` is the
+logits of the next token.
+"""
+CLASS_TASKS: tuple[Task, ...] = ("logits", "probabilities")
+BINARY_TASKS: tuple[Task, ...] = ("binary logits", "binary probabilities")
 
 
 @dataclass(frozen=True)
@@ -48,7 +64,8 @@ class Runnable(Protocol):
     def input_spec(self) -> InputSpec: ...
 
     @property
-    def task(self) -> Task: ...
+    def task(self) -> Task:
+        """What the main output holds."""
 
     @property
     def threads(self) -> int | None:
@@ -56,3 +73,27 @@ class Runnable(Protocol):
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
         """The outputs for a batch, the main one first, computed as its users would."""
+
+
+@runtime_checkable
+class HasOutputTasks(Protocol):
+    @property
+    def output_tasks(self) -> dict[str, Task]:
+        """What each output holds, by its name, in the order in which `run` gives them."""
+
+
+class ChannelVariances(NamedTuple):
+    """The variance of each channel that reaches a normalization layer, of shape [channels]."""
+
+    found: NDArray[Any]
+    """In one batch."""
+    stored: NDArray[Any]
+    """In the training data, as the layer stored it."""
+    values_per_channel: int
+    is_moving_average: bool
+
+
+@runtime_checkable
+class HasNormalization(Protocol):
+    def normalization_variances(self, inputs: Inputs) -> list[ChannelVariances]:
+        """Measure a batch at those layers with stored statistics that come first in the model."""

@@ -1,14 +1,17 @@
 """The keys of a recipe that name sample data."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from pruner.recipes.options import Integer
 from pruner.recipes.validation import StrictModel, one_of
 
-METRICS = ("accuracy", "perplexity", "agreement", "cosine", "error")
+_Metric = Literal[
+    "accuracy", "f1", "ndcg", "spearman", "perplexity", "agreement", "cosine", "error"
+]
+METRICS: tuple[str, ...] = get_args(_Metric)
 
 
 def _path_as_text(value: Any) -> Any:
@@ -16,9 +19,7 @@ def _path_as_text(value: Any) -> Any:
 
 
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
-MetricName = Annotated[
-    Literal["accuracy", "perplexity", "agreement", "cosine", "error"], one_of(*METRICS)
-]
+MetricName = Annotated[_Metric, one_of(*METRICS)]
 
 
 class DataFile(StrictModel):

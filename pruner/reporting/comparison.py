@@ -9,7 +9,15 @@ from rich.filesize import decimal
 WORST = 1e30
 """The drop of a model that gives NaN. It is a number, so that it fails any gate, in JSON too."""
 
+RUINOUS_DROP = 0.1
+"""Beyond this drop, by any metric, an output counts as ruined."""
+
 Baseline = Literal["original", "dense export", "first model"]
+BASELINE_NAMES: dict[Baseline, str] = {
+    "original": "the original model",
+    "dense export": "the dense export",
+    "first model": "the first model as given",
+}
 
 _NOTABLE_QUANTIZATION_DROP = 0.005
 
@@ -24,19 +32,40 @@ class Speedup:
     threads: int | None
 
 
+class FurtherDrop(BaseModel):
+    """The drop in something that the main metric does not show, such as another output."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    subject: str
+    metric: str
+    drop: float
+
+    def __str__(self) -> str:
+        if self.drop >= WORST:
+            return f"NaN or infinity in {self.subject}"
+        if self.metric == "error":
+            return f"a relative error of {self.drop:.3g} in {self.subject}"
+        return f"a relative drop of {percent(self.drop)} in {self.metric} on {self.subject}"
+
+
 class Comparison(BaseModel):
     """A pruned model beside its dense one. Print it for a summary of one line."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     samples: int
-    """How many samples were scored. No weight was fitted to them."""
+    """How many samples were scored, which leaves out any without a label."""
     metric: str
     """The name of a built-in metric, or of the caller's function."""
     dense: float
     pruned: float
     drop: float
     """The worsening as a share of the dense figure, below 0 for a gain. For `error`, the error."""
+    drop_interval: tuple[float, float] | None = None
+    """The 95% interval of `drop`. None for a function of the caller's, or for a single sample."""
+    further_drops: tuple[FurtherDrop, ...] = ()
+    """Those of the other outputs, and of the rarer classes if nearly all labels are the same."""
     chosen_on_these: bool = False
     """A search chose among candidates by these samples, so the drop may be a little too low."""
 
@@ -63,6 +92,12 @@ class Comparison(BaseModel):
     quantization_drop: float | None = None
     """The drop of the dense export, if it is quantised: what int8 alone costs."""
 
+    @property
+    def worst_drop(self) -> float:
+        """The drop that a goal limits: `drop`, unless something else that counts lost more."""
+        further = self._worse_elsewhere()
+        return further.drop if further else self.drop
+
     def with_gain(
         self,
         speedup: Speedup | None = None,
@@ -86,21 +121,38 @@ class Comparison(BaseModel):
         )
 
     def __str__(self) -> str:
-        clauses = [self._gain(), self._export_gain(), f"{self._cost()} on {self._basis()}"]
-        if (self.quantization_drop or 0) >= _NOTABLE_QUANTIZATION_DROP:
-            clauses.append(f"int8 alone gives a relative drop of {self.quantization_drop:,.1%}")
+        further = self._worse_elsewhere()
+        cost = f"{self._cost()} on {self._basis()}" + (f", but {further}" if further else "")
+        clauses = [self._gain(), self._export_gain(), cost]
+        if self.quantization_drop and self.quantization_drop >= _NOTABLE_QUANTIZATION_DROP:
+            clauses.append(f"int8 alone gives a relative drop of {percent(self.quantization_drop)}")
         return "; ".join(filter(None, clauses))
 
+    def _worse_elsewhere(self) -> FurtherDrop | None:
+        """Return the largest further drop that counts, if it is larger than `drop`.
+
+        A limit that was set for one metric says little about another. So an output counts in full
+        if it is measured by its labels or as the first is, and anything else only once it is ruined.
+        """
+        counted = [
+            further
+            for further in self.further_drops
+            if further.drop > RUINOUS_DROP
+            or (
+                further.subject.startswith("output") and further.metric in ("accuracy", self.metric)
+            )
+        ]
+        worst = max(counted, key=lambda further: further.drop, default=None)
+        return worst if worst and worst.drop > max(self.drop, 0) else None
+
     def _gain(self) -> str:
-        against = {
-            "original": "",
-            "dense export": "the dense export",
-            "first model": "the first model as given",
-        }[self.baseline]
+        against = "" if self.baseline == "original" else BASELINE_NAMES[self.baseline]
         if self.times_faster is None:
             return self._size(f" than {against}" if against else "")
         speed = _times_as_fast(self.times_faster) + (f" as {against}" if against else "")
-        return " with ".join(filter(None, [speed, self._size()])) + self._conditions()
+        conditions = self.timing_text()
+        gain = " with ".join(filter(None, [speed, self._size()]))
+        return f"{gain} ({conditions})" if conditions else gain
 
     def _size(self, than: str = "") -> str:
         file = "" if self.file_size is None else f"a file of {decimal(self.file_size)}"
@@ -113,12 +165,13 @@ class Comparison(BaseModel):
             return " in ".join(filter(None, [parameters, file]))
         return f"{file or 'a file'} that is {amount} {'smaller' if share >= 0 else 'larger'}{than}"
 
-    def _conditions(self) -> str:
+    def timing_text(self) -> str:
+        """Describe the batch and the threads for which `times_faster` holds."""
         if self.batch_size is None:
             return ""
         tokens = f" × {self.sequence_length:,} tokens" if self.sequence_length else ""
         device = "a GPU" if self.threads is None else _counted(self.threads, "thread")
-        return f" (batches of {self.batch_size:,}{tokens}, on {device})"
+        return f"batches of {self.batch_size:,}{tokens}, on {device}"
 
     def _export_gain(self) -> str:
         if self.export_times_faster is None:
@@ -128,25 +181,53 @@ class Comparison(BaseModel):
     def _cost(self) -> str:
         if self.drop >= WORST:
             return f"no {self.metric} to give: the pruned model's results hold NaN or infinity"
+        pruned, interval = formatted(self.metric, self.pruned), self.interval_text()
         if self.metric == "error":
-            return f"relative output error {self.pruned:.3g}"
+            return f"relative output error {pruned}" + (f" ({interval})" if interval else "")
+        change = ", ".join(filter(None, [self._change(), interval]))
         if self.metric == "agreement":
-            return f"agreement with the dense model's top class {self.pruned:.1%}"
+            return f"agreement with the dense model {pruned} ({change})"
         if self.metric == "cosine":
-            return f"mean cosine to the dense model's outputs {self.pruned:.3f}"
-        style = ".1%" if self.metric == "accuracy" else ".4g"
-        return f"{self.metric} {self.dense:{style}} → {self.pruned:{style}} ({self._change()})"
+            return f"mean cosine to the dense model's outputs {pruned} ({change})"
+        return f"{self.metric} {formatted(self.metric, self.dense)} → {pruned} ({change})"
 
     def _change(self) -> str:
         if self.drop <= 0:
             return "no drop"
-        amount = f"{self.drop:,.1%}" if self.drop >= 0.001 else "less than 0.1%"
-        return f"{amount} worse" if self.metric == "perplexity" else f"a drop of {amount}"
+        amount = percent(self.drop) if self.drop >= 0.001 else "less than 0.1%"
+        if self.metric == "perplexity":
+            return f"a relative rise of {amount}"
+        points = 100 * (self.dense - self.pruned)
+        in_points = f"down {points:.1f} points, " * (self.metric == "accuracy" and points >= 0.05)
+        return f"{in_points}a relative drop of {amount}"
+
+    def interval_text(self) -> str:
+        """Describe `drop_interval`, or return "" if there is none."""
+        if self.drop_interval is None:
+            return ""
+        low, high = map("{:.3g}".format if self.metric == "error" else percent, self.drop_interval)
+        names_the_figure = self.drop <= 0 and self.metric != "error"
+        return f"95% interval{' of the relative drop' * names_the_figure} {low} to {high}"
 
     def _basis(self) -> str:
         if self.chosen_on_these:
             return f"the {_counted(self.samples, 'sample')} that guided the search"
         return _counted(self.samples, "held-out sample")
+
+
+def formatted(metric: str, figure: float) -> str:
+    """Write a figure as is usual for its metric."""
+    if metric in ("accuracy", "agreement"):
+        return f"{figure:.1%}"
+    if metric in ("cosine", "f1", "ndcg", "spearman"):
+        return f"{figure:.3f}"
+    if metric == "error":
+        return f"{figure:.3g}"
+    return f"{figure:,.0f}" if 1000 <= figure < 1e9 else f"{figure:.4g}"
+
+
+def percent(share: float) -> str:
+    return f"{share:z,.1%}"
 
 
 def _times_as_fast(ratio: float) -> str:

@@ -1,14 +1,13 @@
 """A report as one self-contained page."""
 
-from __future__ import annotations
-
 import base64
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from pruner.reporting.data import ReportData, TensorReport
+from pruner.reporting.figures import comparison_figures
 from pruner.reporting.plot import plot_of
 from pruner.reporting.terminal import (
     cells,
@@ -20,12 +19,9 @@ from pruner.reporting.terminal import (
     totals,
 )
 
-if TYPE_CHECKING:
-    from pruner.reporting.report import Report, TensorReport
 
-
-def as_html(report: Report) -> str:
-    """The page. It loads nothing, and shows every name as text."""
+def as_html(report: ReportData) -> str:
+    """Return the page. It loads nothing, and shows every name as text."""
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -36,6 +32,7 @@ def as_html(report: Report) -> str:
     return environment.from_string(source).render(
         report=report,
         totals=totals(report),
+        figures=comparison_figures(report.comparison) if report.comparison else [],
         counted="Removed" if has_blocks(report) or report.groups else "Zeros",
         plot=plot_of(report.candidates) if report.candidates else None,
         rules=rules_as_yaml(report).splitlines(),
@@ -44,8 +41,8 @@ def as_html(report: Report) -> str:
     )
 
 
-def as_frame(report: Report) -> str:
-    """The page in a frame, which keeps its styles and script apart from a notebook's."""
+def as_frame(report: ReportData) -> str:
+    """Return the page in a frame, which keeps its styles and script apart from a notebook's."""
     height = min(720, 290 + 64 * sum(map(is_notable, report.tensors)))
     frame = Markup(
         '<iframe title="Pruning report" sandbox="allow-scripts" srcdoc="{}" '

@@ -1,140 +1,17 @@
-"""What was pruned, or would be: the result of every entry point."""
+"""The result of every entry point, which shows itself in a terminal and in a notebook."""
 
-from typing import Any, Self
+from pruner.reporting.data import Candidate, GroupReport, ReportData, TensorReport
+from pruner.reporting.html import as_frame
+from pruner.reporting.terminal import as_text
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
-
-from pruner.reporting.comparison import Comparison
-from pruner.weights.tensors import Role, TensorInfo
-
-
-class TensorReport(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    role: Role
-    layout: str | None
-    assumed: bool
-    """The role or the layout is a guess."""
-    follows: str | None
-    """The weight of which this is a stored average or copy."""
-    weights: int
-    skipped: str | None = None
-    """Why it was left alone."""
-    block: tuple[int, int] | None = None
-    removed: int | None = None
-    """Weights in removed blocks or units. A dry run estimates it, or gives None."""
-    new_shape: tuple[int, ...] | None = None
-    """What shrinking leaves of it."""
-    threshold: float | None = None
-    """The lowest score that was kept."""
-    method: str | None = None
-    error: float | None = None
-    """The layer's relative output error on the calibration data."""
-    note: str | None = None
-    picture: bytes | None = Field(default=None, exclude=True, repr=False)
-    """The mask as a small greyscale PNG, inputs down and outputs across; white is kept."""
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def sparsity(self) -> float | None:
-        return None if self.removed is None else self.removed / max(self.weights, 1)
-
-    @classmethod
-    def of(cls, info: TensorInfo, **outcome: object) -> Self:
-        return cls.model_validate({**vars(info), "weights": info.size, **outcome})
+__all__ = ["Candidate", "GroupReport", "Report", "TensorReport"]
 
 
-class GroupReport(BaseModel):
-    """Channels, neurons or heads that are cut together."""
-
-    model_config = ConfigDict(frozen=True)
-
-    name: str
-    width: int
-    kept: int | None
-    """Its new width, or None in a dry run that leaves it to a search."""
-    whole: str | None
-    """Why it was left alone."""
-    cuts: tuple[str, ...]
-
-
-class Candidate(BaseModel):
-    """One model that a search made and measured."""
-
-    model_config = ConfigDict(frozen=True)
-
-    removed: float
-    """As a share of all weights."""
-    times_faster: float | None
-    drop: float
-    chosen: bool = False
-
-
-class Report(BaseModel):
+class Report(ReportData):
     """Totals and a row per tensor. Print it for a table, or call `model_dump_json()`."""
 
-    model_config = ConfigDict(frozen=True)
-
-    tensors: tuple[TensorReport, ...]
-    warnings: tuple[str, ...] = ()
-    dry_run: bool = False
-    groups: tuple[GroupReport, ...] = ()
-    candidates: tuple[Candidate, ...] = ()
-    rules: tuple[dict[str, Any], ...] = ()
-    """The amounts that a search chose, as the `rules` of a recipe."""
-    remarks: tuple[str, ...] = ()
-    comparison: Comparison | None = None
-
-    def __getitem__(self, name: str) -> TensorReport:
-        return {tensor.name: tensor for tensor in self.tensors}[name]
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def weights(self) -> int:
-        """All of the model's weights, without optimizer state, buffers and stored copies."""
-        return sum(
-            tensor.weights
-            for tensor in self.tensors
-            if tensor.role not in ("optimizer", "buffer") and not tensor.follows
-        )
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def selected(self) -> int:
-        """The weights in the tensors that are pruned."""
-        return sum(tensor.weights for tensor in self._selected)
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def removed(self) -> int | None:
-        counts = [tensor.removed for tensor in self._selected]
-        return None if None in counts else sum(filter(None, counts))
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def sparsity(self) -> float | None:
-        """The share of the selected weights that is removed."""
-        return None if self.removed is None else self.removed / max(self.selected, 1)
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def model_sparsity(self) -> float | None:
-        """The share of all weights that is removed."""
-        return None if self.removed is None else self.removed / max(self.weights, 1)
-
-    @property
-    def _selected(self) -> list[TensorReport]:
-        return [tensor for tensor in self.tensors if not (tensor.skipped or tensor.follows)]
-
     def __str__(self) -> str:
-        from pruner.reporting.terminal import as_text
-
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from pruner.reporting.html import as_frame
-
         return as_frame(self)

@@ -1,30 +1,26 @@
 """A report as a table for the terminal."""
 
-from __future__ import annotations
-
 import io
 import json
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from pruner.reporting.report import GroupReport, Report, TensorReport
+from pruner.reporting.data import GroupReport, ReportData, TensorReport
 
 UNWRAPPED = 10_000
 """A console width for files and pipes, where a wrapped name could not be searched for."""
 
 
 def printable(text: str) -> Text:
-    """Names come from files: show their markup and escape codes instead of obeying them."""
+    """Return text whose markup and escape codes are shown and not obeyed, as a file's must be."""
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
 
 
-def as_text(report: Report) -> str:
+def as_text(report: ReportData) -> str:
     return plain_text(render(report))
 
 
@@ -34,8 +30,8 @@ def plain_text(renderable: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
-def render(report: Report, every_tensor: bool = False, wrote: str | None = None) -> Group:
-    """A table and its totals, and last of all what pruning cost."""
+def render(report: ReportData, every_tensor: bool = False, wrote: str | None = None) -> Group:
+    """Return the table and the totals. The last line says what pruning gained and cost."""
     body = _groups(report) if report.groups else _tensors(report, every_tensor)
     lines = [Text(totals(report), "bold"), *map(printable, [wrote] if wrote else [])]
     if report.rules:
@@ -47,7 +43,7 @@ def render(report: Report, every_tensor: bool = False, wrote: str | None = None)
     return Group(*body, *lines)
 
 
-def totals(report: Report) -> str:
+def totals(report: ReportData) -> str:
     verb = "would be" if report.dry_run else "are"
     if any(group.kept is None for group in report.groups):
         return f"A search would choose the open widths among {report.weights:,} weights"
@@ -65,12 +61,12 @@ def totals(report: Report) -> str:
     )
 
 
-def has_blocks(report: Report) -> bool:
-    """Whether it counts the weights in removed blocks, which need not be all the zeros."""
+def has_blocks(report: ReportData) -> bool:
+    """Return whether the report counts the weights in removed blocks, and not all zeros."""
     return any(tensor.block for tensor in report.tensors)
 
 
-def rules_as_yaml(report: Report) -> str:
+def rules_as_yaml(report: ReportData) -> str:
     return "\n".join(["rules:", *(f"  - {json.dumps(rule)}" for rule in report.rules)])
 
 
@@ -84,14 +80,14 @@ def group_cells(group: GroupReport) -> dict[str, str]:
     }
 
 
-def _groups(report: Report) -> list[RenderableType]:
+def _groups(report: ReportData) -> list[RenderableType]:
     rows = [(group_cells(group), bool(group.whole)) for group in report.groups]
     noted = [tensor for tensor in report.tensors if tensor.note]
     return [_table(rows), "", *(printable(f"{t.name}: {t.note}") for t in noted)]
 
 
-def _tensors(report: Report, every_tensor: bool) -> list[RenderableType]:
-    """Vectors and optimizer state are only counted, unless asked for."""
+def _tensors(report: ReportData, every_tensor: bool) -> list[RenderableType]:
+    """Return the table of tensors. Without `every_tensor`, those that are not notable are counted."""
     shown = [tensor for tensor in report.tensors if every_tensor or is_notable(tensor)]
     notes = []
     if any(tensor.assumed for tensor in shown):
@@ -104,7 +100,7 @@ def _tensors(report: Report, every_tensor: bool) -> list[RenderableType]:
 
 
 def _table(rows: list[tuple[dict[str, str], bool]]) -> Table:
-    """Each row is its cells, and whether it is dimmed. Empty columns are left out."""
+    """Build a table from each row's cells and whether to dim it. Empty columns are left out."""
     headings = [key for key in (rows[0][0] if rows else ()) if any(row[key] for row, _ in rows)]
     table = Table(*map(_column, headings), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row, is_dim in rows:
@@ -113,6 +109,7 @@ def _table(rows: list[tuple[dict[str, str], bool]]) -> Table:
 
 
 def is_notable(tensor: TensorReport) -> bool:
+    """Return False for a vector or optimizer state that was left alone."""
     return not tensor.skipped or (len(tensor.shape) > 1 and tensor.role != "optimizer")
 
 
@@ -126,6 +123,7 @@ def _shape(shape: tuple[int, ...]) -> str:
 
 
 def cells(tensor: TensorReport) -> dict[str, str]:
+    """Return a tensor's row as text, by the heading of each column."""
     follows = f"follows {tensor.follows}" if tensor.follows else None
     share = "" if tensor.sparsity is None else f"{tensor.sparsity:.1%}"
     is_pruned = tensor.block or tensor.new_shape

@@ -7,11 +7,7 @@ import numpy as np
 
 from pruner.evaluation.bootstrap import Units
 from pruner.evaluation.metrics.base import Baselines, Metric, Score
-from pruner.evaluation.metrics.decisions import (
-    BROKEN,
-    UNSCORED,
-    DecisionReader,
-    Decisions)
+from pruner.evaluation.metrics.decisions import BROKEN, UNSCORED, DecisionReader, Decisions
 from pruner.evaluation.predictions import Array, Predictions
 
 

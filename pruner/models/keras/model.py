@@ -12,16 +12,17 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.data.disk_list import DiskList
-from pruner.data.runnable import Inputs, InputSpec, Task
+from pruner.data.runnable import ChannelVariances, Inputs, InputSpec, Task
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
 from pruner.models.graph.graph import Graph, GraphRunner, Overrides, common_specs
+from pruner.models.graph.normalization import NormalizationProbe
 from pruner.models.graph.sequential_pass import GraphLinearOp, GraphPass
 from pruner.models.keras import channels
 from pruner.models.keras.forms import linear_form, output_bias
 from pruner.models.keras.loading import load_safely
 from pruner.models.keras.student import KerasStudent
-from pruner.models.keras.task import task_of
+from pruner.models.keras.task import output_tasks, task_of
 from pruner.models.keras.tracing import KerasTrace, KernelCalls
 from pruner.models.keras.weights import model_weights
 from pruner.models.linear import LinearForm
@@ -66,6 +67,10 @@ class KerasModel:
     @property
     def task(self) -> Task:
         return task_of(self.model)
+
+    @property
+    def output_tasks(self) -> dict[str, Task]:
+        return output_tasks(self.model)
 
     @property
     def threads(self) -> int | None:
@@ -136,6 +141,13 @@ class KerasModel:
 
     def student(self, names: Collection[str]) -> Student:
         return KerasStudent(self.model, self.weights, self.overrides, names)
+
+    def normalization_variances(self, inputs: Inputs) -> list[ChannelVariances]:
+        return self._normalization_probe(inputs, self.overrides)
+
+    @cached_property
+    def _normalization_probe(self) -> NormalizationProbe:
+        return NormalizationProbe(lambda specs: self._graph(KerasTrace(self.model, specs, {})))
 
     @cached_property
     def _teacher(self) -> Student:

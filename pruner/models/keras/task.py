@@ -1,31 +1,107 @@
-"""Works out what a Keras model's first output holds, from its last layer or its loss."""
+"""Works out what each output of a Keras model holds, from its last layers and from its loss."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import keras
 
-from pruner.data.runnable import Task
+from pruner._internals import keras_producer
+from pruner.data.runnable import BINARY_TASKS, Task
 
-_SQUASHING = (keras.activations.softmax, keras.activations.sigmoid)
+_TASK_OF_FUNCTION: dict[str, Task] = {
+    "softmax": "probabilities",
+    "sparsemax": "probabilities",
+    "logsoftmax": "logits",
+    "sigmoid": "binary probabilities",
+    "hardsigmoid": "binary probabilities",
+    "sparsesigmoid": "binary probabilities",
+    "unitnormalization": "embedding",
+    "normalize": "embedding",
+}
+_KEEPS_VALUES = ("Dropout", "Identity", "Activation", "Cast", "ActivityRegularization")
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "ExpandDims", "Concatenate")
+_REGRESSION_LOSSES = ("meansquared", "meanabsolute", "huber", "logcosh", "poisson")
 
 
 def task_of(model: keras.Layer) -> Task:
-    last = model
-    while isinstance(last, keras.Sequential | keras.Function):
-        last = _first_output_layer(last)
-    if isinstance(last, keras.layers.Softmax) or getattr(last, "activation", None) in _SQUASHING:
-        return "probabilities"
-    if isinstance(last, keras.layers.UnitNormalization):
-        return "embedding"
+    """Return what the model's first output holds."""
+    return next(iter(output_tasks(model).values()))
+
+
+def output_tasks(model: keras.Layer) -> dict[str, Task]:
+    """Return what each output holds, by name, in the order in which the model declares them."""
     loss = getattr(model, "loss", None)
-    if "crossentropy" in str(getattr(loss, "name", loss)):
-        from_logits = isinstance(loss, keras.Loss) and loss.get_config().get("from_logits")
-        return "logits" if from_logits else "probabilities"
-    return "other"
+    declared = _declared_outputs(model)
+    if declared is None:  # A subclassed model shows only its loss, and a bare layer only itself.
+        is_layer = not isinstance(model, keras.Model)
+        return {model.name: _combined(_task_of_operation(model) if is_layer else None, loss)}
+    keys = list(declared) if isinstance(declared, Mapping) else []
+    tensors = keras.tree.flatten([declared[key] for key in keys] or declared)
+    names = keys if len(keys) == len(tensors) else [keras_producer(y)[0].name for y in tensors]
+    tasks = {}
+    for index, (name, tensor) in enumerate(zip(map(str, names), tensors, strict=True)):
+        position = sorted(keys).index(keys[index]) if names is keys else index
+        task = _combined(_task_of_tensor(tensor), _loss_of_output(loss, name, position))
+        tasks[f"{name} {index + 1}" if name in tasks else name] = task
+    return tasks
 
 
-def _first_output_layer(model: keras.Model) -> keras.Operation:
+def _declared_outputs(model: keras.Operation) -> Any:
     if isinstance(model, keras.Sequential):
-        return model.layers[-1]
-    # Keras lists the outputs of a dict in the order of its sorted keys.
-    keys = list(model.output) if isinstance(model.output, dict) else [""]
-    at = sorted(keys).index(keys[0])
-    return next(op for op in model.operations if op.name == model.output_names[at])
+        return getattr(model, "outputs", None)
+    return model.output if isinstance(model, keras.Function) else None
+
+
+def _task_of_tensor(tensor: keras.KerasTensor) -> Task | None:
+    """Follow a tensor back, through layers that leave its values as they are, to an activation."""
+    operation, inputs, output_index = keras_producer(tensor)
+    if (inner := _declared_outputs(operation)) is not None:
+        return _task_of_tensor(keras.tree.flatten(inner)[output_index])
+    if task := _task_of_operation(operation, len(tensor.shape)):
+        return task
+    kind = type(operation).__name__
+    is_linear = getattr(operation, "activation", None) in (None, keras.activations.linear)
+    if kind not in (*_KEEPS_VALUES, *_RESHAPES) or not is_linear:
+        return None
+    tasks = set(map(_task_of_tensor, inputs))
+    task = tasks.pop() if len(tasks) == 1 else None
+    keeps_last_axis = all(x.shape[-1:] == tensor.shape[-1:] for x in inputs)
+    return task if keeps_last_axis or task in BINARY_TASKS else None
+
+
+def _task_of_operation(operation: keras.Operation, rank: int = 0) -> Task | None:
+    if isinstance(operation, keras.layers.TimeDistributed):
+        return _task_of_operation(operation.layer)
+    if isinstance(operation, keras.Sequential):
+        return _task_of_operation(operation.layers[-1])
+    activation = getattr(operation, "activation", None)
+    name = getattr(activation, "__name__", type(operation).__name__)
+    task = _TASK_OF_FUNCTION.get(name.lower().replace("_", ""))
+    # An activation function works along the last axis, but a layer or an op can choose another.
+    axes = [-1] if activation else keras.tree.flatten(getattr(operation, "axis", -1))
+    return task if task is None or axes in ([-1], [rank - 1]) else "other"
+
+
+def _loss_of_output(loss: Any, name: str, position: int) -> Any:
+    if isinstance(loss, Mapping):
+        return loss.get(name)
+    if isinstance(loss, list | tuple):
+        return loss[position] if position < len(loss) else None
+    return loss
+
+
+def _combined(from_layers: Task | None, loss: Any) -> Task:
+    """The layers say whether an output is a probability, and the loss what it is one of."""
+    function = keras.losses.get(loss) if isinstance(loss, str) else loss
+    name = getattr(function, "__name__", type(function).__name__).lower().replace("_", "")
+    if name.startswith(_REGRESSION_LOSSES) and from_layers in (None, "binary probabilities"):
+        return "scores"
+    if "crossentropy" not in name or from_layers not in (None, "binary probabilities"):
+        return from_layers or "other"
+    config = function.get_config() if isinstance(function, keras.Loss) else {}
+    gives_logits = from_layers is None and config.get("from_logits")
+    if "binary" in name:
+        return "binary logits" if gives_logits else "binary probabilities"
+    if config.get("axis", -1) != -1:
+        return "other"
+    return "logits" if gives_logits else "probabilities"

@@ -14,7 +14,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from pruner.data.batches import Batch, in_batches_of
 from pruner.data.disk_list import DiskList
-from pruner.data.runnable import Inputs, InputSpec, Task
+from pruner.data.runnable import ChannelVariances, Inputs, InputSpec, Task
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.tensorflow.bundle import Bundle
@@ -23,9 +23,11 @@ from pruner.models.errors import cause_of
 from pruner.models.graph.graph import Graph, GraphRunner, common_specs
 from pruner.models.graph.inlining import inline
 from pruner.models.graph.linear_ops import find_linear_ops
+from pruner.models.graph.normalization import NormalizationProbe
 from pruner.models.graph.sequential_pass import GraphPass
 from pruner.models.protocol import SequentialPass, Values
 from pruner.models.saved_model.safety import load_checked
+from pruner.models.saved_model.task import task_of
 from pruner.models.threads import tensorflow_threads
 from pruner.ops.pooling import wide_type
 
@@ -45,6 +47,7 @@ class _Signature:
         self.batch_size: int | None = sizes.pop() if len(sizes) == 1 else None
         """The batch size, if the signature fixes it."""
         self.runner = GraphRunner(self.trace)
+        self.normalization_probe = NormalizationProbe(self.trace)
         self.variables: dict[str, tf.Variable] = {}
         self.captured: list[tuple[str, tf.Variable]] = []
         """Every variable that the signature reads. A stored copy has the name of its weight."""
@@ -119,12 +122,14 @@ class SavedModel:
     def input_spec(self) -> InputSpec:
         return InputSpec({name: name for name in self._signature.specs})
 
-    @cached_property
+    @property
     def task(self) -> Task:
-        last = self._signature.trace(self._signature.specs).outputs[0].op
-        while last.type in ("Identity", "Cast", "Reshape"):
-            last = last.inputs[0].op
-        return "probabilities" if last.type in ("Softmax", "Sigmoid") else "other"
+        return next(iter(self.output_tasks.values()))
+
+    @cached_property
+    def output_tasks(self) -> dict[str, Task]:
+        outputs = self._signature.trace(self._signature.specs).outputs
+        return dict(zip(self.output_names, map(task_of, outputs), strict=True))
 
     @property
     def threads(self) -> int | None:
@@ -146,6 +151,11 @@ class SavedModel:
         return [
             np.concatenate(list(map(np.atleast_1d, pieces))) for pieces in zip(*parts, strict=True)
         ]
+
+    def normalization_variances(self, inputs: Inputs) -> list[ChannelVariances]:
+        if size := self._signature.batch_size:
+            inputs = _repeated_to_size(Batch(inputs), size)
+        return self._signature.normalization_probe(inputs, self.overrides)
 
     def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
         if size := self._signature.batch_size:

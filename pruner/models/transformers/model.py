@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pruner.data.disk_list import DiskList
-from pruner.data.runnable import Inputs, InputSpec, Runnable, Task
+from pruner.data.runnable import ChannelVariances, Inputs, InputSpec, Runnable, Task
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.model_folder import ModelFolder
@@ -24,6 +24,7 @@ from pruner.models.transformers.layer_skipping import ModuleLayer, network_skipp
 from pruner.models.transformers.layers import find_layers
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.network import Network, read_spec
+from pruner.models.transformers.normalization import normalization_variances
 from pruner.models.transformers.readout import Readout, readout_of
 from pruner.models.transformers.resizing import ModuleGroup, cut_network
 from pruner.models.transformers.saving import (
@@ -56,6 +57,12 @@ class TransformersModel:
     @property
     def task(self) -> Task:
         return self.readout.task
+
+    @property
+    def output_tasks(self) -> dict[str, Task]:
+        """Only a model that finds an answer's span has a second output of a known kind."""
+        finds_spans = hasattr(self.network.module, "qa_outputs")
+        return dict.fromkeys(["start_logits", "end_logits"] if finds_spans else [], self.task)
 
     @property
     def threads(self) -> int | None:
@@ -140,6 +147,10 @@ class TransformersModel:
     def exportable_module(self) -> torch.nn.Module:
         """Return a module that takes tensors by input name, and gives `run`'s outputs by name."""
         return ExportableModule(self.network, self.readout)
+
+    def normalization_variances(self, inputs: Inputs) -> list[ChannelVariances]:
+        processor = self.input_spec.image_processor
+        return normalization_variances(self.network.module, processor, inputs, self.run)
 
     def random_inputs(self) -> Inputs:
         return random_batch(self.network.module, self.input_spec.image_processor)

@@ -1,6 +1,5 @@
 """What a module's result means, and which parts of it are the model's outputs."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +8,13 @@ import torch
 from pruner.data.runnable import Task
 from pruner.models.transformers.arguments import (
     Arguments,
-    has_decoder,
-    has_two_towers,
     output_mask_name,
     real_tokens,
 )
 from pruner.models.transformers.network import Network
 from pruner.models.transformers.sentences import Pooling
+from pruner.models.transformers.task import task_of
 
-_CHOOSES = re.compile(r"Classification|MaskedLM|PreTraining|MultipleChoice|QuestionAnswering|CTC")
 _IMPOSSIBLE = -1e4  # a logit
 
 
@@ -60,19 +57,4 @@ def readout_of(network: Network, pooling: Pooling | None) -> Readout:
         return Readout("embedding", pooling)
     has_random_pooler = any("pooler" in path for path in network.random_paths)
     takes_mean = network.module.main_input_name == "input_ids" or has_random_pooler
-    return Readout(_task(network.module), Pooling() if takes_mean else None)
-
-
-def _task(module: Any) -> Task:
-    """transformers names its classes after their heads."""
-    name, config = type(module).__name__, module.config
-    if "Classification" in name:
-        kind = getattr(config, "problem_type", None) or "single_label_classification"
-        is_choice = config.num_labels > 1 and kind == "single_label_classification"
-        return "logits" if is_choice else "other"
-    if _CHOOSES.search(name):
-        return "logits"
-    if module.can_generate():
-        return "logits" if has_decoder(module) else "language"
-    is_bare = name.endswith(("Model", "WithProjection")) and not has_two_towers(module)
-    return "embedding" if is_bare else "other"
+    return Readout(task_of(network.module), Pooling() if takes_mean else None)

@@ -1,0 +1,38 @@
+"""Works out what a transformers model's main output holds, from the head in its class name."""
+
+import re
+from typing import Any
+
+import transformers
+
+from pruner.data.runnable import Task
+from pruner.models.transformers.arguments import has_decoder, has_two_towers
+
+_CHOOSES_ONE = re.compile(r"MaskedLM|MultipleChoice|QuestionAnswering|NextSentence|CTC")
+_PRETRAINS_WITHOUT_TOKEN_LOGITS = ("electra", "funnel", "wav2vec2")
+
+
+def task_of(module: Any) -> Task:
+    name, config = type(module).__name__, module.config
+    if "Classification" in name:
+        return _task_of_classifier(config)
+    if "PreTraining" in name:
+        predicts_tokens = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        is_exception = config.model_type in _PRETRAINS_WITHOUT_TOKEN_LOGITS
+        return "logits" if predicts_tokens and not is_exception else "other"
+    if name == "TapasForQuestionAnswering":  # It scores each cell, and chooses no single token.
+        return "other"
+    if _CHOOSES_ONE.search(name):
+        return "logits"
+    if module.can_generate() and not name.endswith("ToSpeech"):
+        return "logits" if has_decoder(module) else "language"
+    is_bare = name.endswith(("Model", "WithProjection")) and not has_two_towers(module)
+    return "embedding" if is_bare else "other"
+
+
+def _task_of_classifier(config: Any) -> Task:
+    """Read `problem_type` as the library's loss does."""
+    problem_type = getattr(config, "problem_type", None)
+    if problem_type == "multi_label_classification":
+        return "binary logits"
+    return "scores" if problem_type == "regression" or config.num_labels == 1 else "logits"
