@@ -74,7 +74,12 @@ class Evaluator:
             (score, *others), first = self._scores([main, *further.values()], pruned.run)
             drop, interval = main.drop(score), main.drop_interval(score)
             further_drops = [
-                FurtherDrop(subject=subject, metric=scorer.metric.name, drop=scorer.drop(other))
+                FurtherDrop(
+                    subject=subject,
+                    metric=scorer.metric.name,
+                    drop=scorer.drop(other),
+                    is_other_output=bool(scorer.output),
+                )
                 for (subject, scorer), other in zip(further.items(), others, strict=True)
             ]
         is_unchanged = np.array_equal(first, self._first_values)
@@ -138,7 +143,7 @@ class Evaluator:
         return self._files.enter_context(closing(Scorer(metric, self._units, output)))
 
     def _other_outputs(self, first: Predictions) -> Iterator[tuple[str, Scorer]]:
-        """Yield a scorer for each numeric output but the first, with that output's default metric."""
+        """Yield a scorer for each numeric output but the first, with its default metric."""
         known = self._dense.output_tasks if isinstance(self._dense, HasOutputTasks) else {}
         tasks: list[tuple[str, Task]] = list(known.items())
         if len(tasks) != len(first.outputs):

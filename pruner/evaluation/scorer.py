@@ -20,7 +20,7 @@ class Scorer:
 
     def __init__(self, metric: Metric, units: Units, output: int | None = None) -> None:
         """`output` is the index of the one output to score. Without it, the metric sees all."""
-        self.metric, self._units, self._output = metric, units, output
+        self.metric, self._units, self.output = metric, units, output
         self._dense_summaries = DiskList()
 
     def record_dense(self, predictions: Predictions) -> None:
@@ -62,7 +62,7 @@ class Scorer:
         self._dense_summaries.close()
 
     def _summary(self, predictions: Predictions) -> Any:
-        view = predictions if self._output is None else predictions.of_output(self._output)
+        view = predictions if self.output is None else predictions.of_output(self.output)
         return self.metric.summary(view)
 
     def _resampled(self, *scores: Score) -> Array | None:

@@ -40,6 +40,8 @@ class FurtherDrop(BaseModel):
     subject: str
     metric: str
     drop: float
+    is_other_output: bool
+    """If not, it is a second look at the first output."""
 
     def __str__(self) -> str:
         if self.drop >= WORST:
@@ -131,16 +133,14 @@ class Comparison(BaseModel):
     def _worse_elsewhere(self) -> FurtherDrop | None:
         """Return the largest further drop that counts, if it is larger than `drop`.
 
-        A limit that was set for one metric says little about another. So an output counts in full
-        if it is measured by its labels or as the first is, and anything else only once it is ruined.
+        A limit that was set for one metric says little about another. So another output counts in
+        full if it is scored on its labels or by the main metric. All else counts once it is ruined.
         """
         counted = [
             further
             for further in self.further_drops
             if further.drop > RUINOUS_DROP
-            or (
-                further.subject.startswith("output") and further.metric in ("accuracy", self.metric)
-            )
+            or (further.is_other_output and further.metric in ("accuracy", self.metric))
         ]
         worst = max(counted, key=lambda further: further.drop, default=None)
         return worst if worst and worst.drop > max(self.drop, 0) else None

@@ -87,7 +87,7 @@ def _groups(report: ReportData) -> list[RenderableType]:
 
 
 def _tensors(report: ReportData, every_tensor: bool) -> list[RenderableType]:
-    """Return the table of tensors. Without `every_tensor`, those that are not notable are counted."""
+    """Return the table of tensors. Without `every_tensor`, it lists only the notable ones."""
     shown = [tensor for tensor in report.tensors if every_tensor or is_notable(tensor)]
     notes = []
     if any(tensor.assumed for tensor in shown):

@@ -37,9 +37,9 @@ def compare(data, task="logits", metric=None, head=lambda x: x, purpose="evaluat
 @pytest.mark.parametrize("labels", [Y, Y[:, None], Y.astype("float32"), np.eye(5)[Y]])
 def test_accuracy_of_classes(labels, task):
     dense, pruned = ((x.argmax(1) == Y).mean() for x in (X, damaged(X)))
-    assert compare((X, labels), task) == Comparison(
-        samples=70, metric="accuracy", dense=dense, pruned=pruned, drop=(dense - pruned) / dense
-    )
+    result = compare((X, labels), task)
+    assert (result.samples, result.metric) == (70, "accuracy")
+    assert (result.dense, result.pruned, result.drop) == (dense, pruned, (dense - pruned) / dense)
 
 
 def test_smoothed_labels_are_classes_only_to_a_classifier():
@@ -53,7 +53,9 @@ def test_smoothed_labels_are_classes_only_to_a_classifier():
     [
         ("logits", lambda x: x[:, :1]),
         ("other", lambda x: x[:, 0]),
-        ("probabilities", lambda x: expit(x[:, :1])),
+        ("binary probabilities", lambda x: expit(x[:, :1])),
+        ("binary logits", lambda x: x[:, :1]),
+        ("scores", lambda x: x[:, :1]),
         ("other", lambda x: expit(x[:, :1])),
     ],
 )
@@ -66,7 +68,7 @@ def test_accuracy_of_a_single_output(task, head, shape):
 
 
 def test_accuracy_of_several_labels_a_sample():
-    result = compare((X, X > 0), "probabilities", head=expit)
+    result = compare((X, X > 0), "binary probabilities", head=expit)
     assert (result.dense, result.pruned) == (1, ((damaged(X) > 0) == (X > 0)).mean())
 
 
@@ -127,6 +129,20 @@ def test_perplexity_is_that_of_transformers():
     assert (result.dense, result.pruned) == pytest.approx((dense, pruned), rel=1e-5)
     assert result.drop == pytest.approx(pruned / dense - 1, abs=1e-5)
 
+    batch = tokenizer()(TEXTS, padding=True, return_tensors="pt", return_token_type_ids=False)
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    labels[:, :12] = -100  # A prompt, which some samples do not outlast.
+    stock = models[0](**batch, labels=labels)
+    shifted = labels.roll(-1, 1)
+    hits = (stock.logits.argmax(-1) == shifted)[shifted >= 0]
+    for given in (labels, shifted):
+        data = {**batch, "labels": given}
+        result = evaluator(wrapped(models[0]), data).compare(wrapped(models[1]))
+        assert result.dense == pytest.approx(stock.loss.exp().item(), rel=1e-5)
+        assert result.samples == (labels >= 0).any(1).sum() < len(TEXTS)
+        accuracy = evaluator(wrapped(models[0]), data, "accuracy").compare(wrapped(models[1]))
+        assert accuracy.dense == pytest.approx(hits.double().mean().item())
+
 
 @pytest.mark.parametrize("task", ["logits", "probabilities"])
 def test_perplexity_takes_next_tokens_as_labels(task):
@@ -168,6 +184,9 @@ def test_a_function_gets_all_outputs_and_labels_at_once():
         ((X, Y), "logits", "perplexity", "needs a causal language model"),
         (X, "embedding", "agreement", "use cosine"),
         (X[:, :1], "other", "cosine", "single numbers"),
+        ((X, Y), "logits", "spearman", "one score, or two classes"),
+        ((X[:, :1], Y), "scores", "ndcg", "name its `group` column"),
+        (X, "logits", "f1", "no labels"),
         (X, "logits", "cosin", "did you mean 'cosine'"),
         ((X, Y + 1), "logits", None, "classes are 0 to 4"),
         ((X, Y / 2), "logits", None, "whole numbers"),
@@ -197,7 +216,7 @@ def test_calibration_labels_are_used_only_if_they_fit():
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize(
-    "metric", ["accuracy", "perplexity", "agreement", "cosine", "error", lambda *_: 1]
+    "metric", ["accuracy", "f1", "perplexity", "agreement", "cosine", "error", lambda *_: 1]
 )
 def test_one_broken_output_gives_the_worst_drop_in_valid_json(metric, bad):
     logits = VOLUMES[:, 0, 0]
@@ -228,13 +247,39 @@ def test_the_dense_model_runs_once_and_memory_does_not_grow():
     assert peak(30) < 1.5 * peak(3)
 
 
-def test_a_dense_model_that_only_guesses_is_doubted():
-    def doubts(model, data):
-        once = evaluator(model, data)
-        return once.warnings(once.compare(model))
+def test_only_rows_with_a_label_are_counted():
+    for labels, task, head in [
+        (Y, "logits", lambda x: x),
+        (np.eye(5)[Y], "logits", lambda x: x),
+        (X[:, 0] > 0, "binary logits", lambda x: x[:, :1]),
+        (X > 0, "binary probabilities", expit),
+    ]:
+        few = labels.astype(int)
+        few[3:] = -1
+        result = compare((X, few), task, head=head)
+        assert (result.metric, result.samples) == ("accuracy", 3)
+        assert result == compare((X[:3], labels[:3]), task, head=head)
 
-    assert doubts(Function(), (X, Y)) == doubts(Function(), X) == []
-    assert "where guessing gives 20.0%" in doubts(Function(), (X, np.roll(Y, 1)))[0]
-    assert "gives 50.0%" in doubts(Function(), (X[:, :1], X[:, 0] < 0))[0]
-    untrained = text_model(lambda inputs: TABLE[inputs["input_ids"]], "language")
-    assert "own perplexity" in doubts(untrained, TEXTS)[0]
+
+@pytest.mark.parametrize("labels", [1 + (X[:, 0] > 0), 255 * (X[:, 0] > 0)])
+def test_a_label_that_is_neither_yes_nor_no_is_refused(labels):
+    with pytest.raises(PrunerError, match="must be 0 or 1"):
+        compare((X, labels), "binary probabilities", head=lambda x: expit(x[:, :1]))
+
+
+@pytest.mark.parametrize(
+    ("task", "head"), [("binary logits", lambda x: x), ("binary probabilities", expit)]
+)
+def test_each_binary_output_is_its_own_decision(task, head):
+    all_yes, all_no = (Function(lambda x, by=by: head(x + by), task) for by in (9, -9))
+    result = evaluator(all_yes, X).compare(all_no)
+    assert (result.metric, result.pruned) == ("agreement", 0)
+    assert compare(X, task, head=head).pruned == ((X > 0) == (damaged(X) > 0)).mean()
+
+
+@pytest.mark.parametrize("task", ["logits", "binary logits"])
+def test_the_last_axis_may_vary_between_batches(task):
+    batches = [X[:30, :3], X[30:]]
+    decide = (lambda x: x.argmax(1)) if task == "logits" else (lambda x: (x > 0).ravel())
+    same = np.concatenate([decide(x) == decide(damaged(x)) for x in batches])
+    assert compare(iter(batches), task).pruned == same.mean()

@@ -8,9 +8,10 @@ from pruner.reporting.comparison import Comparison, Speedup
     [
         (
             ("accuracy", 0.906, 0.893, 0.0143),
-            {"times_faster": 2.02, "times_smaller": 1.47},
+            {"times_faster": 2.02, "times_smaller": 1.47, "drop_interval": (-0.002, 0.031)},
             "2.0 times as fast with 32% fewer parameters; "
-            "accuracy 90.6% → 89.3% (a drop of 1.4%) on 872 held-out samples",
+            "accuracy 90.6% → 89.3% (down 1.3 points, a relative drop of 1.4%, "
+            "95% interval -0.2% to 3.1%) on 872 held-out samples",
         ),
         (
             ("accuracy", 0.9, 0.91, -0.011),
@@ -21,23 +22,30 @@ from pruner.reporting.comparison import Comparison, Speedup
         (
             ("perplexity", 44.9, 67.5, 0.503),
             {"samples": 1},
-            "perplexity 44.9 → 67.5 (50.3% worse) on 1 held-out sample",
+            "perplexity 44.9 → 67.5 (a relative rise of 50.3%) on 1 held-out sample",
         ),
         (
             ("agreement", 1, 0.97, 0.03),
             {},
-            "agreement with the dense model's top class 97.0% on 872 held-out samples",
+            "agreement with the dense model 97.0% (a relative drop of 3.0%) on 872 held-out samples",
         ),
         (
             ("cosine", 1, 0.907, 0.093),
             {},
-            "mean cosine to the dense model's outputs 0.907 on 872 held-out samples",
+            "mean cosine to the dense model's outputs 0.907 (a relative drop of 9.3%) "
+            "on 872 held-out samples",
+        ),
+        (
+            ("ndcg", 0.8, 0.8, 0),
+            {"drop_interval": (-0.01, 0.02)},
+            "ndcg 0.800 → 0.800 (no drop, 95% interval of the relative drop -1.0% to 2.0%) "
+            "on 872 held-out samples",
         ),
         (("error", 0, 0.0123, 0.0123), {}, "relative output error 0.0123 on 872 held-out samples"),
         (
             ("f1", 0.5, 0.4999, 0.0002),
             {},
-            "f1 0.5 → 0.4999 (a drop of less than 0.1%) on 872 held-out samples",
+            "f1 0.500 → 0.500 (a relative drop of less than 0.1%) on 872 held-out samples",
         ),
     ],
 )
