@@ -32,14 +32,16 @@ def compare(
         dense: A Keras model, the path of a whole model, or `hf://org/name`.
         pruned: The same, after pruning or shrinking.
         data: Samples that neither model was fitted to: a path, inputs, or `(inputs, labels)`.
-        metric: accuracy, perplexity, agreement, cosine, error, or a function of outputs and
-            labels, higher being better. The default follows from the model and the labels.
+        metric: accuracy, f1, ndcg, spearman, perplexity, agreement, cosine, error, or a function
+            of outputs and labels, higher being better. The default follows from the model and
+            the labels.
     """
     wanted = checked_metric(metric)
     with ExitStack() as stack:
         before, after = _opened(dense, stack), _opened(pruned, stack)
         samples = stack.enter_context(closing(load_samples(data, before, purpose="evaluation")))
         evaluator = stack.enter_context(closing(Evaluator(before, samples, wanted)))
+        evaluator.check_evidence()
         comparison = evaluator.compare(after)
         if before.parameters != after.parameters:
             smaller = before.parameters / max(after.parameters, 1)

@@ -29,7 +29,6 @@ def compare_with_dense(
     check_goal(recipe.goal, comparison)
     warnings = [
         *evaluator.warnings(comparison),
-        *evaluator.side_warnings(lambda: outcome.applied_to(model)),
         *goal_warnings(recipe.goal, comparison),
         *drop_warnings(recipe, comparison, config.calibration is not None),
     ]

@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from pruner.data import Samples, thinned
+from pruner.data import thinned
 from pruner.data.runnable import Inputs
 from pruner.data.splits import Splits, load_splits
 from pruner.evaluation.evaluator import Evaluator
@@ -43,7 +43,7 @@ def run(
     with full_precision(), ExitStack() as stack:
         splits = _split_data(config, model, stack, progress)
         # First, so that test samples which do not fit the model are refused before the slow part.
-        evaluator = _run_dense_model(config, model, splits.test, stack, progress)
+        evaluator = _run_dense_model(config, model, splits, stack, progress)
         outcome = _prune(config, context, model, splits, evaluator, progress)
         progress.begin("Comparing")
         outcome = _checked(outcome, model, (splits.train or splits.test).inputs[0])
@@ -74,13 +74,15 @@ def _split_data(config: RunConfig, model: Model, stack: ExitStack, progress: Pro
 
 
 def _run_dense_model(
-    config: RunConfig, model: Model, test: Samples, stack: ExitStack, progress: Progress
+    config: RunConfig, model: Model, splits: Splits, stack: ExitStack, progress: Progress
 ) -> Evaluator | None:
-    if not test.count:
+    if not splits.test.count:
         return None
     progress.begin("Running the dense model")
     metric = config.recipe.evaluation.metric if config.recipe.evaluation else None
-    return stack.enter_context(closing(Evaluator(model, test, metric)))
+    evaluator = stack.enter_context(closing(Evaluator(model, splits.test, metric)))
+    evaluator.check_evidence(config.recipe.goal, splits.train)
+    return evaluator
 
 
 def _prune(

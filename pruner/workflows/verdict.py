@@ -5,18 +5,21 @@ import math
 from pruner.errors import PrunerError
 from pruner.recipes.goals import Goal
 from pruner.recipes.recipe import Recipe
-from pruner.reporting.comparison import Comparison
-
-_NOTABLE_DROP = 0.1
+from pruner.reporting.comparison import RUINOUS_DROP, Comparison
 
 
 def check_goal(goal: Goal | None, comparison: Comparison) -> None:
+    """Raise an error of one line that names each part of the goal that was missed."""
+    if goal is None:
+        return
     missed, hint = [], ""
-    if goal and goal.speedup and (comparison.times_faster or 0) < goal.speedup:
+    if goal.speedup and (comparison.times_faster or 0) < goal.speedup:
         missed.append(f"a speedup of {goal.speedup:g}")
-    if goal and goal.max_drop is not None and comparison.drop > goal.max_drop:
+    if goal.max_drop is not None and comparison.worst_drop > goal.max_drop:
         missed.append(f"a drop of at most {100 * goal.max_drop:g}%")
         hint = ". Removing less, more calibration samples or `recover` may lower the drop"
+        if (comparison.quantization_drop or 0) > goal.max_drop:
+            hint = ". Quantizing alone costs more than that, so leave `quantize` out or allow more"
     if missed:
         raise PrunerError(
             f"the goal of {' and '.join(missed)} was missed, so nothing was changed or written. "
@@ -25,19 +28,20 @@ def check_goal(goal: Goal | None, comparison: Comparison) -> None:
 
 
 def goal_warnings(goal: Goal | None, comparison: Comparison) -> list[str]:
-    counts_hits = comparison.metric in ("accuracy", "agreement")
-    if not (goal and goal.max_drop and counts_hits and comparison.samples * goal.max_drop < 1):
+    """Return a warning if one sample alone can move the figure by more than the goal allows."""
+    moves_in_steps = comparison.metric in ("accuracy", "agreement", "f1", "ndcg", "spearman")
+    if not (goal and goal.max_drop and moves_in_steps and comparison.samples * goal.max_drop < 1):
         return []
     samples = "1 sample" if comparison.samples == 1 else f"{comparison.samples:,} samples"
     return [
         f"a drop of {100 * goal.max_drop:g}% may not show in only {samples}; "
-        f"give at least {math.ceil(1 / goal.max_drop):,} as evaluation data"
+        f"give at least {math.ceil(1 / goal.max_drop):,} that can be scored as evaluation data"
     ]
 
 
 def drop_warnings(recipe: Recipe, comparison: Comparison, calibrated: bool) -> list[str]:
-    """A drop that the goal allows is no surprise."""
-    if comparison.drop <= _NOTABLE_DROP or (recipe.goal and recipe.goal.max_drop is not None):
+    """Return a warning with remedies for a large drop, unless the goal allows it."""
+    if comparison.drop <= RUINOUS_DROP or (recipe.goal and recipe.goal.max_drop is not None):
         return []
     remedies = {
         "calibration data": not calibrated,

@@ -58,7 +58,7 @@ class _Trials:
         candidate = Candidate(
             removed=outcome.share_removed(),
             times_faster=speed,
-            drop=self._evaluator.compare(model).drop,
+            drop=self._evaluator.compare(model).worst_drop,
         )
         trial = _Trial(settings, candidate, self._probe.harm_of(model))
         self._made.append(trial)

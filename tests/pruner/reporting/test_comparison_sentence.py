@@ -27,7 +27,8 @@ from pruner.reporting.comparison import Comparison, Speedup
         (
             ("agreement", 1, 0.97, 0.03),
             {},
-            "agreement with the dense model 97.0% (a relative drop of 3.0%) on 872 held-out samples",
+            "agreement with the dense model 97.0% (a relative drop of 3.0%) "
+            "on 872 held-out samples",
         ),
         (
             ("cosine", 1, 0.907, 0.093),

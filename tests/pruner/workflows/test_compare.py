@@ -46,7 +46,7 @@ def test_files_live_models_and_the_command_agree_with_keras(saved, run):
     assert (result.dense, result.pruned) == (1, np.mean(np.argmax(pruned(X), 1) == labels))
     assert result.times_faster is None
     assert pruner.compare(folder / "dense.keras", pruned, folder / "data.npz") == result
-    assert json.loads(run("--json").out) == result.model_dump()
+    assert json.loads(run("--json").out) == result.model_dump(mode="json")
     assert run().out == f"{result}\n"
 
 
@@ -68,7 +68,7 @@ def test_a_smaller_model_is_timed(saved, monkeypatch):
 
 def test_wrong_labels_give_a_warning(saved):
     _, whole, pruned = saved
-    with pytest.warns(PruningWarning, match=r"own accuracy is only 0\.0%"):
+    with pytest.warns(PruningWarning, match=r"model's accuracy is only 0\.0%"):
         pruner.compare(whole, pruned, (X, np.argmin(whole(X), 1)))
 
 

@@ -46,14 +46,16 @@ def test_positions_that_keras_masks_do_not_count():
     assert same[:, :2].mean() != same.mean()
 
 
-def test_the_first_key_is_judged_and_harm_to_another_output_is_told():
+def test_the_first_key_is_the_main_output_and_a_ruined_other_one_misses_the_goal():
     inputs = keras.Input([16])
     box = dense(4, "box")(dense(24, "hidden", "relu")(inputs))
     model = keras.Model(inputs, {"label": dense(3, "label", "softmax")(inputs), "box": box})
     assert compare(model, model, (X, np.argmax(model(X)["label"], -1))).dense == 1
 
-    with pytest.warns(PruningWarning, match="first output, and another has a relative error"):
-        _, report = shrink_model(model, Recipe(shrink=0.9, goal={"max_drop": 0.01}), evaluation=X)
+    with pytest.raises(PrunerError, match=r"was missed.*relative error of .* in output box"):
+        shrink_model(model, Recipe(shrink=0.9, goal={"max_drop": 0.01}), evaluation=X)
+    with pytest.warns(PruningWarning, match=r"relative error of .* in output box"):
+        _, report = shrink_model(model, Recipe(shrink=0.9), evaluation=X)
     assert (report.comparison.metric, report.comparison.drop) == ("agreement", 0)
 
 
