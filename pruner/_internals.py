@@ -73,3 +73,10 @@ def keras_mask(tensor: Any) -> Any | None:
     from keras.src.backend.common.masking import get_keras_mask
 
     return get_keras_mask(tensor)
+
+
+def set_keras_mask(tensor: Any, mask: Any | None) -> None:
+    """Attach a mask to a tensor, as a Keras layer does to its output."""
+    from keras.src.backend.common.masking import set_keras_mask
+
+    set_keras_mask(tensor, mask)

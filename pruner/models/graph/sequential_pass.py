@@ -7,10 +7,13 @@ import tensorflow as tf
 
 from pruner.data.disk_list import DiskList
 from pruner.models.graph.graph import Graph
+from pruner.models.graph.padding import without_padding
 from pruner.models.graph.replay import GraphReplay, ReplayStep, downstream, latest_sources
 from pruner.models.protocol import LayerInputs, LinearOp, ParallelOps
 
-_SUMS = ("AddV2", "Add", "AddN")
+SUMS = ("AddV2", "Add", "AddN")
+
+Masks = Sequence[tf.Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class GraphLinearOp:
     """One for each time that the kernel is applied."""
     output: tf.Tensor | None
     """The product plus the bias, if the kernel is applied once and that tensor is known."""
+    masks: Masks = ()
+    """If any input has padding, then for each the mask that `without_padding` takes, or None."""
 
 
 class GraphPass:
@@ -38,9 +43,14 @@ class GraphPass:
         self.obstacles = obstacles
         self._tensors = _group_parallel_ops(graph, graph_ops)
         self.order = list(self._tensors)
+        masks = {graph_op.linear_op: graph_op.masks for graph_op in graph_ops}
+        self._masks = {ops: masks[ops[0]] for ops in self.order}
         self._numbers = {ops: number for number, ops in enumerate(self.order)}
         steps = [
-            ReplayStep(_flat(inputs), [graph.weight(linear_op.kernel) for linear_op in ops])
+            ReplayStep(
+                _flat(inputs, self._masks[ops]),
+                [graph.weight(linear_op.kernel) for linear_op in ops],
+            )
             for ops, inputs in self._tensors.items()
         ]
         self._replay = GraphReplay(graph, steps, batches)
@@ -48,15 +58,22 @@ class GraphPass:
 
     def observe(self, ops: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
         wanted = self._tensors[ops]
+        count = len(_flat(wanted))
 
-        def as_layer_inputs(values: Sequence[tf.Tensor]) -> LayerInputs:
-            rest = iter(values[len(wanted.inputs) :])
+        def as_layer_inputs(values: Sequence[tf.Tensor], masks: Masks) -> LayerInputs:
+            inputs, rest = values[: len(wanted.inputs)], iter(values[len(wanted.inputs) :])
             skip, gain = (None if x is None else next(rest) for x in (wanted.skip, wanted.gain))
-            return LayerInputs(values[: len(wanted.inputs)], skip, gain)
+            if masks:
+                inputs = list(map(without_padding, inputs, masks))
+                skip = None if skip is None else without_padding(skip, masks[0])
+            return LayerInputs(inputs, skip, gain)
 
         for dense, pruned in self._replay.advance(self._numbers[ops]):
-            inputs = as_layer_inputs(dense)
-            yield inputs, inputs if pruned is dense else as_layer_inputs(pruned)
+            # The dense model's masks serve for both, so that their rows correspond.
+            mask_values = iter(dense[count:])
+            masks = [None if mask is None else next(mask_values) for mask in self._masks[ops]]
+            inputs = as_layer_inputs(dense, masks)
+            yield inputs, inputs if pruned is dense else as_layer_inputs(pruned, masks)
 
     def substitute(self, name: str, values: tf.Tensor) -> None:
         self._replay.substitute(name, values)
@@ -81,7 +98,8 @@ def _group_parallel_ops(
         if skip is not None and latest.get(skip.op, -1) >= index:
             skip = None  # It depends on a later op, which will be fitted to this sum instead.
         alone = skip is not None or gain is not None
-        key = graph_op.linear_op.kernel if alone else (form, *(x.name for x in graph_op.inputs))
+        rows = (x.name for x in (*graph_op.inputs, *graph_op.masks) if x is not None)
+        key = graph_op.linear_op.kernel if alone else (form, *rows)
         members.setdefault(key, []).append(graph_op.linear_op)
         tensors[key] = LayerInputs(graph_op.inputs, skip, gain)
     return {tuple(members[key]): inputs for key, inputs in tensors.items()}
@@ -97,10 +115,10 @@ def _residual_sum_after(
     gain, outputs = None, output.shape[-1]
     while len(consumers := [op for op in output.consumers() if op.type != "Shape"]) == 1:
         op = consumers[0]
-        if op.type not in (*_SUMS, "Identity", "Mul") or len(op.inputs) > 2:
+        if op.type not in (*SUMS, "Identity", "Mul") or len(op.inputs) > 2:
             break
         other = op.inputs[-1] if op.inputs[0] is output else op.inputs[0]
-        if op.type in _SUMS and other.shape == output.shape:
+        if op.type in SUMS and other.shape == output.shape:
             return other, gain
         if op.type != "Identity" and other.op in input_dependent:
             break
@@ -113,5 +131,5 @@ def _residual_sum_after(
     return None, gain
 
 
-def _flat(inputs: LayerInputs) -> list[tf.Tensor]:
-    return [*inputs.inputs, *(x for x in (inputs.skip, inputs.gain) if x is not None)]
+def _flat(inputs: LayerInputs, masks: Masks = ()) -> list[tf.Tensor]:
+    return [*inputs.inputs, *(x for x in (inputs.skip, inputs.gain, *masks) if x is not None)]

@@ -3,10 +3,14 @@
 import math
 
 import keras
+from keras import layers
 from keras.layers import Conv1D, Conv2D, Conv3D, Dense, EinsumDense
 
 from pruner.models.keras.weights import ModelWeight
 from pruner.models.linear import Convolution, LinearForm, Projection, einsum_form
+
+_CELLS = (layers.GRUCell, layers.LSTMCell, layers.SimpleRNNCell)
+_RECURRENT = (layers.GRU, layers.LSTM, layers.RNN, layers.SimpleRNN)
 
 
 def linear_form(weight: ModelWeight) -> LinearForm | None:
@@ -16,6 +20,8 @@ def linear_form(weight: ModelWeight) -> LinearForm | None:
         return None
     if _behaves_as(layer, Dense):
         return Projection(1, shape[0], "...i->...i", "io", outputs_last=True)
+    if _is_in_recurrent_layer(weight):  # Its input kernel is applied to every step alike.
+        return Projection(1, shape[0], "...i->...i", "io", outputs_last=False)
     if _behaves_as(layer, EinsumDense):
         inputs, kernel, outputs = _subscripts(layer.equation)
         return einsum_form(inputs, kernel, outputs, shape)
@@ -32,6 +38,15 @@ def linear_form(weight: ModelWeight) -> LinearForm | None:
     return None
 
 
+def applying_layer(weight: ModelWeight) -> keras.Layer:
+    """Return the layer whose first argument holds all that a kernel is applied to in one call.
+
+    That is the kernel's layer, or the recurrent layer or `TimeDistributed` that calls it in a loop.
+    """
+    is_looped = _is_in_recurrent_layer(weight) or _behaves_as(weight.parent, layers.TimeDistributed)
+    return weight.parent if is_looped else weight.layer
+
+
 def output_bias(weight: ModelWeight) -> keras.Variable | None:
     """Return the bias of a linear layer, if it has one value for each output, in their order."""
     layer = weight.layer
@@ -40,10 +55,18 @@ def output_bias(weight: ModelWeight) -> keras.Variable | None:
         axes = [axis for axis in outputs if axis in (layer.bias_axes or "")]
         in_order = axes == [axis for axis in kernel if axis in outputs]
         return layer.bias if in_order and "s" not in str(weight.info.layout) else None
+    if layer.bias is not None and len(layer.bias.shape) > 1:  # A GRU has two biases in one weight.
+        return None
     return layer.bias
 
 
-def _behaves_as(layer: keras.Layer, kind: type) -> bool:
+def _is_in_recurrent_layer(weight: ModelWeight) -> bool:
+    return any(_behaves_as(weight.layer, kind) for kind in _CELLS) and any(
+        _behaves_as(weight.parent, kind) for kind in _RECURRENT
+    )
+
+
+def _behaves_as(layer: keras.Layer | None, kind: type) -> bool:
     """Return whether `layer` is a `kind` whose computation has not been overridden."""
     return isinstance(layer, kind) and all(
         getattr(type(layer), method, None) is getattr(kind, method, None)

@@ -1,8 +1,9 @@
 """Implements the protocols of `models/protocol.py` for a Keras model."""
 
-from collections.abc import Collection
-from dataclasses import replace
-from functools import cached_property
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,46 +13,61 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.data.disk_list import DiskList
-from pruner.data.runnable import ChannelVariances, Inputs, InputSpec, Task
+from pruner.data.runnable import ChannelVariances, Inputs, InputSpec, Runnable, Task
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
 from pruner.models.graph.graph import Graph, GraphRunner, Overrides, common_specs
 from pruner.models.graph.normalization import NormalizationProbe
 from pruner.models.graph.sequential_pass import GraphLinearOp, GraphPass
 from pruner.models.keras import channels
+from pruner.models.keras.depth import FoundLayer, find_residual_layers
 from pruner.models.keras.forms import linear_form, output_bias
+from pruner.models.keras.functional import Bypass
 from pruner.models.keras.loading import load_safely
+from pruner.models.keras.rebuilding import copy_model
+from pruner.models.keras.recording import KernelCalls
+from pruner.models.keras.skipping import SkippingModel, SkipSwitches
 from pruner.models.keras.student import KerasStudent
 from pruner.models.keras.task import output_tasks, task_of
-from pruner.models.keras.tracing import KerasTrace, KernelCalls
+from pruner.models.keras.tracing import KerasTrace
 from pruner.models.keras.weights import model_weights
 from pruner.models.linear import LinearForm
 from pruner.models.protocol import Activations, LinearOp, SequentialPass, Student, Values
 from pruner.models.threads import tensorflow_threads
 from pruner.weights.groups import Group, KeptUnits
+from pruner.weights.residual_layers import ResidualLayer
 
 _FROM_PYTHON = "pruner.prune_model(model, recipe, calibration=samples)"
 _UNKNOWN_AXIS = 64
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What an edited model remembers of the file and the model that it was made from."""
+
+    stored_names: Mapping[str, str] = field(default_factory=dict)
+    """For each weight that has another name in the file than in memory, the name in the file."""
+    absent: frozenset[str] = frozenset()
+    """Tensors that the model lacks: averages and copies in the file, and dropped weights."""
+    residual_layers: tuple[ResidualLayer, ...] = ()
+
+
 class KerasModel:
     """A Keras model, with `overrides` that take the place of some weights whenever it runs."""
 
-    def __init__(
-        self,
-        model: keras.Layer,
-        overrides: Overrides | None = None,
-        runner: GraphRunner | None = None,
-    ) -> None:
+    def __init__(self, model: keras.Layer, origin: Origin | None = None) -> None:
         self.model = model
-        self.weights = {weight.info.name: weight for weight in model_weights(model)}
+        self._origin = origin or Origin()
+        weights = model_weights(model, self._origin.stored_names)
+        self.weights = {weight.info.name: weight for weight in weights}
         self._name_of = {id(weight.variable): name for name, weight in self.weights.items()}
-        self.stored_copies: set[str] = set()
-        """The names of the tensors in its file that are averages or copies of a weight."""
-        self.overrides = dict(overrides or {})
-        self._runner = runner or GraphRunner(
-            lambda specs: self._graph(KerasTrace(model, specs, {}))
+        self.overrides: Overrides = {}
+        # The models that `with_values` makes share these, so that each is worked out only once.
+        self._runner = GraphRunner(lambda specs: self._graph(KerasTrace(model, specs, {})))
+        self._residual_layers = cache(
+            lambda: find_residual_layers(model, weights, self._origin.residual_layers)
         )
+        self._skipping_runner = GraphRunner(self._graph_with_all_switches)
 
     @property
     def input_spec(self) -> InputSpec:
@@ -86,41 +102,76 @@ class KerasModel:
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
         return self._runner(inputs, self.overrides)
 
-    def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
+    def sequential_pass(
+        self, kernels: Collection[str], batches: DiskList, dropped: Collection[str] = ()
+    ) -> SequentialPass:
         self._check_has(kernels)
-        forms = {name: form for name in kernels if (form := linear_form(self.weights[name]))}
-        trace = KerasTrace(self.model, common_specs(batches), {n: self.weights[n] for n in forms})
+        layers = self._droppable(dropped)
+        gone = {name for layer in layers.values() for name in layer.description.tensors}
         obstacles = {
             name: obstacle
             for name in kernels
-            if (obstacle := self._obstacle(name, forms.get(name)) or trace.obstacle(name))
+            if (obstacle := "its layer is dropped" if name in gone else self._obstacle(name))
         }
+        watched = {name: self.weights[name] for name in kernels if name not in obstacles}
+        switches = SkipSwitches({name: layer.bypass for name, layer in layers.items()})
+        trace = KerasTrace(self.model, common_specs(batches), watched, switches)
+        obstacles |= {name: obstacle for name in watched if (obstacle := trace.obstacle(name))}
         graph_ops = [
-            self._graph_op(name, forms[name], calls)
+            self._graph_op(name, form, calls)
             for name, calls in trace.calls.items()
-            if name not in obstacles
+            if name not in obstacles and (form := linear_form(self.weights[name]))
         ]
-        return GraphPass(self._graph(trace), graph_ops, obstacles, batches)
+        sequential_pass = GraphPass(self._graph(trace), graph_ops, obstacles, batches)
+        for name, value in switches.turned_on(dropped).items():
+            sequential_pass.substitute(name, value)
+        return sequential_pass
 
     def with_values(self, values: Values) -> Self:
         """Return the model with these weights overridden. Nothing is copied or traced again."""
-        self._check_has(values.keys() - self.stored_copies)
-        overrides = {
+        self._check_has(values.keys() - self._origin.absent)
+        changed = copy.copy(self)
+        vars(changed).pop("_teacher", None)
+        changed.overrides = dict(self.overrides) | {
             name: tf.Variable(tf.cast(values[name], weight.variable.dtype))
             for name, weight in self.weights.items()
             if name in values
         }
-        return type(self)(self.model, self.overrides | overrides, self._runner)
+        return changed
 
     def groups(self) -> list[Group]:
-        return channels.find_groups(self.model)
+        return channels.find_groups(self.model, self._origin.stored_names)
 
     def cut(self, kept: KeptUnits) -> Self:
         values = {name: variable.numpy() for name, variable in self.overrides.items()}
-        return type(self)(channels.cut_model(self.model, kept, values))
+        narrower = channels.cut_model(self.model, kept, values, self._origin.stored_names)
+        return type(self)(narrower, self._origin)
+
+    def residual_layers(self) -> list[ResidualLayer]:
+        return [layer.description for layer in self._residual_layers().values()]
+
+    def without_layers(self, names: Collection[str]) -> Self:
+        shallower = self._copy([layer.bypass for layer in self._droppable(names).values()])
+        remaining = {each.info.name for each in model_weights(shallower, self._origin.stored_names)}
+        origin = replace(
+            self._origin,
+            absent=self._origin.absent | (self.weights.keys() - remaining),
+            residual_layers=tuple(self.residual_layers()),
+        )
+        return type(self)(shallower, origin)
+
+    def skipping(self, names: Collection[str]) -> Runnable:
+        overrides = {**self.overrides, **SkipSwitches.turned_on(self._droppable(names))}
+        return SkippingModel(
+            self.input_spec, self.task, self.threads, self._skipping_runner, overrides
+        )
+
+    def built(self) -> keras.Model:
+        """Return an ordinary Keras model that has all the edits. With overrides it is a copy."""
+        return self._copy([]) if self.overrides else self.model
 
     def save(self, path: Path, original: Checkpoint, changed: Collection[str]) -> None:
-        self.model.save(path, zipped=not original.files[0].is_dir())
+        self.built().save(path, zipped=not original.files[0].is_dir())
 
     def random_inputs(self) -> Inputs:
         random = np.random.default_rng(0)
@@ -173,24 +224,54 @@ class KerasModel:
 
     def _graph(self, trace: KerasTrace) -> Graph:
         variables = {name: weight.variable.value for name, weight in self.weights.items()}
+        variables |= trace.switches.variables
         return Graph(trace.function, trace.inputs, trace.outputs, variables)
+
+    def _graph_with_all_switches(self, specs: Any) -> Graph:
+        layers = self._residual_layers().items()
+        bypasses = {name: each.bypass for name, each in layers if not each.description.obstacle}
+        return self._graph(KerasTrace(self.model, specs, {}, SkipSwitches(bypasses)))
+
+    def _droppable(self, names: Collection[str]) -> dict[str, FoundLayer]:
+        """Return the residual layers of these names, or raise an error if one cannot be dropped."""
+        for name in names:
+            if name not in self._residual_layers():
+                raise PrunerError(f"model {self.model.name!r} has no residual layer {name!r}")
+            if obstacle := self._residual_layers()[name].description.obstacle:
+                raise PrunerError(f"{name} cannot be dropped: {obstacle}")
+        return {name: self._residual_layers()[name] for name in names}
+
+    def _copy(self, bypasses: Sequence[Bypass]) -> keras.Model:
+        """Rebuild the model with its overrides as its weights, and without the bypassed layers."""
+
+        def value_of(variable: keras.Variable) -> NDArray[Any]:
+            name = self._name_of.get(id(variable), "")
+            return np.asarray(self.overrides.get(name, variable).numpy())
+
+        return copy_model(self.model, lambda _: {}, value_of, bypasses)
 
     def _check_has(self, names: Collection[str]) -> None:
         if missing := [name for name in names if name not in self.weights]:
             raise PrunerError(f"the loaded model has no weight {missing[0]}; call {_FROM_PYTHON}")
 
-    def _obstacle(self, name: str, form: LinearForm | None) -> str | None:
-        layer = self.weights[name].layer
-        if getattr(layer, "lora_enabled", False):
+    def _obstacle(self, name: str) -> str | None:
+        """Say why a kernel's layer cannot be calibrated, or return None."""
+        weight = self.weights[name]
+        if getattr(weight.layer, "lora_enabled", False):
             return "it has a LoRA adapter"
-        return None if form else f"{type(layer).__name__} cannot be calibrated"
+        if linear_form(weight):
+            return None
+        if weight.variable.name == "recurrent_kernel":
+            return "a recurrent kernel cannot be calibrated"
+        return f"{type(weight.layer).__name__} cannot be calibrated"
 
     def _graph_op(self, name: str, form: LinearForm, calls: KernelCalls) -> GraphLinearOp:
         weight = self.weights[name]
         linear_op = LinearOp(name, self._name_of.get(id(output_bias(weight))), form)
         is_linear = weight.layer.activation in (None, keras.activations.linear)
-        is_plain = is_linear and len(calls.outputs) == 1
-        return GraphLinearOp(linear_op, calls.inputs, calls.outputs[0] if is_plain else None)
+        output = calls.outputs[0] if is_linear and len(calls.outputs) == 1 else None
+        has_padding = any(mask is not None for mask in calls.masks)
+        return GraphLinearOp(linear_op, calls.inputs, output, calls.masks if has_padding else ())
 
 
 def _name(tensor: keras.KerasTensor) -> str:
@@ -198,6 +279,6 @@ def _name(tensor: keras.KerasTensor) -> str:
 
 
 def open_keras(path: Path, checkpoint: Checkpoint) -> KerasModel:
-    model = KerasModel(load_safely(path, instead=_FROM_PYTHON))
-    model.stored_copies = {info.name for info in checkpoint.tensors if info.follows}
-    return model
+    model = load_safely(path, instead=_FROM_PYTHON)
+    copies = frozenset(info.name for info in checkpoint.tensors if info.follows)
+    return KerasModel(model, Origin(absent=copies))

@@ -1,7 +1,6 @@
 """Runs a Keras model on trainable copies of its weights, for recovery by distillation."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import keras
@@ -9,8 +8,10 @@ import tensorflow as tf
 
 from pruner.data.runnable import Inputs
 from pruner.models.graph.graph import Overrides, common_specs
+from pruner.models.graph.padding import without_padding
 from pruner.models.keras.forms import linear_form
-from pruner.models.keras.tracing import infer, replaced_call, widened_outputs
+from pruner.models.keras.recording import recording_calls
+from pruner.models.keras.tracing import infer, widened_outputs
 from pruner.models.keras.weights import ModelWeight
 from pruner.models.protocol import Activations
 
@@ -55,7 +56,6 @@ class KerasStudent:
         return {name: tf.convert_to_tensor(g) for name, g in gradients.items() if g is not None}
 
     def _forward(self, inputs: Inputs) -> Activations:
-        states: dict[str, tf.Tensor] = {}
         replaced = [
             (
                 self._model_weights[name].variable,
@@ -63,23 +63,12 @@ class KerasStudent:
             )
             for name, values in self._overrides.items()
         ]
-        with ExitStack() as stack:
-            for name, weight in self._model_weights.items():
-                if linear_form(weight):
-                    stack.enter_context(_noting_input(name, weight.layer, states))
-            # In this scope the model reads the replacements, and its own state cannot change.
-            stack.enter_context(keras.StatelessScope(replaced))
-            return Activations(widened_outputs(infer(self._model, inputs)), states)
-
-
-def _noting_input(
-    name: str, layer: keras.Layer, states: dict[str, tf.Tensor]
-) -> AbstractContextManager[None]:
-    graph, call = tf.compat.v1.get_default_graph(), layer.call
-
-    def noting_call(inputs: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
-        if tf.is_symbolic_tensor(inputs) and inputs.graph is graph:
-            states.setdefault(name, tf.cast(inputs, tf.float32))
-        return call(inputs, *args, **kwargs)
-
-    return replaced_call(layer, noting_call)
+        linear = {name: each for name, each in self._model_weights.items() if linear_form(each)}
+        # In this scope the model reads the replacements, and its own state cannot change.
+        with recording_calls(self._model, linear) as calls, keras.StatelessScope(replaced):
+            outputs = infer(self._model, inputs)
+        states = {
+            name: tf.cast(without_padding(each.inputs[0], each.masks[0]), tf.float32)
+            for name, each in calls.items()
+        }
+        return Activations(widened_outputs(outputs), states)

@@ -1,9 +1,7 @@
 """Traces a model into one graph, and finds in it where each kernel is applied."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -12,23 +10,23 @@ import tensorflow as tf
 from pruner._internals import keras_mask
 from pruner.errors import PrunerError
 from pruner.models.errors import cause_of
+from pruner.models.keras.recording import KernelCalls, recording_calls
+from pruner.models.keras.skipping import SkipSwitches
 from pruner.models.keras.weights import ModelWeight
 from pruner.ops.pooling import wide_type
-
-
-@dataclass
-class KernelCalls:
-    """The calls of a kernel's layer while the model was traced."""
-
-    inputs: list[tf.Tensor] = field(default_factory=list)
-    outputs: list[tf.Tensor] = field(default_factory=list)
-    kernel_reads: set[tf.Operation] = field(default_factory=set)
 
 
 class KerasTrace:
     """A model's forward pass on batches that fit `specs`. The model is left as it is."""
 
-    def __init__(self, model: keras.Layer, specs: Any, watched: Mapping[str, ModelWeight]) -> None:
+    def __init__(
+        self,
+        model: keras.Layer,
+        specs: Any,
+        watched: Mapping[str, ModelWeight],
+        switches: SkipSwitches | None = None,
+    ) -> None:
+        self.switches = switches or SkipSwitches({})
         self.calls: dict[str, KernelCalls] = {}
         """By kernel name, in the order of the first calls."""
         self._watched = watched
@@ -52,28 +50,11 @@ class KerasTrace:
 
     def _forward(self, *inputs: tf.Tensor) -> None:
         self.inputs = list(inputs)
-        with ExitStack() as stack:
-            for name, weight in self._watched.items():
-                stack.enter_context(self._watching(name, weight))
+        with recording_calls(self._model, self._watched) as calls, self.switches.installed():
             outputs = infer(self._model, tf.nest.pack_sequence_as(self._specs, inputs))
+        self.calls = calls
         self.outputs = widened_outputs(outputs)
         self.masks = [mask for mask in map(keras_mask, outputs[:1]) if mask is not None]
-
-    def _watching(self, name: str, weight: ModelWeight) -> AbstractContextManager[None]:
-        graph, call = tf.compat.v1.get_default_graph(), weight.layer.call
-        kernel = graph.capture(weight.variable.value.handle)
-
-        def watched_call(inputs: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
-            earlier_reads = set(kernel.consumers())
-            outputs = call(inputs, *args, **kwargs)
-            if tf.is_symbolic_tensor(inputs) and inputs.graph is outputs.graph is graph:
-                calls = self.calls.setdefault(name, KernelCalls())
-                calls.inputs.append(inputs)
-                calls.outputs.append(outputs)
-                calls.kernel_reads |= set(kernel.consumers()) - earlier_reads
-            return outputs
-
-        return replaced_call(weight.layer, watched_call)
 
 
 def infer(model: keras.Layer, inputs: Any) -> list[tf.Tensor]:
@@ -88,16 +69,3 @@ def infer(model: keras.Layer, inputs: Any) -> list[tf.Tensor]:
 def widened_outputs(outputs: list[tf.Tensor]) -> list[tf.Tensor]:
     """Cast half-precision outputs to float32."""
     return [tf.cast(y, wide_type(y.dtype)) if y.dtype.is_floating else y for y in outputs]
-
-
-@contextmanager
-def replaced_call(layer: keras.Layer, call: Callable[..., Any]) -> Iterator[None]:
-    """Replace a layer's `call` for a while. Any `call` that was set on the instance comes back."""
-    instance_call = vars(layer).get("call")
-    try:
-        vars(layer)["call"] = call
-        yield
-    finally:
-        vars(layer).pop("call", None)
-        if instance_call is not None:
-            vars(layer)["call"] = instance_call

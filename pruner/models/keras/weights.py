@@ -23,13 +23,20 @@ class ModelWeight:
     variable: keras.Variable
     layer: keras.Layer
     """The layer that owns the variable."""
+    parent: keras.Layer | None = None
+    """The layer or model that holds `layer`."""
 
 
-def model_weights(model: keras.Layer) -> list[ModelWeight]:
-    """List each weight of a built model once, in the order of `model.weights`."""
+def model_weights(
+    model: keras.Layer, stored_names: Mapping[str, str] | None = None
+) -> list[ModelWeight]:
+    """List each weight of a built model once, in the order of `model.weights`.
+
+    `stored_names` replaces the names of the weights that Keras 2 named otherwise in their file.
+    """
     _check_built(model)
     found: dict[int, ModelWeight] = {}
-    for prefix, attribute, layer in _named_layers(model, "", "", set()):
+    for prefix, attribute, layer, parent in _named_layers(model, "", "", None, set()):
         variables = own_weights(layer)
         weights = [Weight(tuple(v.shape), v.dtype, v.name) for v in variables]
         infos = describe_weights(_facts(layer, attribute), weights)
@@ -38,9 +45,11 @@ def model_weights(model: keras.Layer) -> list[ModelWeight]:
             holder = found.get(id(variable))
             if holder is None or (holder.info.assumed and not info.assumed):
                 named = replace(info, name=prefix + info.name)
-                found[id(variable)] = ModelWeight(named, variable, layer)
+                found[id(variable)] = ModelWeight(named, variable, layer, parent)
 
     unique = with_unique_names({key: weight.info for key, weight in found.items()})
+    for key, info in unique.items():
+        unique[key] = replace(info, name=(stored_names or {}).get(info.name, info.name))
     return [replace(found[id(v)], info=unique[id(v)]) for v in model.weights]
 
 
@@ -57,14 +66,14 @@ def _check_built(model: keras.Layer) -> None:
 
 
 def _named_layers(
-    layer: keras.Layer, prefix: str, attribute: str, visited: set[int]
-) -> Iterator[tuple[str, str, keras.Layer]]:
-    """Yield each layer once, with the prefix of its weights' names."""
+    layer: keras.Layer, prefix: str, attribute: str, parent: keras.Layer | None, visited: set[int]
+) -> Iterator[tuple[str, str, keras.Layer, keras.Layer | None]]:
+    """Yield each layer once: the prefix of its weights' names, its attribute, it and its parent."""
     visited.add(id(layer))
-    yield prefix, attribute, layer
+    yield prefix, attribute, layer, parent
     for held_as, sublayer in _sublayers(layer):
         if id(sublayer) not in visited:
-            yield from _named_layers(sublayer, f"{prefix}{sublayer.name}/", held_as, visited)
+            yield from _named_layers(sublayer, f"{prefix}{sublayer.name}/", held_as, layer, visited)
 
 
 def _sublayers(layer: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:

@@ -8,23 +8,30 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pruner.errors import PrunerError
-from pruner.models.keras.channels.copying import copy_model
 from pruner.models.keras.channels.finding import ChannelAnalysis
 from pruner.models.keras.channels.rules import ConfigValue
+from pruner.models.keras.rebuilding import copy_model
 from pruner.weights.groups import KeptUnits, removed_indices
 
 
-def cut_model(model: keras.Model, kept: KeptUnits, values: Mapping[str, ArrayLike]) -> keras.Model:
+def cut_model(
+    model: keras.Model,
+    kept: KeptUnits,
+    values: Mapping[str, ArrayLike],
+    stored_names: Mapping[str, str] | None = None,
+) -> keras.Model:
     """Return a new, uncompiled model that has only the kept units. `model` is unchanged.
 
-    `values` replaces weights, by name and at their full size, before they are cut.
+    `values` replaces weights, by name and at their full size, before they are cut. `stored_names`
+    is as for `model_weights`. The groups may be those of a deeper model that this was made from.
     """
     _check(kept)
-    analysis = ChannelAnalysis(model)
+    analysis = ChannelAnalysis(model, stored_names)
     names = {key: weight.info.name for key, weight in analysis.weights.items()}
     if unknown := sorted(values.keys() - names.values()):
         raise PrunerError(f"model {model.name!r} has no weight named {unknown[0]!r}")
-    removed = removed_indices(kept)
+    present = set(names.values())
+    removed = {name: axes for name, axes in removed_indices(kept).items() if name in present}
     gone = analysis.dependencies.channels_in(removed)
 
     def changes_to(layer: keras.Operation) -> dict[str, Any]:

@@ -2,21 +2,22 @@
 
 import inspect
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import keras
 
-# Importing these registers their rules.
-from pruner.models.keras.channels import attention, kernels, norms, shapes  # noqa: F401
-from pruner.models.keras.channels._internals import (
+from pruner.models.keras._internals import (
     built_in_name,
     graph_of,
     input_layer_of,
     layers_within,
 )
+
+# Importing these registers their rules.
+from pruner.models.keras.channels import attention, kernels, norms, shapes  # noqa: F401
 from pruner.models.keras.channels.dependencies import ChannelDependencies
-from pruner.models.keras.channels.graphs import require_graph, run_graph
 from pruner.models.keras.channels.rules import (
     RULES,
     Axes,
@@ -26,24 +27,26 @@ from pruner.models.keras.channels.rules import (
     Rule,
     TensorChannels,
 )
+from pruner.models.keras.functional import require_graph, run_graph
 from pruner.models.keras.weights import model_weights
 from pruner.weights.groups import Group
 
 
-def find_groups(model: keras.Model) -> list[Group]:
+def find_groups(model: keras.Model, stored_names: Mapping[str, str] | None = None) -> list[Group]:
     """List the groups of a functional or Sequential model, in the order in which it makes them.
 
     Whichever units are cut from the groups that have no obstacle, the result gives the outputs
-    of the full-size model in which the slices that read those units are zero.
+    of the full-size model in which the slices that read those units are zero. `stored_names` is
+    as for `model_weights`.
     """
-    return ChannelAnalysis(model).dependencies.groups()
+    return ChannelAnalysis(model, stored_names).dependencies.groups()
 
 
 class ChannelAnalysis:
     """Applies the rules to every layer of a model, and holds what they record."""
 
-    def __init__(self, model: keras.Model) -> None:
-        self.weights = {id(weight.variable): weight for weight in model_weights(model)}
+    def __init__(self, model: keras.Model, stored_names: Mapping[str, str] | None) -> None:
+        self.weights = {id(each.variable): each for each in model_weights(model, stored_names)}
         self.dependencies = ChannelDependencies()
         self.config_values: dict[int, dict[str, ConfigValue]] = defaultdict(dict)
         """By the `id` of a layer or op, the keys of its config that count channels."""

@@ -92,15 +92,17 @@ def test_layers_after_a_shared_one_see_it_pruned_at_every_call():
     assert report["head/kernel"].error == pytest.approx(relative_error(model(X), before), rel=1e-3)
 
 
-def test_a_recurrent_layer_falls_back_and_the_next_layer_sees_it_pruned():
-    model = sequential([5, 8], keras.layers.LSTM(8, name="lstm"), dense(4, "head", use_bias=False))
-    before = model(X)
+@pytest.mark.parametrize("kind", [keras.layers.LSTM, keras.layers.GRU])
+def test_a_recurrent_kernel_falls_back_and_the_next_layer_sees_it_pruned(kind):
+    model = sequential([5, 8], kind(8, name="rnn"), dense(4, "head", use_bias=False))
+    before, cell = model(X), f"rnn/{kind.__name__.lower()}_cell"
 
     report = prune_model(model, HALF, X, X)
 
-    cell = report["lstm/lstm_cell/kernel"]
-    assert (cell.method, cell.sparsity, cell.error) == ("magnitude", 0.5, None)
-    assert "by magnitude: LSTMCell cannot be calibrated" in str(report)
+    assert report[f"{cell}/kernel"].method == "reconstruct"
+    recurrent = report[f"{cell}/recurrent_kernel"]
+    assert (recurrent.method, recurrent.sparsity, recurrent.error) == ("magnitude", 0.5, None)
+    assert "by magnitude: a recurrent kernel cannot be calibrated" in str(report)
     assert report["head/kernel"].error == pytest.approx(relative_error(model(X), before), rel=1e-3)
 
 

@@ -1,8 +1,8 @@
-"""Copies a model's structure and state, custom layers included, with changes to some configs."""
+"""Copies a model's structure and state, custom layers included, with changes to its layers."""
 
 import inspect
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,25 +10,26 @@ import keras
 from pruner._internals import own_weights
 from pruner.errors import PrunerError
 from pruner.models.errors import cause_of
-from pruner.models.keras.channels._internals import (
+from pruner.models.keras._internals import (
     built_in_name,
     graph_of,
     input_layer_of,
     lambda_arguments,
     layers_within,
 )
-from pruner.models.keras.channels.graphs import run_graph
+from pruner.models.keras.functional import Bypass, Node, needed_nodes, run_graph
 
 
 def copy_model(
     model: keras.Model,
     changes_to: Callable[[keras.Operation], dict[str, Any]],
     value_of: Callable[[keras.Variable], Any],
+    bypasses: Sequence[Bypass] = (),
 ) -> keras.Model:
     """Build a copy of `model` that shares nothing with it.
 
     `changes_to` gives the keys to change in a layer's config, and `value_of` gives the values for
-    the copy of a variable.
+    the copy of a variable. The layers that only the `bypasses` go around are left out.
     """
     copies: dict[int, Any] = {}
 
@@ -41,17 +42,30 @@ def copy_model(
 
     def copy_graph(old: keras.Model, graph: keras.Model) -> keras.Model:
         inputs = [copy(input_layer_of(tensor)).output for tensor in graph.inputs]
+        nodes = needed_nodes(graph, bypasses)
         if isinstance(old, keras.Sequential):
-            return keras.Sequential([*inputs, *map(copy, old.layers)], name=old.name)
-        outputs = run_graph(graph, inputs, call_copy)
-        pack = keras.tree.pack_sequence_as
-        return keras.Model(pack(graph.input, inputs), pack(graph.output, outputs), name=old.name)
+            layers = [copy(node.operation) for node in nodes] or [keras.layers.Identity()]
+            return keras.Sequential([*inputs, *layers], name=old.name)
+        needed = set(map(id, nodes))
 
-    def call_copy(node: Any, *arguments: Any) -> Any:
-        args, kwargs = keras.tree.map_structure(
-            lambda x: value_of(x) if isinstance(x, keras.Variable) else x, arguments
-        )
-        return copy(node.operation)(*args, **kwargs)
+        def call_copy(node: Node, *arguments: Any) -> Any:
+            if id(node) not in needed:
+                return [None] * len(node.outputs)
+            args, kwargs = keras.tree.map_structure(
+                lambda x: value_of(x) if isinstance(x, keras.Variable) else x, arguments
+            )
+            return copy(node.operation)(*args, **kwargs)
+
+        outputs = run_graph(graph, inputs, call_copy, bypasses, _named_if_output)
+        pack = keras.tree.pack_sequence_as
+        try:
+            return keras.Model(
+                pack(graph.input, inputs), pack(graph.output, outputs), name=old.name
+            )
+        except ValueError as error:
+            raise PrunerError(
+                f"model {old.name!r} cannot be rebuilt with these changes: {cause_of(error)}"
+            ) from error
 
     copy(model)
     # Parents come first, because setting a layer's `trainable` sets its children's.
@@ -61,6 +75,14 @@ def copy_model(
     for old, new in pairs:
         _copy_state(old, new, value_of)
     return copies[id(model)]
+
+
+def _named_if_output(bypass: Bypass, before: keras.KerasTensor, after: Any) -> keras.KerasTensor:
+    """Take a bypass. Losses and exports refer to an output by its layer's name, so that stays."""
+    for output, name in zip(bypass.graph.outputs, bypass.graph.output_names, strict=True):
+        if output is bypass.output:
+            return keras.layers.Identity(name=name, dtype=before.dtype)(before)
+    return before
 
 
 def _from_config(old: Any, changes: dict[str, Any]) -> Any:
@@ -107,7 +129,8 @@ def _layer_pairs(old: keras.Layer, copies: dict[int, Any]) -> Iterator[tuple[Any
     else:
         yield old, new
         for layer in old.layers:
-            yield from _layer_pairs(layer, copies)
+            if id(layer) in copies:
+                yield from _layer_pairs(layer, copies)
 
 
 def _copy_flags(old: keras.Layer, new: keras.Layer) -> None:

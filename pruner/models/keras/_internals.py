@@ -14,9 +14,13 @@ def graph_of(model: Any) -> keras.Model | None:
 
 
 def nodes_of(graph: keras.Model) -> list[Any]:
-    """List the calls of layers and ops in order, with `operation`, `arguments` and `outputs`."""
+    """List the calls of layers and ops in running order."""
     by_depth = sorted(graph._nodes_by_depth.items(), reverse=True)
     return [node for _, nodes in by_depth for node in nodes if not node.is_input]
+
+
+RUN_GRAPH = "_run_through_graph"
+"""The method `(inputs, operation_fn)` by which a functional model calls its layers in order."""
 
 
 def input_layer_of(tensor: keras.KerasTensor) -> keras.layers.InputLayer:

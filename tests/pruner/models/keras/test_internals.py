@@ -3,7 +3,7 @@
 import keras
 from keras import layers
 
-from pruner.models.keras.channels import _internals
+from pruner.models.keras import _internals
 from pruner.models.keras.channels.rules import RULES
 
 
@@ -20,6 +20,12 @@ def test_the_graph():
 def test_the_graph_of_a_sequential_model():
     model = keras.Sequential([keras.Input((2,)), layers.ReLU()])
     assert _internals.graph_of(model).layers[1:] == model.layers
+
+
+def test_a_model_runs_its_graph_through_one_method():
+    model = keras.Sequential([keras.Input((1,)), layers.ReLU()])
+    vars(_internals.graph_of(model))[_internals.RUN_GRAPH] = lambda inputs, **_: inputs[0] - 1
+    assert model(keras.ops.zeros((1, 1))).numpy().tolist() == [[-1]]
 
 
 def test_layers_within():
