@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+_START_SECONDS = 180
 ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(),
@@ -39,9 +40,10 @@ def local_cluster(workers: int, cores: list[int] | None = None) -> Iterator[str]
         try:
             if cores:
                 head.cpu_affinity(cores)
+            deadline = time.monotonic() + _START_SECONDS
             while "Ray runtime started" not in log.read_text():
-                if head.poll() is not None:
-                    raise RuntimeError(log.read_text())
+                if head.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"Ray did not start:\n{log.read_text()}")
                 time.sleep(0.1)
             yield f"127.0.0.1:{port}"
         finally:

@@ -14,7 +14,7 @@ import typer
 from pruner.cli import compare, export, pack, prune, serve
 from pruner.cli.console import print_message
 from pruner.cli.signals import cleanup_on_signals
-from pruner.errors import PrunerError, PruningWarning
+from pruner.errors import PrunerError, PruningWarning, out_of_memory_as_error
 from pruner.workflows.process import set_tensorflow_defaults
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -53,7 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         warnings.simplefilter("always", PruningWarning)
         warnings.showwarning = lambda message, *_, **__: print_message("warning", str(message))
         try:
-            app(arguments, prog_name="pruner")
+            with out_of_memory_as_error():
+                app(arguments, prog_name="pruner")
         except PrunerError as error:
             print_message("error", str(error))
             raise SystemExit(1) from None

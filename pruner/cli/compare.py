@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from pruner.cli.console import show
-from pruner.recipes.data import METRICS, Evaluation
+from pruner.errors import PrunerError
+from pruner.recipes.data import DATA_SUFFIXES, METRICS, Evaluation
 from pruner.reporting.terminal import printable
 
 
@@ -14,8 +15,12 @@ def compare(
     pruned: Annotated[str, typer.Argument(metavar="PRUNED", help="The same model, pruned.")],
     data: Annotated[
         str,
-        typer.Option(metavar="FILE", help="An .npz, .txt or .jsonl file, or a folder of images."),
+        typer.Option(metavar="FILE", help=f"A folder of images, or {', '.join(DATA_SUFFIXES)}."),
     ],
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=NAME", help="Name a column, as in text=review. Repeatable."),
+    ] = None,
     samples: Annotated[
         int | None, typer.Option(metavar="N", help="The most samples to take, evenly spaced.")
     ] = None,
@@ -29,7 +34,7 @@ def compare(
 ) -> None:
     """Run two models on the same samples, and say what pruning gained and what it cost."""
     options = {"data": data, "samples": samples, "length": length, "metric": metric}
-    evaluation = Evaluation.checked(options, "options")
+    evaluation = Evaluation.checked({**options, "columns": _columns(column or [])}, "options")
     # Only now, because a refusal need not wait for TensorFlow.
     from pruner.workflows.compare import compare
 
@@ -38,3 +43,13 @@ def compare(
         typer.echo(comparison.model_dump_json(indent=2))
     else:
         show(printable(str(comparison)))
+
+
+def _columns(flags: list[str]) -> dict[str, str]:
+    columns = {}
+    for flag in flags:
+        key, equals, name = flag.partition("=")
+        if not equals or key in columns:
+            raise PrunerError(f"--column {flag}: give each key once, as in --column text=review")
+        columns[key] = name
+    return columns

@@ -13,10 +13,10 @@ from pruner.data.batches import (
     Batch,
     common_length,
     evenly_spaced,
+    evenly_spaced_groups,
     in_batches_of,
     map_arrays,
 )
-from pruner.data.labels import read_labels
 from pruner.data.request import MASK, TOKENS, ReadRequest
 from pruner.data.samples import Samples
 from pruner.errors import PrunerError
@@ -28,9 +28,13 @@ _MAX_BATCH_BYTES = 32 * 2**20
 def array_samples(whole: Batch, request: ReadRequest) -> Samples:
     """Cut arrays that hold all the samples into batches, reading one slice at a time."""
     count = count_samples(whole.inputs, request)
-    whole = whole._replace(labels=matching_labels(whole.labels, count, request))
+    labels = _class_numbers(matching_labels(whole.labels, count, request), request)
+    whole = whole._replace(labels=labels)
     size = batch_size(whole.inputs, request)
-    chosen = evenly_spaced(count, request.limit)
+    if whole.groups is None:
+        chosen = evenly_spaced(count, request.limit)
+    else:
+        chosen = evenly_spaced_groups(whole.groups, request.limit)
 
     def pieces() -> Iterator[Batch]:
         for start in range(0, count, size):
@@ -71,9 +75,14 @@ def checked(batch: Batch, request: ReadRequest) -> Batch:
     if takes_mask and isinstance(inputs, dict) and TOKENS in inputs and MASK not in inputs:
         inputs[MASK] = np.ones_like(inputs[TOKENS])
     labels = matching_labels(batch.labels, common_length(inputs), request)
-    if isinstance(labels, np.ndarray) and labels.dtype.kind == "U" and labels.ndim == 1:
-        labels = read_labels((("in its labels", name) for name in labels.tolist()), request)
-    return Batch(inputs, map_arrays(np.asarray, labels), batch.groups)
+    return Batch(inputs, map_arrays(np.asarray, _class_numbers(labels, request)), batch.groups)
+
+
+def _class_numbers(labels: Any, request: ReadRequest) -> Any:
+    """Convert a flat array of class names to numbers. Other labels are returned as they are."""
+    if not (hasattr(labels, "dtype") and labels.dtype.kind == "U" and len(labels.shape) == 1):
+        return labels
+    return request.label_reader.read_all(("in its labels", name) for name in labels[:].tolist())
 
 
 def matching_labels(labels: Any, count: int | None, request: ReadRequest) -> Any:

@@ -1,5 +1,6 @@
 """Batches of samples, and functions that select, split and join them."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -57,6 +58,12 @@ def evenly_spaced_groups(groups: NDArray[Any], limit: int | None) -> NDArray[np.
     while limit and len(chosen) > 1 and (total := sizes[chosen].sum()) > limit:
         chosen = evenly_spaced(len(ids), max(len(chosen) * limit // total, 1))
     return np.flatnonzero(np.isin(groups, ids[chosen]))
+
+
+def group_id(name: object) -> int:
+    """Return a 64-bit hash of a group's name. The number 7 and the text "7" give the same."""
+    spelled = str(name).strip().encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(spelled, digest_size=8).digest(), signed=True)
 
 
 def in_batches_of(size: int, pieces: Iterable[Batch]) -> Iterator[Batch]:

@@ -1,7 +1,9 @@
-"""Reads a folder of images, with the model's own image processor."""
+"""Reads a folder of images, with the model's image processor."""
 
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from pruner.data.batches import Batch, evenly_spaced
-from pruner.data.labels import Classes, read_labels
+from pruner.data.batches import Batch, evenly_spaced, in_batches_of
 from pruner.data.request import ReadRequest
 from pruner.data.samples import Samples
-from pruner.errors import PrunerError, PruningWarning
+from pruner.errors import PruningWarning
 from pruner.recipes.validation import shorten
 
 _IMAGES = 256
 _BATCH_SIZE = 8
 _SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_WHITE_LEVELS = {"I": (255, 4095, 65535), "F": (1, 255)}
+"""The usual values for white, by the first letter of Pillow's modes with more than 8 bits."""
+_SAVE_IN_EIGHT_BITS = "save the images with 8 bits a channel, or give arrays in an .npz file"
 
 
 def read_images(folder: Path, request: ReadRequest) -> Samples:
@@ -30,27 +34,28 @@ def read_images(folder: Path, request: ReadRequest) -> Samples:
         raise request.error(f"holds no images; their names must end in {', '.join(_SUFFIXES)}")
     labels = _labels(files, request)
     chosen = evenly_spaced(len(files), request.sample_limit(_IMAGES))
+    mode = "L" if request.model.input_spec.image_channels == 1 else "RGB"
+    white_levels = _white_levels(folder, [files[row] for row in chosen], request)
 
-    def batches() -> Iterator[Batch]:
-        for start in range(0, len(chosen), _BATCH_SIZE):
-            rows = chosen[start : start + _BATCH_SIZE]
-            images = [_opened(folder, files[row], request) for row in rows]
-            try:
-                # timm's processor gives nothing but torch tensors.
-                features = request.accepted(processor(images=images, return_tensors="pt"))
-            except (ValueError, RuntimeError) as error:
-                raise PrunerError(
-                    f"{request.source}, {files[rows[0]]} or one of the next images, does not suit "
-                    f"the model's image processor: {error}"
-                ) from error
-            inputs = {key: np.asarray(values) for key, values in features.items()}
-            yield Batch(inputs, None if labels is None else labels[rows])
+    def sample(row: int) -> Batch:
+        # Alone, an image is not padded to the size of others, and may keep its aspect ratio.
+        with _opened(folder, files[row], request) as stored:
+            image = _in_eight_bits(ImageOps.exif_transpose(stored), white_levels).convert(mode)
+        try:
+            # timm's processor gives nothing but torch tensors.
+            features = request.accepted(processor(images=[image], return_tensors="pt"))
+        except (ValueError, RuntimeError) as error:
+            problem = f"does not suit the model's image processor: {error}"
+            raise request.error_at(str(files[row]), problem) from error
+        inputs = {key: np.asarray(values) for key, values in features.items()}
+        return Batch(inputs, None if labels is None else labels[row : row + 1])
 
-    return Samples(batches(), request.purpose)
+    batching = partial(in_batches_of, _BATCH_SIZE)
+    return Samples(batching(map(sample, chosen)), request.purpose, batching)
 
 
 def _image_files(folder: Path) -> list[Path]:
-    """Relative to `folder`. Links to folders are followed only at the top, so the search ends."""
+    """Return paths relative to `folder`. Links to folders are followed only at its top."""
     found = (path for top in folder.iterdir() for path in (top, *top.rglob("*")))
     images = (p.relative_to(folder) for p in found if p.suffix.lower() in _SUFFIXES and p.is_file())
     return sorted(
@@ -63,8 +68,8 @@ def _labels(files: list[Path], request: ReadRequest) -> NDArray[Any] | None:
     names = [path.parts[0] if len(path.parts) > 1 else None for path in files]
     label_names = request.model.input_spec.label_names
     subfolders = sorted(set(filter(None, names)))
-    if any(map(Classes(label_names).knows, subfolders)):
-        return read_labels(zip(map(str, files), names, strict=True), request)
+    if any(map(request.label_reader.names_a_class, subfolders)):
+        return request.label_reader.read_all(zip(map(str, files), names, strict=True))
     if len(subfolders) > 1 and label_names and request.needs_valid_labels:
         warnings.warn(
             f"{request.source} is taken as unlabelled, because its folders {shorten(subfolders)} "
@@ -75,12 +80,43 @@ def _labels(files: list[Path], request: ReadRequest) -> NDArray[Any] | None:
     return None
 
 
-def _opened(folder: Path, file: Path, request: ReadRequest) -> Image.Image:
+@contextmanager
+def _opened(folder: Path, file: Path, request: ReadRequest) -> Iterator[Image.Image]:
+    """Open an image. Its pixels are decoded on first use, so errors in the block name it too."""
     try:
-        with Image.open(folder / file) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # `convert` would clip these values, not scale them.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert("RGB")
+        with Image.open(folder / file) as image:
+            yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise PrunerError(f"{request.source}, {file}, is no readable image: {error}") from error
+        raise request.error_at(str(file), f"is no readable image: {error}") from error
+
+
+def _white_levels(folder: Path, files: list[Path], request: ReadRequest) -> dict[str, int]:
+    """Return the value that means white in images of wide integers ("I") and of floats ("F").
+
+    Files do not record it, so it is the lowest usual level that covers all such images.
+    """
+    brightest: dict[str, tuple[float, Path]] = {}
+    for file in files:
+        with _opened(folder, file, request) as image:
+            if (kind := image.mode[0]) not in _WHITE_LEVELS:
+                continue
+            pixels = np.asarray(image)
+        if not pixels.min() >= 0:
+            raise request.error_at(str(file), f"has negative or NaN pixels; {_SAVE_IN_EIGHT_BITS}")
+        brightest[kind] = max(brightest.get(kind, (0, file)), (float(pixels.max()), file))
+    levels = {}
+    for kind, (peak, file) in brightest.items():
+        level = next((level for level in _WHITE_LEVELS[kind] if peak <= level), None)
+        # Floats a little above 1 would be nearly black on a scale of 255.
+        if level is None or (kind == "F" and 1 < peak < 16):
+            problem = f"has pixels up to {peak:g}, which fits no usual scale; {_SAVE_IN_EIGHT_BITS}"
+            raise request.error_at(str(file), problem)
+        levels[kind] = level
+    return levels
+
+
+def _in_eight_bits(image: Image.Image, white_levels: dict[str, int]) -> Image.Image:
+    """Scale wide pixels to 0 to 255. Pillow's `convert` would clip them."""
+    if (level := white_levels.get(image.mode[0])) is None:
+        return image
+    return Image.fromarray(np.rint(np.asarray(image) * (255 / level)).astype(np.uint8))

@@ -1,66 +1,135 @@
-"""Labels as people write them: a number, or one of the names in the model's config."""
+"""Converts labels as people write them, a number or the name of a class, to numbers."""
 
+import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pruner.data.request import ReadRequest
 from pruner.errors import PrunerError
 from pruner.recipes.validation import shorten
 
+_NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d*)?|\.\d+)(e[+-]?\d+)?")
+_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_TRUTH_VALUES = {"false": 0, "true": 1}
 
-class Classes:
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
+
+class LabelReader:
+    """Reads the labels of one data set. `check` them all, and then convert them with `numbers`.
+
+    If classes have names such as "1" to "5", a numeral can be a name or an index. All the numerals
+    of the data set are read in one way, which must fit every one of them. If both ways fit, text
+    is read as names and numbers as indices.
+    """
+
+    def __init__(self, class_names: Sequence[str], source: str, must_fit: bool) -> None:
+        """With fewer than two `class_names`, any number is a valid label.
+
+        If `must_fit`, a bad label is an error that names `source`. Otherwise it makes the whole
+        data set unlabelled.
+        """
+        self._class_names, self._source, self._must_fit = class_names, source, must_fit
         whole, synonyms = defaultdict(set), defaultdict(set)
-        for index, name in enumerate(names):
-            whole[_plain(name)].add(index)
+        for index, name in enumerate(class_names):
+            whole[_spelling(name)].add(index)
             for synonym in name.split(","):  # As in ImageNet's "tabby, tabby cat".
-                synonyms[_plain(synonym)].add(index)
-        self._indices = {**synonyms, **whole}
+                synonyms[_spelling(synonym)].add(index)
+        self._indices_by_name = {**synonyms, **whole} if len(class_names) > 1 else {}
+        self._numeral_readings: list[str] = []
+        """Which of "name" and "index" fit every numeral so far, the preferred one first."""
+        self._first_unlabelled: str | None = None
+        self._has_labels = self._has_bad_label = False
+        self._are_floats = len(class_names) == 1  # A model with one output gives scores.
 
-    def knows(self, name: str) -> bool:
-        return _plain(name) in self._indices or name.isdecimal()
+    def names_a_class(self, text: str) -> bool:
+        """Return whether `text` is the name of a class, or could be an index."""
+        return _spelling(text) in self._indices_by_name or text.isdecimal()
 
-    def number(self, label: Any) -> float:
-        """The index of a class, or the target of a regression. Raises what is wrong with it."""
+    def check(self, position: str, label: Any) -> None:
+        """Take note of one sample's label, or of None. `position` is for messages."""
+        if self._has_bad_label:
+            return
         if label is None:
-            raise PrunerError("has no label, although others have")
-        if isinstance(label, str):
-            if len(indices := self._indices.get(_plain(label), ())) > 1:
-                raise PrunerError(f"has the ambiguous label {shorten(label)}; give an index")
-            if indices:
-                return min(indices)
-            label = int(label) if label.strip().isdecimal() and len(label) < 20 else label
-        count = len(self._names)
-        is_number = isinstance(label, int | float) and abs(label) < 2**63
-        if is_number and (count < 2 or label in range(count)):
-            return cast(float, label)
-        choices = f"an index below {count} or one of {shorten(list(self._names))}"
-        raise PrunerError(
-            f"has the label {shorten(label)}; give {choices if count > 1 else 'a number'}"
-        )
-
-
-def read_labels(labels: Iterable[tuple[str, Any]], request: ReadRequest) -> NDArray[Any] | None:
-    """Turn pairs of a position and a label into numbers, or into None if there are no labels."""
-    given = list(labels)
-    if all(label is None for _, label in given):
-        return None
-    classes = Classes(request.model.input_spec.label_names)
-    numbers = []
-    for position, label in given:
+            self._first_unlabelled = self._first_unlabelled or position
+        else:
+            self._has_labels = True
         try:
-            numbers.append(classes.number(label))
+            if self._has_labels and self._first_unlabelled:
+                position = self._first_unlabelled
+                raise PrunerError("has no label, although others have")
+            if label is not None:
+                self._check_value(_parsed(label), label)
         except PrunerError as error:
-            if request.needs_valid_labels:
-                raise PrunerError(f"{request.source}, {position}, {error}") from None
+            if self._must_fit:
+                raise PrunerError(f"{self._source}, {position}, {error}") from None
+            self._has_bad_label = True
+
+    def numbers(self, labels: Iterable[Any]) -> NDArray[Any] | None:
+        """Convert checked labels to class indices or targets. None if the data is unlabelled."""
+        if self._has_bad_label or not self._has_labels:
             return None
-    return np.array(numbers)
+        del self._numeral_readings[1:]  # Later batches of a stream must be read in the same way.
+        dtype = np.float64 if self._are_floats else np.int64
+        return np.array([self._number(_parsed(label)) for label in labels], dtype)
+
+    def read_all(self, labels: Iterable[tuple[str, Any]]) -> NDArray[Any] | None:
+        """Check and convert pairs of a position and a label."""
+        given = list(labels)
+        for position, label in given:
+            self.check(position, label)
+        return self.numbers(label for _, label in given)
+
+    def _check_value(self, value: str | float | None, label: Any) -> None:
+        count = len(self._class_names)
+        indices = self._indices_by_name.get(value, ())
+        if len(indices) > 1 and isinstance(value, str):
+            raise PrunerError(f"has the ambiguous label {shorten(label)}; give an index")
+        if isinstance(value, str) and indices:
+            return
+        if isinstance(value, str):
+            value = _TRUTH_VALUES.get(value)
+        if value is not None and count < 2:
+            self._are_floats |= isinstance(value, float)
+            return
+        fits = {"name": len(indices) == 1, "index": isinstance(value, int) and 0 <= value < count}
+        if not any(fits.values()):
+            choices = f"an index below {count} or one of {shorten(list(self._class_names))}"
+            raise PrunerError(
+                f"has the label {shorten(label)}; give {choices if count > 1 else 'a number'}"
+            )
+        preferred = ["name", "index"] if isinstance(label, str) else ["index", "name"]
+        readings = [way for way in self._numeral_readings or preferred if fits[way]]
+        if not readings:
+            raise PrunerError(
+                f"has the label {shorten(label)}, which is no class {self._numeral_readings[0]}, "
+                f"unlike the labels before it; give only indices below {count}, or only the names "
+                f"{shorten(list(self._class_names))}"
+            )
+        self._numeral_readings = readings
+
+    def _number(self, value: Any) -> Any:
+        if isinstance(value, str) and value not in self._indices_by_name:
+            return _TRUTH_VALUES[value]
+        if isinstance(value, str) or self._numeral_readings == ["name"]:
+            return min(self._indices_by_name[value])
+        return value
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold().replace("_", " ")
+def _parsed(label: Any) -> str | float | None:
+    """Return a label as an int if it is whole, as a float, or as a name. None if it is neither."""
+    if isinstance(label, str):
+        return _spelling(label)
+    if isinstance(label, int | float) and abs(label) < 2**63:  # NaN fails this test too.
+        return int(label) if label == int(label) else label
+    return None
+
+
+def _spelling(text: str) -> str | float | None:
+    """Return the number that `text` spells, or else the text in one letter case."""
+    text = text.strip().casefold()
+    if _NUMBER.fullmatch(text) and not _THOUSANDS_OR_DECIMALS.fullmatch(text):
+        return _parsed(float(text.replace(",", ".")))
+    return unicodedata.normalize("NFC", text).replace("_", " ")

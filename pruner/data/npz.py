@@ -16,7 +16,7 @@ from pruner.data.arrays import array_samples
 from pruner.data.batches import Batch
 from pruner.data.request import ReadRequest
 from pruner.data.samples import Samples
-from pruner.data.structure import LABELS, dict_to_batch
+from pruner.data.structure import dict_to_batch, group_ids, label_and_group_keys
 from pruner.errors import PrunerError
 
 
@@ -33,9 +33,12 @@ def archive_samples(archive: ZipFile, request: ReadRequest) -> Samples:
         }
         if request.input_names:
             return array_samples(dict_to_batch(arrays, request), request)
-        labels = arrays.pop(LABELS, None) if len(arrays) > 1 else None
+        found = label_and_group_keys(arrays, request)
+        labels = arrays.pop(found["label"]) if "label" in found else None
+        # Unless `columns` names it, an array called "group" may be one of the inputs.
+        groups = arrays.pop(found["group"]) if "group" in request.columns else None
         inputs = next(iter(arrays.values())) if len(arrays) == 1 else arrays
-        return array_samples(Batch(inputs, labels), request)
+        return array_samples(Batch(inputs, labels, group_ids(groups, inputs, request)), request)
 
 
 @contextmanager

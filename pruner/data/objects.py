@@ -20,10 +20,11 @@ from pruner.data.arrays import (
 from pruner.data.batches import Batch, in_batches_of, map_arrays
 from pruner.data.npz import archive_samples
 from pruner.data.request import ReadRequest
+from pruner.data.rows import row_samples
 from pruner.data.samples import Samples
 from pruner.data.structure import as_labels, is_array, to_batch, tuple_to_batch
-from pruner.data.text import Sentence, sentence_samples
-from pruner.errors import PrunerError, PruningWarning
+from pruner.data.text import TextRow
+from pruner.errors import PruningWarning
 
 # How much is read of a stream that does not say how long it is.
 _MAX_BATCHES = 10_000
@@ -61,12 +62,12 @@ def _is_text(data: Any, request: ReadRequest) -> bool:
 def _text_samples(texts: Any, labels: Any, request: ReadRequest) -> Samples:
     labels = matching_labels(as_labels(labels, request), len(texts), request)
     given = [None] * len(texts) if labels is None else np.asarray(labels).tolist()
-    sentences = []
+    rows = []
     for index, (text, label) in enumerate(zip(texts, given, strict=True)):
         if not isinstance(text, str):
-            raise PrunerError(f"{request.source}, item {index}, is not a string, as the first is")
-        sentences.append(Sentence(f"item {index}", text, label=label))
-    return sentence_samples(sentences, request)
+            raise request.error_at(f"item {index}", "is not a string, as the first is")
+        rows.append(TextRow(f"item {index}", text, label=label))
+    return row_samples(lambda: rows, request)
 
 
 def _sequence_samples(parts: Sequence[Any], request: ReadRequest) -> Samples:
@@ -102,7 +103,7 @@ def _runs_on(inputs: Any, request: ReadRequest) -> bool:
         count_samples(whole.inputs, request)
         first = whole.rows(slice(batch_size(whole.inputs, request)))
         request.model.run(map_arrays(lambda x: np.asarray(tf.constant(x)), first.inputs))
-    except Exception:  # A user's own `call` can fail in any way.
+    except Exception:  # A user's `call` can fail in any way.
         return False
     return True
 

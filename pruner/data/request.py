@@ -1,10 +1,12 @@
 """The settings that every reader of samples is given, and the errors that readers share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
+from pruner.data.labels import LabelReader
 from pruner.data.runnable import Runnable
 from pruner.data.samples import Purpose
 from pruner.errors import PrunerError
@@ -23,6 +25,15 @@ class ReadRequest:
     """The most samples to take, if the user set that."""
     length: int | None = None
     """The most tokens in a sample, if the user set that."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """The data's name for each column that the user named, as in {"text": "review"}."""
+    metric: object = None
+    """The metric that the user chose, if any."""
+
+    @cached_property
+    def label_reader(self) -> LabelReader:
+        """The one reader of this data's labels, so that all its batches are read alike."""
+        return LabelReader(self.model.input_spec.label_names, self.source, self.needs_valid_labels)
 
     @property
     def input_names(self) -> list[str]:
@@ -52,9 +63,13 @@ class ReadRequest:
     def error(self, problem: str) -> PrunerError:
         return PrunerError(f"{self.source} {problem}")
 
+    def error_at(self, position: str, problem: str) -> PrunerError:
+        """Return an error about one place in the data, such as "line 3"."""
+        return PrunerError(f"{self.source}, {position}, {problem}")
+
     def lacks(self, kind: str, converter: str) -> PrunerError:
         return self.error(
-            f"is {kind}, but this model has no {converter} of its own. Prepare the samples as "
+            f"is {kind}, but this model has no {converter}. Prepare the samples as "
             "for the model's training, and give them as arrays: "
             "np.savez('samples.npz', inputs, labels=labels), where the labels are optional"
         )

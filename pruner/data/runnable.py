@@ -46,6 +46,8 @@ class InputSpec:
     most_tokens: int | None = None
     image_processor: Any = None
     """A Hugging Face image processor."""
+    image_channels: int = 3
+    """1 if the model takes grey images, and 3 if it takes RGB."""
     label_names: tuple[str, ...] = ()
     batch_size: int | None = None
     """If the model takes no other."""

@@ -71,26 +71,26 @@ class Samples:
         self._groups.close()
 
 
-def hold_out(samples: Samples) -> tuple[Samples, Samples]:
+def hold_out(samples: Samples, content: NDArray[np.intp] | None = None) -> tuple[Samples, Samples]:
     """Split the samples into the rest and about an eighth that is held out, in that order.
 
-    Groups stay whole. If there is only one sample or group, nothing is held out.
+    Groups stay whole. Without groups, so do samples with the same number in `content`, which has
+    the shape [count]. If there is only one sample or group, nothing is held out.
     """
     held = np.zeros(samples.count, bool)
     if samples.count > samples.unit:
-        held[_spaced_positions(samples, min(samples.count // _ONE_HELD_OUT_IN, _MAX_HELD_OUT))] = (
-            True
-        )
+        limit = min(samples.count // _ONE_HELD_OUT_IN, _MAX_HELD_OUT)
+        held[_spaced_positions(samples, limit, content)] = True
     if held.all():  # A single group cannot be divided.
         held[:] = False
-    return _subset(samples, ~held), _subset(samples, held)
+    return subset(samples, ~held), subset(samples, held)
 
 
 def thinned(samples: Samples, limit: int) -> Samples:
     """Return a copy of at most `limit` evenly spaced samples, in whole groups."""
     chosen = np.zeros(samples.count, bool)
     chosen[_spaced_positions(samples, limit)] = True
-    return _subset(samples, chosen)
+    return subset(samples, chosen)
 
 
 def in_whole_batches(samples: Samples, size: int) -> Samples:
@@ -102,14 +102,22 @@ def in_whole_batches(samples: Samples, size: int) -> Samples:
     return Samples(batching(samples), samples.purpose, batching, unit=size)
 
 
-def _spaced_positions(samples: Samples, limit: int) -> NDArray[np.intp]:
+def _spaced_positions(
+    samples: Samples, limit: int, content: NDArray[np.intp] | None = None
+) -> NDArray[np.intp]:
     limit = max(limit // samples.unit, 1) * samples.unit
     if samples.groups:
         return evenly_spaced_groups(np.concatenate(list(samples.groups)), limit)
-    return evenly_spaced(samples.count, limit)
+    return (
+        evenly_spaced(samples.count, limit)
+        if content is None
+        else evenly_spaced_groups(content, limit)
+    )
 
 
-def _subset(samples: Samples, chosen: NDArray[np.bool_]) -> Samples:
+def subset(samples: Samples, chosen: NDArray[np.bool_]) -> Samples:
+    """Return a copy of the samples for which `chosen`, of shape [count], is true."""
+
     def pieces() -> Iterator[Batch]:
         start = 0
         for batch in samples:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from pruner.data.arrays import count_samples, not_dense_error
-from pruner.data.batches import Batch
+from pruner.data.batches import Batch, group_id
+from pruner.data.columns import find_columns, warn_of_unread_columns
 from pruner.data.request import ReadRequest
 from pruner.errors import PrunerError
 from pruner.recipes.validation import shorten
-
-LABELS = "labels"
 
 
 def is_array(values: Any) -> bool:
@@ -60,13 +60,17 @@ def to_batch(inputs: Any, labels: Any, request: ReadRequest) -> Batch:
     else:
         arrays = as_arrays(inputs, request)
     if not names:
+        if not isinstance(arrays, dict):
+            return Batch(arrays, labels)
         # A model that declares no inputs may read the labels too, so they stay in its dict.
-        if labels is None and isinstance(arrays, dict):
-            labels = arrays.get(LABELS)
-        return Batch(arrays, labels)
+        found = label_and_group_keys(arrays, request)
+        if labels is None and "label" in found:
+            labels = arrays[found["label"]]
+        groups = arrays[found["group"]] if "group" in request.columns else None
+        return Batch(arrays, labels, group_ids(groups, arrays, request))
     if isinstance(arrays, dict):
         named = dict_to_batch(arrays, request)
-        return named if labels is None else Batch(named.inputs, labels)
+        return named if labels is None else named._replace(labels=labels)
     flat = tf.nest.flatten(arrays)
     if len(flat) == len(names):
         return Batch(tf.nest.pack_sequence_as(request.model.input_spec.names, flat), labels)
@@ -88,18 +92,37 @@ def dict_to_batch(arrays: dict[str, Any], request: ReadRequest) -> Batch:
     """Match arrays to the model's inputs by name. If there is one of each, any name will do."""
     structure, names = request.model.input_spec.names, request.input_names
     optional = request.model.input_spec.optional_names
-    has_labels = LABELS in arrays and LABELS not in names and len(arrays) > 1
-    labels = arrays[LABELS] if has_labels else None
-    given = {key: array for key, array in arrays.items() if key != LABELS or not has_labels}
+    given = dict(arrays)
+    found = label_and_group_keys(arrays, request)
+    labels, groups = (given.pop(found.get(role, ""), None) for role in ("label", "group"))
     if len(names) == len(given) == 1 and not given.keys() & set(optional):
         given = dict(zip(names, given.values(), strict=True))
     if not given.keys() >= set(names):
         count_samples(given, request)
         raise request.error(
             f"holds {shorten(list(arrays))}, but the model's inputs are {names}; give one array "
-            f"for each, under its name, and no labels except under the name `{LABELS}`"
+            "for each, under its name, and no labels except under the name `labels`"
         )
+    warn_of_unread_columns(found, given.keys() - {*names, *optional}, request)
     inputs = tf.nest.pack_sequence_as(structure, [given[name] for name in names])
     if isinstance(inputs, dict):
         inputs |= {name: given[name] for name in optional if name in given}
-    return Batch(inputs, labels)
+    return Batch(inputs, labels, group_ids(groups, inputs, request))
+
+
+def label_and_group_keys(arrays: dict[str, Any], request: ReadRequest) -> dict[str, str]:
+    """Return the keys of the arrays that hold the "label" and the "group", where there are any."""
+    if unfit := request.columns.keys() - {"label", "group"}:
+        raise request.error(f"holds arrays, so `columns` takes label and group, not {min(unfit)}")
+    others = [key for key in arrays if isinstance(key, str) and key not in request.input_names]
+    return find_columns(others if len(arrays) > 1 else [], ("label", "group"), request)
+
+
+def group_ids(groups: Any, inputs: Any, request: ReadRequest) -> NDArray[np.int64] | None:
+    """Convert an array with the name or number of each sample's group to ids of shape [samples]."""
+    if groups is None:
+        return None
+    count = count_samples(inputs, request)
+    if groups.shape not in ((count,), (count, 1)):
+        raise request.error(f"has groups of shape {list(groups.shape)} for {count} samples")
+    return np.fromiter(map(group_id, groups[:].ravel().tolist()), np.int64)

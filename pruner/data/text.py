@@ -1,132 +1,150 @@
-"""Turns text into batches of tokens, with the model's own tokenizer."""
+"""Turns texts and chats into a model's input: tokens, or strings for a model that takes those."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
+import jinja2
 import numpy as np
+import tensorflow as tf
 
-from pruner.data.batches import Batch, evenly_spaced, map_arrays
-from pruner.data.labels import read_labels
-from pruner.data.request import MASK, TOKENS, ReadRequest
+from pruner.data.batches import Batch, in_batches_of
+from pruner.data.request import TOKENS, ReadRequest
+from pruner.data.runnable import Inputs
 from pruner.data.samples import Samples
-from pruner.errors import PrunerError
+from pruner.data.token_batches import token_count, token_samples
 
-_SENTENCES = 1024
-_WINDOWS = 64
-_WINDOW_LENGTH = 256
+LANGUAGE_MODEL_LENGTH = 256
+"""The default for the most tokens in a sample of a causal language model."""
 _SORTED_AT_ONCE = 4096
-_MOST_RUNNING_CHARACTERS = 50_000_000
+_CHARACTERS_PER_KEPT_TOKEN = 32
+_STRING_BATCH_SIZE = 32
 
 
-class Sentence(NamedTuple):
+class TextRow(NamedTuple):
     position: str
     """Where it stands in the data, for messages."""
-    text: str
+    text: str | list[dict[str, Any]]
+    """A text, or the messages of a chat."""
     pair: str | None = None
     label: Any = None
+    group: Any = None
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.text) and not (isinstance(self.text, str) and self.text.isspace())
 
 
-def sentence_samples(sentences: Sequence[Sentence], request: ReadRequest) -> Samples:
-    """A sample for each sentence. Those of similar length share a batch, to save padding."""
-    sentences = [sentence for sentence in sentences if sentence.text.strip()]
-    labels = read_labels(((s.position, s.label) for s in sentences), request)
-    chosen = evenly_spaced(len(sentences), request.sample_limit(_SENTENCES))
-    length = _length(request)
-
-    def encoded(index: int) -> Batch:
-        tokens = _encoded(sentences[index], length, request)
-        return Batch(tokens, None if labels is None else labels[index : index + 1])
-
-    def by_length() -> Iterator[Batch]:
-        for start in range(0, len(chosen), _SORTED_AT_ONCE):
-            yield from sorted(map(encoded, chosen[start : start + _SORTED_AT_ONCE]), key=_width)
-
-    return _samples(by_length(), request)
-
-
-def window_samples(text: str, request: ReadRequest) -> Samples:
-    """Encode running text whole, cut it into consecutive windows, and take some of them."""
-    if len(text) > _MOST_RUNNING_CHARACTERS:
-        raise request.error(
-            f"has more than {_MOST_RUNNING_CHARACTERS:,} characters, which is too long to encode "
-            "as one running text; give a part of it"
-        )
-    tokens = np.array(request.model.input_spec.tokenizer(text, verbose=False)[TOKENS], np.int64)
-    if len(tokens) < 2 or not text.strip():
-        raise request.error("is empty, or too short to predict one token from another")
-    length = min(_length(request) or _WINDOW_LENGTH, len(tokens))
-    windows = tokens[: len(tokens) // length * length].reshape(-1, length)
-    windows = windows[evenly_spaced(len(windows), request.limit or _WINDOWS)]
-    return _samples([Batch({TOKENS: windows, MASK: np.ones_like(windows)})], request)
-
-
-def _length(request: ReadRequest) -> int | None:
-    wanted = request.length or (_WINDOW_LENGTH if request.model.task == "language" else None)
-    return min(filter(None, (wanted, request.model.input_spec.most_tokens)), default=None)
-
-
-def _encoded(sentence: Sentence, length: int | None, request: ReadRequest) -> dict[str, Any]:
-    where = f"{request.source}, {sentence.position},"
-    try:
-        features = request.model.input_spec.tokenizer(
-            sentence.text,
-            sentence.pair,
-            truncation=length is not None,
-            max_length=length,
-            return_attention_mask=True,
-        )
-    except (TypeError, ValueError) as error:
-        raise PrunerError(f"{where} is text that the tokenizer cannot encode") from error
-    if not features[TOKENS]:
-        raise PrunerError(f"{where} gives no tokens")
-    return {key: np.array([ids], np.int64) for key, ids in request.accepted(features).items()}
-
-
-def _width(batch: Batch) -> int:
-    return int(batch.inputs[MASK].shape[1])
+def max_tokens(request: ReadRequest) -> int | None:
+    """Return the most tokens in a sample: the user's `length`, within the model's limit."""
+    default = LANGUAGE_MODEL_LENGTH if request.model.task == "language" else None
+    limits = (request.length or default, request.model.input_spec.most_tokens)
+    return min(filter(None, limits), default=None)
 
 
 @dataclass(frozen=True)
-class _TokenBatching:
-    """Fills each batch up to a number of tokens, padding included."""
+class TokenEncoder:
+    """Encodes with the model's tokenizer and, for a chat, with its template."""
 
-    budget: int
-    padding_token: int
+    request: ReadRequest
 
-    def __call__(self, pieces: Iterable[Batch]) -> Iterator[Batch]:
-        waiting: list[Batch] = []
-        widest = 0
-        for piece in pieces:
-            for row in map(partial(_unpadded_row, piece), range(piece.size)):
-                if waiting and max(widest, _width(row)) * (len(waiting) + 1) > self.budget:
-                    yield self._padded(waiting, widest)
-                    waiting, widest = [], 0
-                waiting.append(row)
-                widest = max(widest, _width(row))
-        if waiting:
-            yield self._padded(waiting, widest)
+    def encode(self, row: TextRow) -> Inputs:
+        """Return the tokenizer's outputs for one row, each of shape [1, tokens]."""
+        request, length = self.request, max_tokens(self.request)
+        text = row.text if isinstance(row.text, str) else self._chat_as_text(row)
+        try:
+            features = request.model.input_spec.tokenizer(
+                self._shortened(text, length),
+                row.pair and self._shortened(row.pair, length),
+                # A chat template writes the special tokens itself.
+                add_special_tokens=isinstance(row.text, str),
+                truncation=length is not None,
+                max_length=length,
+                return_attention_mask=True,
+            )
+        except (TypeError, ValueError) as error:
+            problem = "is text that the tokenizer cannot encode"
+            raise request.error_at(row.position, problem) from error
+        if not features[TOKENS]:
+            raise request.error_at(row.position, "gives no tokens")
+        return {key: np.array([ids], np.int64) for key, ids in request.accepted(features).items()}
 
-    def _padded(self, rows: list[Batch], width: int) -> Batch:
-        inputs = {}
-        for key in rows[0].inputs:
-            filler = self.padding_token if key == TOKENS else 0
-            inputs[key] = np.full((len(rows), width), filler, np.int64)
-            for index, row in enumerate(rows):
-                inputs[key][index, : _width(row)] = row.inputs[key][0]
-        labels = map_arrays(lambda *each: np.concatenate(each), *(row.labels for row in rows))
-        groups = map_arrays(lambda *each: np.concatenate(each), *(row.groups for row in rows))
-        return Batch(inputs, labels, groups)
+    def samples(self, singles: Iterable[Batch]) -> Samples:
+        """Batch single samples. Those of similar length share a batch, to save padding."""
+
+        def by_length(remaining: Iterator[Batch]) -> Iterator[Batch]:
+            while some := sorted(islice(remaining, _SORTED_AT_ONCE), key=token_count):
+                yield from some
+
+        return token_samples(by_length(iter(singles)), self.request)
+
+    def _chat_as_text(self, row: TextRow) -> str:
+        tokenizer = self.request.model.input_spec.tokenizer
+        if not tokenizer.chat_template:
+            raise self.request.error(
+                "holds chats, but the model's tokenizer has no chat template; give plain text, or "
+                "use the model's chat version"
+            )
+        try:
+            return str(tokenizer.apply_chat_template(row.text, tokenize=False))
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            problem = f"is a chat that the model's template refuses: {error}"
+            raise self.request.error_at(row.position, problem) from error
+
+    def _shortened(self, text: str, length: int | None) -> str:
+        """Return a part of a long text that gives the same tokens after truncation to `length`.
+
+        A tokenizer encodes the whole text before it truncates, at about 100 bytes a character.
+        """
+        if length is None:
+            return text
+        tokenizer = self.request.model.input_spec.tokenizer
+        size = _CHARACTERS_PER_KEPT_TOKEN * length
+        while size < len(text):
+            part = text[-size:] if tokenizer.truncation_side == "left" else text[:size]
+            # With twice the tokens, the word that was cut in two lies far from those that stay.
+            if len(tokenizer(part, verbose=False)[TOKENS]) >= 2 * length:
+                return part
+            size *= 2
+        return text
 
 
-def _unpadded_row(batch: Batch, index: int) -> Batch:
-    row = batch.rows(slice(index, index + 1))
-    length = row.inputs[MASK].sum()
-    return row._replace(inputs={key: ids[:, :length] for key, ids in row.inputs.items()})
+@dataclass(frozen=True)
+class StringEncoder:
+    """Passes text on as it is, to a model such as a Keras one with `TextVectorization`."""
+
+    request: ReadRequest
+    shape: tuple[int, ...]
+    """The shape of a batch of one string."""
+
+    def encode(self, row: TextRow) -> Inputs:
+        if not isinstance(row.text, str) or row.pair:
+            raise self.request.error_at(
+                row.position, "is a chat or a pair of texts, but the model takes a single string"
+            )
+        strings = np.full(self.shape, None, object)
+        strings.fill(row.text.encode(errors="replace"))
+        names = self.request.model.input_spec.names
+        return strings if names is None else tf.nest.pack_sequence_as(names, [strings])
+
+    def samples(self, singles: Iterable[Batch]) -> Samples:
+        batching = partial(in_batches_of, _STRING_BATCH_SIZE)
+        return Samples(batching(singles), self.request.purpose, batching)
 
 
-def _samples(pieces: Iterable[Batch], request: ReadRequest) -> Samples:
-    padding_token = request.model.input_spec.tokenizer.pad_token_id or 0
-    batching = _TokenBatching(request.tokens_per_batch, padding_token)
-    return Samples(batching(pieces), request.purpose, batching)
+def text_encoder(request: ReadRequest) -> TokenEncoder | StringEncoder:
+    """Return the encoder that suits the model. One without a tokenizer is tried on a string."""
+    spec = request.model.input_spec
+    if spec.tokenizer is not None:
+        return TokenEncoder(request)
+    for shape in ((1,), (1, 1)) if len(request.input_names) <= 1 else ():
+        encoder = StringEncoder(request, shape)
+        trial = Batch(encoder.encode(TextRow("", "a text")))
+        try:
+            request.model.run(trial.rows(np.zeros(spec.batch_size or 1, int)).inputs)
+        except Exception:  # A user's `call` can fail in any way.
+            continue
+        return encoder
+    raise request.lacks("text", "tokenizer")

@@ -1,62 +1,46 @@
-"""Reads .txt and .jsonl files."""
+"""Reads text files line by line, and makes samples of a .txt file."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from pruner.data.request import ReadRequest
+from pruner.data.rows import row_samples
+from pruner.data.running_text import window_samples
 from pruner.data.samples import Samples
-from pruner.data.text import Sentence, sentence_samples, window_samples
-from pruner.errors import PrunerError
-from pruner.recipes.validation import shorten
+from pruner.data.text import TextRow
+
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+_NOT_UTF_8 = "is not UTF-8; save the file in that encoding, which a spreadsheet calls CSV UTF-8"
 
 
 def read_txt(path: Path, request: ReadRequest) -> Samples:
-    text = _read(path, request)
+    """Read windows of running text for a language model, and one sample a line for any other."""
     if request.model.task == "language":
-        return window_samples(text, request)
-    return sentence_samples([Sentence(at, line) for at, line in _lines(text)], request)
+        return window_samples(lambda size: read_lines(path, request, size), request)
+
+    def rows() -> Iterator[TextRow]:
+        for number, line in enumerate(read_lines(path, request), 1):
+            yield TextRow(f"line {number}", line.strip())
+
+    return row_samples(rows, request)
 
 
-def read_jsonl(path: Path, request: ReadRequest) -> Samples:
-    lines = _lines(_read(path, request))
-    return sentence_samples([_parsed(at, line, request) for at, line in lines], request)
+def read_lines(path: Path, request: ReadRequest, max_size: int = -1) -> Iterator[str]:
+    """Yield the lines of a UTF-8 or UTF-16 file, with "\\n" for any kind of line end.
 
-
-def _read(path: Path, request: ReadRequest) -> str:
-    if request.model.input_spec.tokenizer is None:
-        raise request.lacks("text", "tokenizer")
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise PrunerError(
-            f"{request.source}, line {line}, is not UTF-8; save the file in that encoding"
-        ) from None
-
-
-def _lines(text: str) -> Iterator[tuple[str, str]]:
-    # Not `splitlines`, which also breaks at characters that a JSON string may hold.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"line {number}", line.strip()
-
-
-def _parsed(position: str, line: str, request: ReadRequest) -> Sentence:
-    def refusal(problem: str) -> PrunerError:
-        example = '{"text": "a fine film", "label": 1}'
-        return PrunerError(f"{request.source}, {position}, {problem}; write lines like {example}")
-
-    try:
-        record: Any = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise refusal(f"is not JSON ({getattr(error, 'msg', error)})") from None
-    if not isinstance(record, dict):
-        raise refusal("is not a JSON object")
-    if "text" not in record:
-        raise refusal(f'has no "text", only {shorten(list(record))}')
-    text, pair = record["text"], record.get("text_pair")
-    if not isinstance(text, str) or not isinstance(pair, str | None):
-        raise refusal("has a text that is not a string")
-    return Sentence(position, text, pair or None, record.get("label"))
+    A line of more than `max_size` characters comes in several parts.
+    """
+    with path.open("rb") as start:
+        encoding = json.detect_encoding(start.read(4))
+    number = 1
+    with path.open(encoding=encoding, errors="surrogateescape") as file:
+        try:
+            while line := file.readline(max_size):
+                if not line.isascii() and _UNDECODED_BYTE.search(line):
+                    raise request.error_at(f"line {number}", _NOT_UTF_8)
+                yield line.removeprefix("\ufeff")  # Joined files keep each one's byte-order mark.
+                number += line.endswith("\n")
+        except UnicodeError:
+            raise request.error(_NOT_UTF_8) from None

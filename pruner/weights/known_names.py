@@ -72,6 +72,8 @@ NAME_RULES = (
     NameRule(
         r"weight_(scale\w*|packed|zero_point|qdata)$|\.weight\._(data|scale|shift)", "quantised"
     ),
+    # The same in Keras
+    NameRule(r"(kernel|embeddings)_(scale|zero)$|quantized_kernel$", "quantised"),
     # Routers
     NameRule(rf"{_PART}(\w+_)?router(_\w+)?[./]", "router"),
     NameRule(r"(^|\.)(gate(\.wg|\.down_proj)?|shared_expert_gate)\.weight$", "router"),

@@ -7,14 +7,18 @@ from dataclasses import replace
 
 from pruner.weights.tensors import FLOAT_TYPES, TensorInfo
 
-# bitsandbytes and quanto keep a weight's state beneath its name: `proj.weight.absmax`.
-_MODULE = re.compile(r"(.*?)\.(weight\.(?!original).*|[^.]*)")
+# A name is a layer and a part of it, joined by a dot or a slash. bitsandbytes, quanto and Flax keep
+# a weight's state beneath the weight's name, as in `proj.weight.absmax` and `proj/kernel/scale`.
+_MODULE = re.compile(r"(.*?)[./]((?:weight|kernel)[./](?!original).*|[^./]*)")
 _STATE = re.compile(r"\.(weight\.(\w*absmax|\w*quant_map|quant_state\..*)|SCB|weight_scale\w*)$")
-_SCALE = re.compile(r"[._](scales?|scale_inv)$")
+_SCALE = re.compile(r"[./_](scales?|scale_inv)(:0)?$")
 
 
 def mark_quantised(tensors: Mapping[str, TensorInfo], declared: bool) -> dict[str, TensorInfo]:
-    """Every part of each quantised layer but its bias. `declared` says that some layers are."""
+    """Return every tensor of each quantised layer, except its bias, with the role "quantised".
+
+    `declared` says that the model's config describes it as quantised.
+    """
     modules = defaultdict(list)
     for name, info in tensors.items():
         if match := _MODULE.fullmatch(name):
@@ -24,7 +28,7 @@ def mark_quantised(tensors: Mapping[str, TensorInfo], declared: bool) -> dict[st
         for parts in modules.values()
         if _is_quantised(parts, declared)
         for info in parts
-        if info.role != "optimizer" and not info.name.endswith("bias")
+        if info.role != "optimizer" and not info.name.endswith(("bias", "bias:0"))
     }
 
 

@@ -49,7 +49,10 @@ def prune_checkpoint(
     check_is_recipe(recipe)
     if output is not None and not dry_run:
         check_output(output, force=force)  # Before any download.
-    source, config = locate(input), RunConfig.of(recipe, IN_A_RECIPE)
+    config = RunConfig.of(recipe, IN_A_RECIPE)
+    if (missing := config.missing_files()) and not dry_run:
+        raise PrunerError(missing[0])
+    source = locate(input)
     with open_checkpoint(source) as checkpoint:
         kind = kind_of(source, config.model_is_for) if config.model_is_for else None
         config.check()
@@ -59,11 +62,8 @@ def prune_checkpoint(
         model = kind.open(source, checkpoint) if kind and recipe.shrinks else None
         tensors = checkpoint.tensors
         plan = plan_cuts(recipe, tensors, model) if model else make_plan(recipe, tensors)
-        missing = config.missing_files()
         if dry_run:
             return warn_of(dry_run_report(replace(plan, warnings=(*plan.warnings, *missing))))
-        if missing:
-            raise PrunerError(missing[0])
         if output is None:
             raise PrunerError("no output was given")
         if source.is_file():

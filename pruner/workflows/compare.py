@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -16,6 +16,7 @@ from pruner.formats import locate, open_checkpoint
 from pruner.models import KINDS, kind_of
 from pruner.models.keras.model import KerasModel
 from pruner.models.protocol import Model
+from pruner.recipes.data import Columns, data_file_problem
 from pruner.reporting.comparison import Comparison
 
 
@@ -25,6 +26,7 @@ def compare(
     data: Any,
     *,
     metric: str | Callable[[Any, Any], float] | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> Comparison:
     """Measure what pruning cost, and what it gained if the pruned model has fewer parameters.
 
@@ -35,11 +37,17 @@ def compare(
         metric: accuracy, f1, ndcg, spearman, perplexity, agreement, cosine, error, or a function
             of outputs and labels, higher being better. The default follows from the model and
             the labels.
+        columns: The data's names for `text`, `text_pair`, `label`, `messages` and `group`, as in
+            `{"text": "review"}`.
     """
     wanted = checked_metric(metric)
+    named = None if columns is None else Columns.checked(columns, "columns")
+    if problem := data_file_problem("evaluation", data):  # Before any download.
+        raise PrunerError(problem)
     with ExitStack() as stack:
         before, after = _opened(dense, stack), _opened(pruned, stack)
-        samples = stack.enter_context(closing(load_samples(data, before, purpose="evaluation")))
+        samples = load_samples(data, before, purpose="evaluation", columns=named, metric=wanted)
+        stack.callback(samples.close)
         evaluator = stack.enter_context(closing(Evaluator(before, samples, wanted)))
         evaluator.check_evidence()
         comparison = evaluator.compare(after)

@@ -32,11 +32,6 @@ def compare_with_dense(
         *goal_warnings(recipe.goal, comparison),
         *drop_warnings(recipe, comparison, config.calibration is not None),
     ]
-    if config.evaluates_on_calibration:
-        warnings.append(
-            "the evaluation data is the calibration data, so the comparison is too hopeful; "
-            "leave `evaluation` out, and a part is held out instead"
-        )
     return outcome.noting(warnings), comparison
 
 

@@ -1,15 +1,13 @@
 """A recipe together with its data, and the checks on both that need no TensorFlow."""
 
-import os
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pruner.errors import RecipeError
-from pruner.recipes.data import DataFile
+from pruner.recipes.data import data_file_problem
 from pruner.recipes.methods import METHODS
-from pruner.recipes.paths import user_path
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.shrinking import ShrinkPlan, plan_shrinking
 from pruner.weights.tensors import TensorInfo
@@ -54,18 +52,6 @@ class RunConfig:
         return self.calibration is not None or self.evaluation is not None
 
     @property
-    def evaluates_on_calibration(self) -> bool:
-        """As far as can be told without reading them: the same object, or the same file."""
-        first, second = (
-            data.data if isinstance(data, DataFile) else data
-            for data in (self.calibration, self.evaluation)
-        )
-        return first is not None and (
-            first is second
-            or (isinstance(first, str) and isinstance(second, str) and first == second)
-        )
-
-    @property
     def model_is_for(self) -> str | None:
         """The first thing that needs the model itself, and not just its weights."""
         needs = {"shrink": self.recipe.shrinks, **self._needing_calibration()}
@@ -73,13 +59,9 @@ class RunConfig:
         return next((key for key, needed in needs.items() if needed), None)
 
     def missing_files(self) -> list[str]:
-        """A sentence for each of the recipe's data files that does not exist."""
+        """Return a sentence for each data file that is missing or of an unknown kind."""
         given = {"calibration": self.calibration, "evaluation": self.evaluation}
-        return [
-            f"{purpose} data {file.data} cannot be read: No such file or directory"
-            for purpose, file in given.items()
-            if isinstance(file, DataFile) and not os.path.lexists(user_path(file.data))
-        ]
+        return list(filter(None, map(data_file_problem, given, given.values())))
 
     @property
     def unmeasured_remark(self) -> str:

@@ -47,9 +47,9 @@ def run(
         outcome = _prune(config, context, model, splits, evaluator, progress)
         progress.begin("Comparing")
         outcome = _checked(outcome, model, (splits.train or splits.test).inputs[0])
+        outcome = outcome.noting(remarks=splits.remarks, warnings=splits.warnings)
         if evaluator is None:
-            remark = "Quality was not measured: one sample leaves none to hold out"
-            return Result(outcome, outcome.noting(remarks=[remark]).report())
+            return Result(outcome, outcome.report())
         outcome, comparison = compare_with_dense(config, outcome, model, evaluator)
     return Result(outcome, outcome.report(comparison))
 

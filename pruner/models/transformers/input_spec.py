@@ -37,6 +37,7 @@ def read_input_spec(folder: Path, module: Any, pooling: Pooling | None) -> Input
         tokenizer=tokenizer,
         most_tokens=min((int(n) for n in limits if n and 0 < n < _NO_LIMIT), default=None),
         image_processor=processor,
+        image_channels=_image_channels(config),
         label_names=tuple(str(labels[index]) for index in sorted(labels)),
     )
 
@@ -62,6 +63,13 @@ def _tokenizer(folder: Path, config: Any) -> Any:
 
 def _processor(folder: Path) -> Any:
     return transformers.AutoImageProcessor.from_pretrained(folder, **_LOCAL)
+
+
+def _image_channels(config: Any) -> int:
+    if timm_size := (getattr(config, "pretrained_cfg", None) or {}).get("input_size"):
+        return int(timm_size[0])
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+    return int(getattr(vision, "num_channels", 3))
 
 
 def _position_limit(module: Any) -> int | None:

@@ -4,35 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
-from pruner import PrunerError, PruningWarning
+from pruner import PrunerError
 from pruner.data import hold_out, load_samples
 from pruner.data.runnable import InputSpec
-from pruner.recipes.data import DataFile
+from tests.pruner.data.files import jsonl, load, write
 from tests.pruner.models.doubles import Function, joined, text_model, token_rows, tokenizer
 
 X = np.arange(400, dtype="float32").reshape(100, 4)
 Y = np.arange(100) % 3
 LINES = ["a very good film", "bad", "é film"]
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def load(path, model=None, purpose="evaluation", **options):
-    return load_samples(DataFile(data=path, **options), model or Function(), purpose=purpose)
-
-
-def write(name, text):
-    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return name
-
-
-def jsonl(*records):
-    return write("d.jsonl", "\n".join(map(json.dumps, records)))
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -133,15 +114,15 @@ def test_long_sentences_are_cut(length, most_tokens):
 
 def test_running_text_is_cut_into_evenly_spaced_windows():
     text = "\n".join(np.random.default_rng(0).choice([*LINES, ""], 12_000))
-    ids = tokenizer()(text)["input_ids"]
+    start, *ids, _ = tokenizer()(text)["input_ids"]
     model = text_model(task="language")
     write("d.txt", "\ufeff" + text.replace("\n", "\r\n"))
 
-    last = len(ids) // 10 - 1
-    windows = [ids[10 * n : 10 * n + 10] for n in (0, round(last / 2), last)]
+    last = len(ids) // 9 - 1
+    windows = [[start, *ids[9 * n : 9 * n + 9]] for n in (0, round(last / 2), last)]
     assert token_rows(load("d.txt", model, samples=3, length=10)) == windows
     assert [batch["input_ids"].shape for batch in load("d.txt", model).inputs] == [(2, 256)] * 32
-    assert token_rows(load(write("d.txt", "a film"), model)) == [tokenizer()("a film")["input_ids"]]
+    assert token_rows(load(write("d.txt", "a film"), model)) == [[start, 8, 7]]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +130,7 @@ def test_running_text_is_cut_into_evenly_spaced_windows():
     [
         (b'{"text": "a"', "is not JSON"),
         (b'["a"]', "is not a JSON object"),
-        (b'{"sentence": "a"}', r"has no \"text\", only \['sentence'\]"),
+        (b'{"sentence": "a"}', "has no column 'text'; its columns are 'sentence'"),
         (b'{"text": 3}', "has a text that is not a string"),
         (b'{"text": "\xe9"}', "is not UTF-8"),
         (b'{"text": "\\ud83d", "label": 1}', "is text that the tokenizer cannot encode"),
@@ -179,98 +160,15 @@ def test_a_regression_keeps_its_targets():
 @pytest.mark.parametrize(
     ("path", "model", "message"),
     [
-        ("d.txt", Function, r"no tokenizer.*np\.savez"),
+        ("d.txt", lambda: Function(np.sqrt), r"no tokenizer.*np\.savez"),
         (".", Function, r"no image processor.*np\.savez"),
-        ("d.csv", text_model, r"end in \.npz, \.txt, \.jsonl"),
+        ("d.xlsx", text_model, r"end in \.npz, \.txt, \.jsonl, \.csv.*as CSV"),
         ("d.txt", text_model, "is empty"),
         ("d.txt", lambda: text_model(task="language"), "is empty"),
-        (".", lambda: image_model(), "holds no images"),
         ("nowhere", text_model, "cannot be read: No such file"),
     ],
 )
 def test_data_of_the_wrong_kind_says_what_to_give(path, model, message):
-    write("d.txt", "\n \n"), write("d.csv", "a")
+    write("d.txt", "\n \n"), write("d.xlsx", "a")
     with pytest.raises(PrunerError, match=message):
         load(path, model())
-
-
-def image_model(label_names=("tabby, tabby cat", "sea lion", "crane, bird", "crane, machine")):
-    from transformers import ViTImageProcessor
-
-    processor = ViTImageProcessor(do_resize=False, do_rescale=False, do_normalize=False)
-    names = {"pixel_values": "pixel_values"}
-    return Function(
-        None, "logits", InputSpec(names, image_processor=processor, label_names=label_names)
-    )
-
-
-def save(path, pixels, **options):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels).save(path, "PNG", **options)
-
-
-GREY = np.arange(0, 240, 10, dtype="uint8").reshape(4, 6)
-RGB = np.dstack([GREY] * 3)
-
-
-def test_images_give_the_same_pixels_however_they_were_saved():
-    turned = Image.Exif()
-    turned[0x0112] = 6
-    save("d/plain.png", RGB)
-    save("d/grey.PNG", GREY)
-    save("d/deep.png", GREY.astype("uint16") * 257)
-    save("d/alpha.png", np.dstack([RGB, np.full_like(GREY, 255)]))
-    save("d/turned.png", np.rot90(RGB), exif=turned)
-    save("d/.ipynb_checkpoints/plain.png", RGB)
-    write("d/._plain.png", "not an image"), write("d/Thumbs.db", ""), write("d/notes.txt", "")
-
-    samples = load("d", image_model())
-
-    np.testing.assert_array_equal(joined(samples.inputs, "pixel_values"), [[GREY] * 3] * 5)
-    assert samples.labels is None
-
-
-def test_subfolders_give_labels():
-    for name, label in [("3", 3), ("Sea_Lion", 1), ("tabby cat", 0), ("crane, bird", 2)]:
-        for copy in range(3):
-            save(f"d/{name}/more/{copy}.png", np.full_like(RGB, label))
-    samples = load("d", image_model())
-    assert [len(labels) for labels in samples.labels] == [8, 4]
-    assert (
-        joined(samples.labels).tolist()
-        == joined(samples.inputs, "pixel_values")[:, 0, 0, 0].tolist()
-    )
-
-
-@pytest.mark.parametrize(
-    ("path", "message"),
-    [
-        ("d/dog/a.png", "has the label 'dog'"),
-        ("d/crane/a.png", "ambiguous"),
-        ("d/a.png", "no label"),
-    ],
-)
-def test_a_folder_that_names_no_class_is_refused_only_for_evaluation(path, message):
-    save("d/1/a.png", RGB), save(path, RGB)
-    with pytest.raises(PrunerError, match=f"a.png, .*{message}"):
-        load("d", image_model())
-    assert load("d", image_model(), "calibration").count == 2
-
-
-def test_folders_with_other_names_are_unlabelled():
-    save("d/n01/a.png", RGB), save("d/n02/a.png", RGB)
-    with pytest.warns(PruningWarning, match="taken as unlabelled"):
-        assert load("d", image_model()).labels is None
-
-
-def test_calibration_takes_256_images():
-    for number in range(260):
-        save(f"d/{number}.png", RGB)
-    assert load("d", image_model(), "calibration").count == 256
-
-
-def test_a_bad_image_is_named():
-    save("d/a.png", RGB)
-    write("d/b.png", Path("d/a.png").read_bytes()[:50])
-    with pytest.raises(PrunerError, match=r"data d, b\.png, is no readable image"):
-        load("d", image_model())

@@ -50,7 +50,7 @@ def test_an_input_that_barely_fires_gets_no_huge_weights():
     [
         (X[:1], "too few different rows, 1 for 16"),
         (np.zeros_like(X), "too few different rows, 1 for 16"),
-        (np.tile(X[:3], (30, 1)), "too few different rows, 3 for 16"),
+        (np.tile(X[:3], (30, 1)), "too few different rows, 2 for 16"),
         (5 + 1e-6 * X, "the same for every sample"),
     ],
     ids=["one sample", "zeros", "three samples repeated", "differences of rounding"],

@@ -99,6 +99,27 @@ def test_no_rule_touches_a_quantised_layer(method, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "layer",
+    [
+        {"a/kernel": (8, 8, "int8"), "a/kernel_scale": (4, 8)},
+        {"a/kernel:0": (8, 8, "int8"), "a/scale:0": (4, 8), "a/offset:0": (4, 8)},
+        {"a/kernel": (4, 8, "int8"), "a/kernel_scale": (2, 8), "a/kernel_zero": (2, 8)},
+        {"v1.0/a/kernel/qvalue": (8, 8, "int8"), "v1.0/a/kernel/scale": (4, 8)},
+        {"a/embeddings": (8, 8, "int8"), "a/embeddings_scale": (8, 2)},
+    ],
+)
+def test_a_quantised_layer_is_found_under_names_with_slashes(layer, tmp_path):
+    write(tmp_path / "a", {**layer, "b/kernel": (8, 8)}, {})
+    with open_checkpoint(tmp_path / "a") as checkpoint:
+        roles = {info.name: info.role for info in checkpoint.tensors}
+    assert roles == {
+        **dict.fromkeys(layer, "quantised"),
+        "b/kernel": "kernel",
+        "mlp.up.weight": "kernel",
+    }
+
+
+@pytest.mark.parametrize(
     ("config", "shapes", "layout"),
     [
         ({}, {"gate_up_proj": (4, 8, 16), "down_proj": (4, 8, 8)}, "sio"),

@@ -40,7 +40,7 @@ def test_an_eighth_is_held_out_unless_evaluation_is_given():
     held = np.linspace(0, 79, 10).round().astype(int)
     split, whole, rest = mlp(), mlp(), mlp()
     report = prune_model(split, HALF, X)
-    prune_model(whole, HALF, X, X[held])
+    prune_model(whole, HALF, X, X[held] + 1)
     prune_model(rest, HALF, np.delete(X, held, axis=0), X[held])
     assert weight_bytes(split) == weight_bytes(rest) != weight_bytes(whole)
     error = relative_error(split(X[held]), mlp()(X[held]))

@@ -62,6 +62,7 @@ def test_the_command_writes_what_a_local_run_does(address, model, tmp_path):
         [*command, "--input", "model", "--output", "out"],
         cwd=tmp_path,
         text=True,
+        timeout=240,
     )
     local = prune_checkpoint(model, tmp_path / "local", RECIPE)
     assert printed.strip() == local.model_dump_json(indent=2)
@@ -97,7 +98,10 @@ def test_an_error_in_the_input_reads_as_it_does_locally(joined, tmp_path):
 
 def test_a_failed_run_resumes_on_ray(joined, model, tmp_path, monkeypatch):
     def lose_storage(task):
+        deadline = time.monotonic() + 60
         while len(list(task.scratch.glob("*.rows"))) < 3:
+            if time.monotonic() > deadline:
+                raise OSError("the other shards were never finished")
             time.sleep(0.05)
         raise OSError("stale file handle")
 
