@@ -53,6 +53,8 @@ class InputSpec:
     """If the model takes no other."""
     real_positions: Callable[[Inputs], NDArray[np.bool_] | None] | None = None
     """For a model that works out its own padding: which rows of its main output are real."""
+    decoder_tokens: Callable[[NDArray[Any]], NDArray[Any]] | None = None
+    """For an encoder-decoder: the decoder's input from labels of shape [samples, tokens]."""
 
 
 class Runnable(Protocol):

@@ -17,7 +17,13 @@ from pruner.evaluation.metric_choice import MetricChoice, MetricOptions, choose_
 from pruner.evaluation.metrics.base import Metric, Score
 from pruner.evaluation.metrics.custom import Custom
 from pruner.evaluation.metrics.similarity import Error
-from pruner.evaluation.predictions import Array, Predictions, is_numeric, real_positions
+from pruner.evaluation.predictions import (
+    Array,
+    Predictions,
+    is_numeric,
+    real_positions,
+    with_decoder_tokens,
+)
 from pruner.evaluation.scaling import WrongScale, find_wrong_scale
 from pruner.evaluation.scorer import Scorer
 from pruner.evaluation.timing import measure_speedup
@@ -198,7 +204,9 @@ class Evaluator:
         return list(map(Scorer.score, scorers, rows)), first_values
 
     def _predictions(self, run: Callable[[Inputs], list[Array]]) -> Iterator[Predictions]:
-        for index, batch in enumerate(self._samples):
+        spec = self._dense.input_spec
+        for index, given in enumerate(self._samples):
+            batch = with_decoder_tokens(given, spec)
             outputs = run(batch.inputs)
             shapes = [output.shape for output in outputs]
             if index == len(self._shapes):
@@ -208,8 +216,7 @@ class Evaluator:
                     f"the models cannot be compared: for one batch, the dense one's outputs have "
                     f"the shapes {self._shapes[index]}, and the pruned one's {shapes}"
                 )
-            padding = real_positions(batch, self._dense.input_spec, outputs[0])
-            yield Predictions(batch, outputs, padding)
+            yield Predictions(batch, outputs, real_positions(batch, spec, outputs[0]))
 
 
 def _record_dense(scorers: Sequence[Scorer], batches: Iterable[Predictions]) -> None:

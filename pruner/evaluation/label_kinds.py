@@ -71,7 +71,9 @@ def threshold(task: Task, output: Array) -> float:
     """Return the value above which an output means yes: 0.5 for a probability, 0 for a logit."""
     if task in (*CLASS_TASKS, *BINARY_TASKS):
         return 0.5 if task.endswith("probabilities") else 0.0
-    return 0.5 if ((output >= 0) & (output <= 1)).all() else 0.0
+    # A regression on labels of 0 and 1 overshoots them a little, and logits range far more widely.
+    low, high = output.min(), output.max()
+    return 0.5 if (low >= 0 and high <= 1) or -0.5 < low < 0.5 < high < 1.5 else 0.0
 
 
 def _kind_of_indices(every: _EveryLabel, task: Task, classes: int) -> LabelKind:

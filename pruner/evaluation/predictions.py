@@ -13,6 +13,8 @@ from pruner.data.runnable import InputSpec
 
 Array = NDArray[Any]
 
+_DECODER_TOKENS = f"decoder_{TOKENS}"
+
 
 @dataclass(frozen=True)
 class Predictions:
@@ -60,6 +62,15 @@ class Predictions:
         return np.full(size, values.sum(dtype=np.float64) / size)
 
 
+def with_decoder_tokens(batch: Batch, spec: InputSpec) -> Batch:
+    """Let an encoder-decoder predict the labels, as it does when transformers computes its loss."""
+    inputs, labels = batch.inputs, batch.labels
+    has_tokens = isinstance(labels, np.ndarray) and labels.ndim == 2 and labels.dtype.kind in "iu"
+    if not (spec.decoder_tokens and has_tokens) or _DECODER_TOKENS in inputs:
+        return batch
+    return batch._replace(inputs={**inputs, _DECODER_TOKENS: spec.decoder_tokens(labels)})
+
+
 def real_positions(batch: Batch, spec: InputSpec, output: Array) -> NDArray[np.bool_] | None:
     """Return which rows of the main output are not padding, by the model or by the batch's mask."""
     if output.ndim >= 3 and spec.real_positions:
@@ -67,7 +78,7 @@ def real_positions(batch: Batch, spec: InputSpec, output: Array) -> NDArray[np.b
         if found is not None:
             return found
     inputs = batch.inputs if isinstance(batch.inputs, dict) else {}
-    mask = inputs.get(f"decoder_{MASK}" if f"decoder_{TOKENS}" in inputs else MASK)
+    mask = inputs.get(f"decoder_{MASK}" if _DECODER_TOKENS in inputs else MASK)
     return None if mask is None else np.asarray(mask != 0)
 
 

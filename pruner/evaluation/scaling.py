@@ -2,11 +2,11 @@
 
 Two models can agree on such samples while pruning ruins one of them. The evidence is the variance
 that the model's first normalization layers stored in training. Data from another domain moves
-those by a small factor, and a wrong scale by 50 or more.
+the standard deviation by a small factor, and a wrong scale by 30 or more.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from pruner.data import Samples, thinned
 from pruner.data.runnable import ChannelVariances, HasNormalization, Inputs, Runnable
+from pruner.errors import PrunerError
 from pruner.evaluation.predictions import Array
 
 _SAMPLES = 96
@@ -41,25 +42,23 @@ def find_wrong_scale(model: Runnable, samples: Samples) -> WrongScale | None:
     """Return the fault, if the variances are far off and scaling one input puts them right."""
     if not (isinstance(model, HasNormalization) and samples.count):
         return None
+    if not model.normalization_variances(samples.inputs[0]):
+        return None
     with closing(thinned(samples, _SAMPLES)) as few:
-        ratios = _deviation_ratios(model, iter(few.inputs))
-        for layer, ratio in ratios.items():
-            if ratio == 1:
-                continue
-            for fault in _explanations(few, ratio):
-                if _deviation_ratios(model, map(fault.corrected, few.inputs)).get(layer) == 1:
-                    return fault
+        for layer, ratio in _deviation_ratios(model, few.inputs).items():
+            for fault in _explanations(few, ratio) if ratio != 1 else ():
+                # A model refuses scaled token ids, which are then no explanation.
+                with suppress(PrunerError):
+                    if _deviation_ratios(model, map(fault.corrected, few.inputs)).get(layer) == 1:
+                        return fault
     return None
 
 
-def _deviation_ratios(model: HasNormalization, batches: Iterator[Inputs]) -> dict[int, float]:
+def _deviation_ratios(model: HasNormalization, batches: Iterable[Inputs]) -> dict[int, float]:
     """Return each layer's median ratio over the batches, so that an outlier decides nothing."""
     found: dict[int, list[float]] = {}
     for inputs in batches:
-        layers = model.normalization_variances(inputs)
-        if not layers:
-            break
-        for index, layer in enumerate(layers):
+        for index, layer in enumerate(model.normalization_variances(inputs)):
             if layer.values_per_channel >= _MIN_VALUES_PER_CHANNEL:
                 found.setdefault(index, []).append(_deviation_ratio(layer))
     return {index: _most_ordinary_median(ratios) for index, ratios in found.items()}
@@ -111,7 +110,7 @@ def _explanations(samples: Samples, ratio: float) -> Iterator[WrongScale]:
         )
         if ratio < 1 and not looks_scaled:
             continue  # Samples that hardly vary, such as dark images, are narrow at any scale.
-        if ratio > 30 and low >= 0 and 30 < high <= _PIXEL_RANGE:
+        if ratio > 1 and low >= 0 and _PIXEL_RANGE / 2 < high <= _PIXEL_RANGE:
             advice = "dividing by 255, and any further normalization that training used"
         elif ratio < 1 and low >= 0 and high <= 1:
             advice = "multiplying by 255, as for a model that rescales its own input"

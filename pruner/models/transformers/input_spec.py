@@ -13,6 +13,7 @@ from pruner.errors import PrunerError, PruningWarning
 from pruner.models.transformers.arguments import accepted_names, required_names
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.sentences import Pooling
+from pruner.models.transformers.task import decoder_tokens
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
@@ -37,6 +38,7 @@ def read_input_spec(folder: Path, module: Any, pooling: Pooling | None) -> Input
         tokenizer=tokenizer,
         most_tokens=min((int(n) for n in limits if n and 0 < n < _NO_LIMIT), default=None),
         image_processor=processor,
+        decoder_tokens=decoder_tokens(module),
         image_channels=_image_channels(config),
         label_names=tuple(str(labels[index]) for index in sorted(labels)),
     )

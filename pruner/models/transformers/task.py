@@ -1,18 +1,23 @@
-"""Works out what a transformers model's main output holds, from the head in its class name."""
+"""Works out from a transformers model's head what it gives, and how it takes its labels."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers
+from numpy.typing import NDArray
 
 from pruner.data.runnable import Task
 from pruner.models.transformers.arguments import has_decoder, has_two_towers
+from pruner.models.transformers.tensors import to_numpy
 
 _CHOOSES_ONE = re.compile(r"MaskedLM|MultipleChoice|QuestionAnswering|NextSentence|CTC")
 _PRETRAINS_WITHOUT_TOKEN_LOGITS = ("electra", "funnel", "wav2vec2")
 
 
 def task_of(module: Any) -> Task:
+    """Return what the main output holds. transformers names its classes after their heads."""
     name, config = type(module).__name__, module.config
     if "Classification" in name:
         return _task_of_classifier(config)
@@ -28,6 +33,24 @@ def task_of(module: Any) -> Task:
         return "logits" if has_decoder(module) else "language"
     is_bare = name.endswith(("Model", "WithProjection")) and not has_two_towers(module)
     return "embedding" if is_bare else "other"
+
+
+def decoder_tokens(module: Any) -> Callable[[NDArray[Any]], NDArray[Any]] | None:
+    """Return the function from labels to decoder inputs, for an encoder-decoder that generates."""
+    if not (has_decoder(module) and module.can_generate()):
+        return None
+
+    def shifted(labels: NDArray[Any]) -> NDArray[Any]:
+        targets = torch.tensor(labels, dtype=torch.int64)
+        if hasattr(module, "prepare_decoder_input_ids_from_labels"):
+            tokens = module.prepare_decoder_input_ids_from_labels(labels=targets)
+        else:  # The other models shift in this way inside `forward`.
+            tokens = targets.roll(1, dims=1)
+            tokens[:, 0] = module.config.decoder_start_token_id
+            tokens[tokens < 0] = module.config.pad_token_id
+        return to_numpy(tokens)
+
+    return shifted
 
 
 def _task_of_classifier(config: Any) -> Task:

@@ -53,6 +53,7 @@ def test_smoothed_labels_are_classes_only_to_a_classifier():
     [
         ("logits", lambda x: x[:, :1]),
         ("other", lambda x: x[:, 0]),
+        ("scores", lambda x: 0.5 + 0.6 * np.tanh(x[:, :1])),
         ("binary probabilities", lambda x: expit(x[:, :1])),
         ("binary logits", lambda x: x[:, :1]),
         ("scores", lambda x: x[:, :1]),

@@ -78,3 +78,23 @@ def test_what_cannot_be_run_is_refused(saved):
         pruner.compare(folder / "dense.weights.h5", whole, X)
     with pytest.raises(PrunerError, match="Keras models or paths, not a list"):
         pruner.compare(whole, whole.get_weights(), X)
+
+
+@pytest.mark.parametrize("as_saved_model", [False, True])
+def test_several_sigmoid_outputs_are_each_a_decision(as_saved_model, tmp_path):
+    models = [sequential([16], dense(4, "a", "sigmoid")) for _ in range(2)]
+    for index, bias in enumerate([12, -12]):
+        models[index].set_weights([np.eye(16, 4) / 10, np.full(4, bias)])
+        if as_saved_model:
+            models[index].export(str(tmp_path / str(index)), verbose=False)
+            models[index] = tmp_path / str(index)
+    result = pruner.compare(*models, X)
+    assert (result.metric, result.pruned) == ("agreement", 0)
+
+
+def test_a_goal_on_shifted_labels_is_refused_before_any_pruning(saved):
+    whole = saved[1]
+    recipe = pruner.Recipe(shrink=0.95, goal={"max_drop": "1%"})
+    labels = (np.argmax(whole(X), 1) + 1) % whole.output_shape[-1]
+    with pytest.raises(PrunerError, match=r"cannot be checked.*accuracy is only 0\.0%"):
+        pruner.shrink_model(whole, recipe, evaluation=(X, labels))
