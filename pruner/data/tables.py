@@ -34,7 +34,7 @@ def read_csv(path: Path, request: ReadRequest) -> Samples:
 
     def rows() -> Iterator[TextRow]:
         for line, cells in file.rows():
-            values = {role: cells[index] for role, index in indices.items()}
+            values = {role: cells[index].strip() for role, index in indices.items()}
             yield _text_row(f"line {line}", values, request)
 
     return row_samples(rows, request)

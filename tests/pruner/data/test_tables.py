@@ -67,6 +67,7 @@ SAVED = {
     "title.csv": spreadsheet([["Reviews", ""], ["", ""], *TABLE]),
     "hint.csv": "sep=;\n" + spreadsheet(delimiter=";"),
     "header.csv": spreadsheet([["Labels ", " TEXT", ""], *([y, x, ""] for x, y in TABLE[1:])]),
+    "spaces.csv": spreadsheet([[f" {cell} " for cell in row] for row in TABLE]),
     "floats.csv": spreadsheet([TABLE[0], *([x, float(y)] for x, y in TABLE[1:])]),
     "truth.csv": spreadsheet([TABLE[0], *([x, ["FALSE", "TRUE"][y]] for x, y in TABLE[1:])]),
 }
