@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from pruner.inference.block_sparse.conversion import to_block_sparse as to_block_sparse
     from pruner.inference.block_sparse.layer import BlockSparseDense as BlockSparseDense
     from pruner.inference.export import export_litert as export_litert
+    from pruner.inference.export import export_onnx as export_onnx
     from pruner.masks import compute_mask as compute_mask
     from pruner.packing.reader import load_packed as load_packed
     from pruner.packing.reader import unpack as unpack
@@ -37,6 +38,7 @@ _MODULE_OF = {
     "compare": "workflows.compare",
     "compute_mask": "masks",
     "export_litert": "inference.export",
+    "export_onnx": "inference.export",
     "load_packed": "packing.reader",
     "pack": "packing.writer",
     "prune_checkpoint": "workflows.checkpoint",

@@ -7,14 +7,22 @@ import typer
 import pruner
 from pruner.cli.console import show
 from pruner.cli.pack import Force
+from pruner.errors import PrunerError
+from pruner.inference.runtimes import ONNX, runtime_for
 from pruner.reporting.terminal import printable
 
 
 def export(
     source: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A .keras file or folder, or a SavedModel.")
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A Keras model, a SavedModel, a Hugging Face folder or hf://org/name.",
+        ),
     ],
-    output: Annotated[str, typer.Argument(metavar="OUT.tflite", help="The file to write.")],
+    output: Annotated[
+        str, typer.Argument(metavar="OUT", help="The .onnx or .tflite file to write.")
+    ],
     int8: Annotated[bool, typer.Option("--int8", help="Quantize the weights to 8 bits.")] = False,
     sparse_int8: Annotated[
         bool,
@@ -31,19 +39,33 @@ def export(
     ] = False,
     samples: Annotated[
         str | None,
-        typer.Option(metavar="FILE.npz", help="Real input, for the check and for --full-integer."),
+        typer.Option(
+            metavar="FILE", help="Real input, for the check and for the ranges of activations."
+        ),
     ] = None,
     force: Force = False,
 ) -> None:
-    """Export for LiteRT without the zero blocks, and compare with a dense export."""
-    report = pruner.export_litert(
-        source,
-        output,
-        int8=int8,
-        sparse_int8=sparse_int8,
-        full_integer=full_integer,
-        samples=samples,
-        force=force,
-    )
-    show(report)
+    """Write a file for ONNX Runtime or LiteRT, and check it in that runtime."""
+    runtime = runtime_for(output)
+    if runtime is None:
+        raise PrunerError(f"the output must end in .onnx or .tflite, not {output}")
+    if runtime is ONNX:
+        if sparse_int8 or full_integer:
+            flag = "--sparse-int8" if sparse_int8 else "--full-integer"
+            raise PrunerError(f"{flag} is only for .tflite files; for .onnx, use --int8")
+        report = pruner.export_onnx(source, output, int8=int8, samples=samples, force=force)
+        for line in str(report).splitlines():
+            show(printable(line))
+    else:
+        show(
+            pruner.export_litert(
+                source,
+                output,
+                int8=int8,
+                sparse_int8=sparse_int8,
+                full_integer=full_integer,
+                samples=samples,
+                force=force,
+            )
+        )
     show(printable(f"Wrote {output}"))

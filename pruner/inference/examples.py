@@ -7,19 +7,18 @@ from pruner.data import Samples, thinned
 from pruner.inference.arrays import Arrays, split_rows
 from pruner.inference.sources.protocol import Source
 
-_CHECKED_SAMPLES = 8
-_CALIBRATION_SAMPLES = 512
 
-
-def check_examples(source: Source, samples: Samples | None, batch_size: int | None) -> list[Arrays]:
-    """Return a few evenly spaced samples, or random ones if there are none.
+def check_examples(
+    source: Source, samples: Samples | None, batch_size: int | None, count: int = 8
+) -> list[Arrays]:
+    """Return `count` evenly spaced samples, or random ones if there are none.
 
     Unless the file takes only `batch_size` rows, they come in batches of several shapes, which
     shows whether the exporter took a size from its trace for a constant.
     """
-    count = max(_CHECKED_SAMPLES, batch_size or 1)
+    count = max(count, batch_size or 1)
     if samples is None:
-        batches = source.random_batches(batch_size or count // 2)
+        batches = source.random_batches(batch_size or max(count // 2, 2))
         first = next(split_rows(batches[0], 1))
     else:
         with closing(thinned(samples, count)) as chosen:
@@ -32,8 +31,10 @@ def check_examples(source: Source, samples: Samples | None, batch_size: int | No
     return [first, *batches]
 
 
-def calibration_examples(source: Source, samples: Samples, batch_size: int) -> Iterator[Arrays]:
-    """Yield up to 512 evenly spaced samples, in batches of `batch_size`."""
-    with closing(thinned(samples, _CALIBRATION_SAMPLES)) as chosen:
+def calibration_examples(
+    source: Source, samples: Samples, batch_size: int, count: int
+) -> Iterator[Arrays]:
+    """Yield up to `count` evenly spaced samples, in batches of `batch_size`."""
+    with closing(thinned(samples, count)) as chosen:
         for inputs in chosen.inputs:
             yield from split_rows(source.named(inputs), batch_size)

@@ -42,7 +42,7 @@ class ExportedFile(ABC):
         """A file that takes any batch is timed on `timed_batch_size` rows at a time, if given."""
         self.path, self.size = path, path.stat().st_size
         self.task: Task = like.task
-        self._inputs, self._output_names = inputs, declared_output_names(like)
+        self.inputs, self._output_names = inputs, declared_output_names(like)
         sizes = (entry.shape[0] for entry in inputs.values() if entry.shape)
         self.fixed_batch_size = max(filter(None, sizes), default=None)
         """The only batch size that the file takes, if it has one. `run` takes any."""
@@ -84,18 +84,18 @@ class ExportedFile(ABC):
         else:
             given = dict(zip(tf.nest.flatten(spec.names), arrays, strict=False))
         # Keras numbers unnamed inputs anew in each process. Optional inputs have no fixed order.
-        has_order = len(arrays) == len(self._inputs) and not (spec.optional_names and arrays[1:])
-        if has_order and given.keys().isdisjoint(self._inputs):
-            given = dict(zip(self._inputs, arrays, strict=True))
-        if not given.keys() >= self._inputs.keys():
+        has_order = len(arrays) == len(self.inputs) and not (spec.optional_names and arrays[1:])
+        if has_order and given.keys().isdisjoint(self.inputs):
+            given = dict(zip(self.inputs, arrays, strict=True))
+        if not given.keys() >= self.inputs.keys():
             raise PrunerError(
-                f"{self.path.name} takes the inputs {[*self._inputs]}, but the samples have "
+                f"{self.path.name} takes the inputs {[*self.inputs]}, but the samples have "
                 f"{[*given]}"
             )
-        return {name: self._fitted(name, given[name]) for name in self._inputs}
+        return {name: self._fitted(name, given[name]) for name in self.inputs}
 
     def _fitted(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
-        dtype, shape = self._inputs[name]
+        dtype, shape = self.inputs[name]
         if shape and not tf.TensorShape([None, *shape[1:]]).is_compatible_with(values.shape):
             raise PrunerError(
                 f"input {name!r} of {self.path.name} has the shape {shape}, but a batch of the "

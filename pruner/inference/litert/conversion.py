@@ -22,6 +22,7 @@ from pruner.inference.runtimes import Quantize
 from pruner.inference.sources.tensorflow import TensorFlowSource
 from pruner.models.errors import cause_of
 
+_CALIBRATION_SAMPLES = 512
 _TOO_LARGE = (
     "the file would exceed 2 GiB, which is the most that can be exported; "
     "prune further, quantize, or export the model in parts"
@@ -65,8 +66,8 @@ def _check_size(source: TensorFlowSource, bytes_per_weight: int) -> None:
 
 def _calibration(source: TensorFlowSource, samples: Samples) -> list[Arrays]:
     names = source.graph_names()
-    batch_size = source.input_signature(fixed_batch=True)[0].shape[0]
-    examples = calibration_examples(source, samples, batch_size)
+    batch_size = source.fixed_batch_size or 1
+    examples = calibration_examples(source, samples, batch_size, _CALIBRATION_SAMPLES)
     return [{names[name]: values for name, values in example.items()} for example in examples]
 
 

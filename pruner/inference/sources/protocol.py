@@ -13,6 +13,10 @@ from pruner.inference.arrays import Arrays
 class Source(Protocol):
     """A model, with the inputs and outputs that its exported file has."""
 
+    @property
+    def fixed_batch_size(self) -> int | None:
+        """The only batch size that the model takes, if it has one."""
+
     def named(self, inputs: Inputs) -> Arrays:
         """Convert one of the model's batches to the names and types of the file's inputs."""
 

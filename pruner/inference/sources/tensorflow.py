@@ -44,6 +44,10 @@ class TensorFlowSource(ABC):
         """Return the context within which `_call` computes what the file should."""
         return nullcontext()
 
+    @property
+    def fixed_batch_size(self) -> int | None:
+        return max(filter(None, (x.shape[0] for x in tf.nest.flatten(self.inputs))), default=None)
+
     def call(self, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         """Compute the named outputs from the flattened inputs. This is what exporters trace."""
         with self._as_exported():

@@ -229,7 +229,7 @@ def test_a_file_whose_stored_zeros_make_it_too_large_is_refused(monkeypatch):
     [
         ("absent.keras m.tflite", "does not exist"),
         ("m.weights.h5 m.tflite", "a whole model"),
-        ("cut.keras cut.keras --force", "must end in .tflite"),
+        ("cut.keras cut.keras --force", "must end in .onnx or .tflite"),
         ("cut.keras link.tflite --force", "would replace the input"),
         ("cut.keras m.tflite", "is truncated"),
         ("lambda.keras m.tflite", "safe mode"),

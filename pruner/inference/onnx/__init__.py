@@ -1,0 +1,1 @@
+"""Exports models as .onnx files, and runs those files in ONNX Runtime."""
