@@ -12,7 +12,12 @@ from pruner.reporting.terminal import printable
 
 def compare(
     dense: Annotated[str, typer.Argument(metavar="DENSE", help="A model, or hf://org/name.")],
-    pruned: Annotated[str, typer.Argument(metavar="PRUNED", help="The same model, pruned.")],
+    pruned: Annotated[
+        str,
+        typer.Argument(
+            metavar="PRUNED", help="The same model pruned, or an .onnx or .tflite file."
+        ),
+    ],
     data: Annotated[
         str,
         typer.Option(metavar="FILE", help=f"A folder of images, or {', '.join(DATA_SUFFIXES)}."),

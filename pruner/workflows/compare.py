@@ -9,14 +9,18 @@ from typing import Any
 import keras
 
 from pruner.data import load_samples
+from pruner.data.runnable import Runnable
 from pruner.errors import PrunerError, PruningWarning, RecipeError
 from pruner.evaluation.evaluator import Evaluator
 from pruner.evaluation.metric_choice import checked_metric
 from pruner.formats import locate, open_checkpoint
+from pruner.inference.exported_file import ExportedFile
+from pruner.inference.runtimes import runtime_for
 from pruner.models import KINDS, kind_of
 from pruner.models.keras.model import KerasModel
 from pruner.models.protocol import Model
 from pruner.recipes.data import Columns, data_file_problem
+from pruner.recipes.paths import user_path
 from pruner.reporting.comparison import Comparison
 
 
@@ -32,7 +36,8 @@ def compare(
 
     Args:
         dense: A Keras model, the path of a whole model, or `hf://org/name`.
-        pruned: The same, after pruning or shrinking.
+        pruned: The same, after pruning or shrinking, or the path of an .onnx or .tflite file. Such
+            a file runs in its runtime, and is timed against `dense` as it is given.
         data: Samples that neither model was fitted to: a path, inputs, or `(inputs, labels)`.
         metric: accuracy, f1, ndcg, spearman, perplexity, agreement, cosine, error, or a function
             of outputs and labels, higher being better. The default follows from the model and
@@ -45,18 +50,34 @@ def compare(
     if problem := data_file_problem("evaluation", data):  # Before any download.
         raise PrunerError(problem)
     with ExitStack() as stack:
-        before, after = _opened(dense, stack), _opened(pruned, stack)
+        before = _opened(dense, stack)
+        file = _exported_file(pruned, before)
+        after: Runnable
+        if file:
+            after = file
+        else:
+            after = model = _opened(pruned, stack)
         samples = load_samples(data, before, purpose="evaluation", columns=named, metric=wanted)
         stack.callback(samples.close)
         evaluator = stack.enter_context(closing(Evaluator(before, samples, wanted)))
         evaluator.check_evidence()
         comparison = evaluator.compare(after)
-        if before.parameters != after.parameters:
-            smaller = before.parameters / max(after.parameters, 1)
+        if file:
+            speedup = evaluator.speedup(file)
+            comparison = comparison.with_gain(speedup, baseline="first model", file_size=file.size)
+        elif before.parameters != model.parameters:
+            smaller = before.parameters / max(model.parameters, 1)
             comparison = comparison.with_gain(evaluator.speedup(after), smaller)
     for message in evaluator.warnings(comparison):
         warnings.warn(message, PruningWarning, stacklevel=2)
     return comparison
+
+
+def _exported_file(given: object, like: Model) -> ExportedFile | None:
+    """Open `given` in its runtime if it is the path of an .onnx or .tflite file."""
+    if isinstance(given, str | os.PathLike) and (runtime := runtime_for(given)):
+        return runtime.open(user_path(given), like)
+    return None
 
 
 def _opened(given: object, stack: ExitStack) -> Model:
@@ -66,6 +87,11 @@ def _opened(given: object, stack: ExitStack) -> Model:
         raise PrunerError(
             f"compare takes Keras models or paths, not a {type(given).__name__}; save it, and give "
             "its path"
+        )
+    if runtime_for(given):
+        raise PrunerError(
+            f"{os.fspath(given)} can only be the second model of a comparison, because the first "
+            "says how samples are prepared; put the model that it was exported from first"
         )
     path = locate(given)
     checkpoint = stack.enter_context(open_checkpoint(path))

@@ -98,7 +98,7 @@ def test_a_generator_with_an_encoder_and_any_tflite_are_refused():
 def test_layers_may_differ_in_their_heads_and_widths(quantize):
     model = open_folder(make_folder("model", "bert"))
     groups = [group for group in model.groups() if not group.obstacle]
-    cut = model.cut({group: np.arange(group.units - 1 - at % 3) for at, group in enumerate(groups)})
+    cut = model.cut({g: np.arange(g.width) > at % 3 for at, g in enumerate(groups)})
     ONNX.check(ONNX.export(cut, FILE, quantize, None), cut, None)
     batch = batch_for(model, 5)
     assert_close(run_file(**batch)[0], cut.run(batch)[0], 0.1 if quantize else 1e-4)
