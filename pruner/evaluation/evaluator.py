@@ -13,6 +13,7 @@ from pruner.data.runnable import HasOutputTasks, Inputs, Runnable, Task
 from pruner.errors import PrunerError
 from pruner.evaluation.bootstrap import Units
 from pruner.evaluation.evidence import backup_metric, doubt_about
+from pruner.evaluation.input_names import taking_inputs_of
 from pruner.evaluation.metric_choice import MetricChoice, MetricOptions, choose_metric
 from pruner.evaluation.metrics.base import Metric, Score
 from pruner.evaluation.metrics.custom import Custom
@@ -76,6 +77,7 @@ class Evaluator:
     def compare(self, pruned: Runnable) -> Comparison:
         """Run `pruned` on the samples, and return its quality beside the dense model's."""
         main, further = self._main, self._further
+        pruned = taking_inputs_of(self._dense, pruned)
         with np.errstate(all="ignore"):
             (score, *others), first = self._scores([main, *further.values()], pruned.run)
             drop, interval = main.drop(score), main.drop_interval(score)
@@ -105,6 +107,7 @@ class Evaluator:
 
     def speedup(self, pruned: Runnable, seconds: float = 15) -> Speedup:
         """Time `pruned` against the dense model on these samples."""
+        pruned = taking_inputs_of(self._dense, pruned)
         return measure_speedup(self._dense, pruned, self._samples.inputs, seconds)
 
     def warnings(self, comparison: Comparison) -> list[str]:

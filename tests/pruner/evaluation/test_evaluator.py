@@ -8,6 +8,7 @@ from scipy.special import expit, softmax
 
 from pruner import PrunerError
 from pruner.data import load_samples
+from pruner.data.runnable import InputSpec
 from pruner.evaluation.evaluator import Evaluator
 from pruner.reporting.comparison import WORST, Comparison
 from tests.pruner.models.doubles import WORDS, Function, text_model, tokenizer
@@ -284,3 +285,15 @@ def test_the_last_axis_may_vary_between_batches(task):
     decide = (lambda x: x.argmax(1)) if task == "logits" else (lambda x: (x > 0).ravel())
     same = np.concatenate([decide(x) == decide(damaged(x)) for x in batches])
     assert compare(iter(batches), task).pruned == same.mean()
+
+
+def test_inputs_are_matched_by_name_or_as_the_only_one():
+    def taking(*names, function=None):
+        return Function(function, input_spec=InputSpec({name: name for name in names}))
+
+    assert evaluator(Function(), X).compare(taking("a", function=lambda x: x["a"])).drop == 0
+    listed = Function(lambda x: x[0] - x[1], input_spec=InputSpec(["b", "a"]))
+    once = evaluator(listed, [X, 3 * X])
+    assert once.compare(taking("a", "b", function=lambda x: x["b"] - x["a"])).drop == 0
+    with pytest.raises(PrunerError, match=r"\['b', 'a'\], and the second \['c', 'd'\]"):
+        once.compare(taking("c", "d"))

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from pruner.cli import main
+from pruner.reporting.comparison import Comparison, FurtherDrop, Speedup
 from pruner.reporting.html import as_html
 from pruner.reporting.report import Report, TensorReport
 from pruner.weights.tensors import TensorInfo
@@ -172,3 +173,35 @@ def test_a_browser_sorts_by_value_with_blanks_last(tmp_path):
         "layer10 layer1 layer2 head",
         "layer2 layer1 layer10 head",
     ]
+
+
+def test_the_page_says_what_each_figure_of_a_comparison_is_measured_against():
+    box = FurtherDrop(subject=f"output {MARKUP}", metric="error", drop=0.2, is_other_output=True)
+    quality = Comparison(
+        samples=9,
+        metric="f1",
+        dense=0.8,
+        pruned=0.78,
+        drop=0.025,
+        drop_interval=(0.01, 0.04),
+        further_drops=(box,),
+    )
+    comparison = quality.with_gain(
+        Speedup(1.7, 32, 28, 2),
+        4,
+        baseline="dense export",
+        file_size=41_200_000,
+        export_times_faster=4.6,
+        quantization_drop=0.001,
+    )
+    page = Parsed(as_html(Report(tensors=(row("a", removed=5),), comparison=comparison)))
+    assert {
+        "against the dense export; batches of 32 × 28 tokens, on 2 threads",
+        "4.60×",
+        "41.2 MB",
+        "25% of the dense export",
+        "95% interval 1.0% to 4.0%",
+        "pruning adds 2.4%",
+        box.subject,
+    } <= set(page.texts)
+    assert len(page.all("script")) == 1
