@@ -17,7 +17,7 @@ from pruner.formats import locate
 
 PRUNER = Path(sys.executable).with_name("pruner")
 # As the command sets them, so that the bare import is as quick as it can be.
-ENVIRONMENT = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
+ENVIRONMENT = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
 def process(*command):

@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from pruner import ops as ops
     from pruner.errors import PrunerError as PrunerError
     from pruner.errors import PruningWarning as PruningWarning
-    from pruner.inference.block_sparse.conversion import to_block_sparse as to_block_sparse
-    from pruner.inference.block_sparse.layer import BlockSparseDense as BlockSparseDense
+    from pruner.inference.block_sparse import BlockSparseDense as BlockSparseDense
+    from pruner.inference.block_sparse import to_block_sparse as to_block_sparse
     from pruner.inference.export import export_litert as export_litert
     from pruner.inference.export import export_onnx as export_onnx
     from pruner.masks import compute_mask as compute_mask
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # Imported on first use: TensorFlow takes seconds, and recipes and `--help` do not need it.
 _MODULE_OF = {
-    "BlockSparseDense": "inference.block_sparse.layer",
+    "BlockSparseDense": "inference.block_sparse",
     "Comparison": "reporting.comparison",
     "PrunerError": "errors",
     "PruningCallback": "training.callback",
@@ -44,7 +44,7 @@ _MODULE_OF = {
     "prune_checkpoint": "workflows.checkpoint",
     "prune_model": "workflows.model",
     "shrink_model": "workflows.model",
-    "to_block_sparse": "inference.block_sparse.conversion",
+    "to_block_sparse": "inference.block_sparse",
     "unpack": "packing.reader",
 }
 __all__ = sorted(_MODULE_OF)

@@ -5,12 +5,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pruner.workflows.banner import hide_onednn_banner
+
 
 def set_tensorflow_defaults() -> None:
     """Set the variables that TensorFlow reads on import, unless the user has set them."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # No log level hides its banner.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Else it takes all GPU memory.
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
+        hide_onednn_banner()
 
 
 @contextmanager

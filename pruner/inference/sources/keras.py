@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pruner.data import Samples
 from pruner.errors import PrunerError
-from pruner.inference.block_sparse.layer import BlockSparseDense
+from pruner.inference.block_sparse.base import BlockSparseLayer
 from pruner.inference.sources.tensorflow import SIGNATURE, TensorFlowSource
 from pruner.models.graph.graph import common_specs
 from pruner.models.keras.model import KerasModel
@@ -36,7 +36,7 @@ class KerasSource(TensorFlowSource):
     def saved_model(self, scratch: Path, fixed_batch: bool) -> tuple[Path, str]:
         # LiteRT has loops only over tensors of known size. A state size marks a recurrent cell.
         loops = any(
-            hasattr(x, "state_size") or isinstance(x, BlockSparseDense) for x in self._layers
+            hasattr(x, "state_size") or isinstance(x, BlockSparseLayer) for x in self._layers
         )
         archive = keras.export.ExportArchive()
         archive.track(self._model.model)

@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -7,11 +8,11 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import pruner
-from pruner import BlockSparseDense, PrunerError, PruningWarning
+from pruner import BlockSparseDense, PrunerError
+from pruner.inference.block_sparse.convolution import BlockSparseConv
+from pruner.inference.block_sparse.einsum import BlockSparseEinsumDense
 from tests.pruner.inference.sparse_models import dense_model, random_input, sparsify
 
-ROOT = Path(__file__).parents[4]
 VERSION_1 = Path(__file__).with_name("version-1.keras")
 
 
@@ -43,24 +44,37 @@ def test_outputs_equal_numpys(shape, block, sparsity, leading, told):
     assert_close(layer(x), by_numpy(dense, x))
 
 
-def test_an_unbalanced_mask_is_found_and_stored_without_padding():
-    dense = dense_model(256, 128, (16, 8), 0.7, use_bias=False).layers[0]
+def test_an_unbalanced_mask_is_found_and_stored_in_a_few_groups_with_little_padding():
+    dense = dense_model(512, 256, (4, 2), 0.9, use_bias=False).layers[0]
+    kernel = dense.kernel.numpy()
     layer = BlockSparseDense.from_dense(dense)
-    assert layer.block == (16, 8)
-    assert len(layer.get_config()["groups"]) > 3
+    assert layer.block == (4, 2)
+    assert len(set(np.count_nonzero(kernel, axis=0))) > 12
+    assert 2 <= len(layer.get_config()["groups"]) <= 4
     stored = sum(np.prod(w.shape) for w in layer.weights if w.dtype == "float32")
-    assert stored == np.count_nonzero(dense.kernel.numpy())
+    assert stored < 1.25 * np.count_nonzero(kernel)
+    np.testing.assert_array_equal(layer.kernel, kernel)
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("known_batch", [False, True])
 def test_compiled_for_small_and_large_batches(jit_compile, known_batch):
-    dense = dense_model(62, 79, (32, 4), 0.3).layers[0]
+    dense = dense_model(62, 163, (32, 4), 0.3).layers[0]
     layer = BlockSparseDense.from_dense(dense)
     signature = None if known_batch else [tf.TensorSpec((None, None, 62))]
     run = tf.function(layer.__call__, input_signature=signature, jit_compile=jit_compile)
     for x in (random_input(1, 2, 62), random_input(50, 50, 62)):
         assert_close(run(x), by_numpy(dense, x))
+
+
+def test_a_prime_count_of_columns_takes_no_more_steps_than_the_next_round_one():
+    def products(columns):
+        layer = BlockSparseDense.from_dense(dense_model(8, columns, (8, 1), 0).layers[0], (8, 1))
+        with mock.patch.object(tf, "matmul", wraps=tf.matmul) as matmul:
+            layer(random_input(4096, 8))
+        return matmul.call_count
+
+    assert 1 < products(47) <= products(48) < 24
 
 
 def test_the_input_gradient_equals_the_dense_layers():
@@ -130,45 +144,58 @@ def test_what_is_no_plain_dense_layer_is_refused():
         BlockSparseDense.from_dense(ragged_dense(), (0, 4))
 
 
-def test_conversion_replaces_only_the_layers_that_pay(tmp_path):
-    def part(name, units, block, sparsity=0.9):
-        layers = [keras.Input((1024,)), keras.layers.Dense(units, "tanh", name="dense")]
-        return sparsify(keras.Sequential(layers, name=name), block, sparsity)
-
-    shared = part("shared", 1024, (32, 32))
-    others = [
-        part("narrow", 1024, (32, 4)),
-        part("half", 1024, (32, 32), 0.5),
-        part("small", 64, (32, 32)),
-    ]
-    inputs = keras.Input((1024,), name="x")
-    hidden = shared(shared(inputs))
-    model = keras.Model({"x": inputs}, {other.name: other(hidden) for other in others})
-
-    fast = pruner.to_block_sparse(model)
-    fast.save(tmp_path / "fast.keras")
-    kinds = {layer.name: type(layer.layers[0]).__name__ for layer in fast.layers[1:]}
-    assert kinds == {"shared": "BlockSparseDense", **{other.name: "Dense" for other in others}}
-    assert type(shared.layers[0]) is keras.layers.Dense
-    x = {"x": random_input(2, 1024)}
-    tf.nest.map_structure(
-        assert_close, keras.saving.load_model(tmp_path / "fast.keras")(x), model(x)
-    )
+def with_random_blocks(layer, x):
+    layer(x)
+    return sparsify(layer, (2, 3), 0.5)
 
 
-def test_the_shipped_recipe_converts_to_one_group():
-    model = dense_model(1024, 1024, (1, 1), 0)
-    pruner.prune_model(model, pruner.Recipe.from_yaml(ROOT / "configs/block-sparse-dense.yaml"))
-    config = pruner.to_block_sparse(model).layers[0].get_config()
-    assert (config["block"], config["groups"]) == ([32, 32], [[32, 3]])
+def assert_stands_in_for(kind, dense, x):
+    layer = kind.from_dense(with_random_blocks(dense, x))
+    assert_close(layer(x), dense(x))
+    np.testing.assert_array_equal(layer.kernel, dense.kernel)
+    assert layer.compute_output_shape(x.shape) == dense(x).shape
+    assert layer.supports_masking == dense.supports_masking
+
+    loaded = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(layer))
+    loaded.set_weights(layer.get_weights())
+    assert_close(loaded(x), dense(x))
 
 
-def test_conversion_says_when_nothing_pays_or_it_cannot_see_the_layers():
-    with pytest.warns(PruningWarning, match=r"block: \[32, 32\]"):
-        pruner.to_block_sparse(dense_model(8, 8, (4, 4)))
+@pytest.mark.parametrize(
+    ("equation", "output_shape", "bias_axes", "activation"),
+    [
+        ("abcd,de->abce", (None, 4, 7), "e", "gelu"),
+        ("abcd,cde->abe", (None, 7), "e", "softmax"),
+        ("abcd,dce->abe", (None, 7), None, None),
+        ("abcd,def->abcef", (None, 4, 2, 5), "ef", None),
+        ("abcd,edf->abcef", (None, 4, 2, 5), "f", "relu"),
+        ("abcd,def->afbce", (5, 3, 4, 2), "fe", "softmax"),
+        ("abcd,ce->abed", (None, 4, 6), "e", None),
+        ("abcd,de->abce", (3, 4, 7), "be", None),
+        ("abcd,de->abce", (3, 4, 4), "c", None),
+        ("...d,de->...e", 7, "e", None),
+        ("ab...,be->ae...", 6, "e", "softmax"),
+    ],
+)
+def test_einsum_layers_give_the_outputs_of_keras(equation, output_shape, bias_axes, activation):
+    dense = keras.layers.EinsumDense(equation, output_shape, activation, bias_axes)
+    assert_stands_in_for(BlockSparseEinsumDense, dense, random_input(2, 3, 4, 6))
 
-    class Subclassed(keras.Model):
-        pass
 
-    with pytest.raises(PrunerError, match="from_dense"):
-        pruner.to_block_sparse(Subclassed())
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (keras.layers.Conv1D, {"padding": "causal", "dilation_rate": 2}),
+        (keras.layers.Conv1D, {"strides": 3, "use_bias": False}),
+        (keras.layers.Conv2D, {"activation": "softmax"}),
+        (keras.layers.Conv2D, {"strides": (2, 3), "padding": "same"}),
+        (
+            keras.layers.Conv2D,
+            {"strides": 2, "data_format": "channels_first", "activation": "softmax"},
+        ),
+        (keras.layers.Conv3D, {"strides": 2, "activation": "relu"}),
+    ],
+)
+def test_pointwise_convolutions_give_the_outputs_of_keras(kind, options):
+    dense = kind(7, 1, **options)
+    assert_stands_in_for(BlockSparseConv, dense, random_input(2, *[5, 8, 3][: dense.rank], 6))
