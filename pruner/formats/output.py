@@ -102,6 +102,15 @@ def check_suffix(destination: str | os.PathLike[str], suffix: str) -> None:
         )
 
 
+def check_keras_name(destination: str | os.PathLike[str], suffix: str) -> None:
+    """Refuse a name under which Keras would not load a whole model in the format of `suffix`."""
+    name, suffix = Path(destination).name, suffix.lower()
+    if suffix in (".h5", ".hdf5", ".keras") and not name.endswith(suffix):
+        raise PrunerError(f"for Keras to load it, the output must end in {suffix}")
+    if name.endswith(".weights.h5"):
+        raise PrunerError("the output is a whole model, so its name must not end in .weights.h5")
+
+
 def _ends_in_slash(destination: str | os.PathLike[str]) -> bool:
     return os.fspath(destination).endswith(("/", os.sep))
 

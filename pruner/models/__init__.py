@@ -34,6 +34,10 @@ def _holding(*patterns: str) -> Callable[[Path], bool]:
 
 
 def _is_keras(path: Path) -> bool:
+    if path.is_file() and path.suffix.lower() in (".h5", ".hdf5"):
+        from pruner.formats.keras.saved_config import hdf5_model_config
+
+        return hdf5_model_config(path) is not None
     unzipped = _holding("config.json", "metadata.json", "model.weights.*")
     return path.suffix.lower() == ".keras" or unzipped(path)
 
@@ -43,7 +47,7 @@ def is_hugging_face(path: Path) -> bool:
 
 
 KINDS = [
-    Kind("a .keras input", _is_keras, "pruner.models.keras.model:open_keras"),
+    Kind("a .keras input or a whole .h5 model", _is_keras, "pruner.models.keras.model:open_keras"),
     Kind(
         "a Hugging Face folder",
         is_hugging_face,

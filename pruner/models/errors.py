@@ -5,7 +5,7 @@ import re
 import tensorflow as tf
 
 
-def cause_of(error: Exception) -> str:
+def cause_of(error: BaseException) -> str:
     """Return the one line of a long Keras or TensorFlow error message that names the cause."""
     message = getattr(error, "message", str(error))
     if bold := re.findall(r"\x1b\[1m([^\x1b]*)\x1b\[0m", message):

@@ -250,7 +250,7 @@ def _name_rules_out_kernel(weight: Weight, guessed_name: str) -> bool:
     """
     return ("kernel" in guessed_name or (guessed_name.isdigit() and _is_matrix(weight))) and bool(
         EMBEDDING_HINT.search(weight.name)
-        or re.search("bias|gamma|beta|mask|lora|(^|_)(alpha|scale)$", weight.name)
+        or re.search("bias|gamma|beta|mask|lora|(^|_)(alpha|scale|states?)$", weight.name)
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pruner.errors import PrunerError
 from pruner.formats import locate, open_checkpoint
-from pruner.formats.output import check_output, check_suffix, staged_output
+from pruner.formats.output import check_keras_name, check_output, check_suffix, staged_output
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.sharded import Sharded
 from pruner.models import kind_of
@@ -68,8 +68,8 @@ def prune_checkpoint(
             raise PrunerError("no output was given")
         if source.is_file():
             check_suffix(output, source.suffix)
-            if kind and source.suffix.lower() == ".keras" != Path(output).suffix:
-                raise PrunerError("for Keras to load it, the output must end in .keras")
+            if kind:
+                check_keras_name(output, source.suffix)
         elif kind and (recipe.shrinks or not isinstance(checkpoint, Sharded)):
             check_suffix(output, "")  # Now, and not only after the slow part.
         resumable = isinstance(checkpoint, Sharded) and len(checkpoint.shards) > 1 and not kind

@@ -34,7 +34,7 @@ def describe_numbered(
 ) -> dict[str, TensorInfo]:
     """Describe Keras 3 datasets, whose keys look like `layers/dense_1/vars/0`."""
     stored_names = {
-        _split(key)[:-1]: _text(values.get("name", ""))
+        _split(key)[:-1]: as_text(values.get("name", ""))
         for key, values in attributes.items()
         if _split(key)[-1] == "vars"
     }
@@ -58,7 +58,7 @@ def describe_numbered(
 
 def describe_legacy(arrays: Arrays, attributes: Attributes, label: object) -> dict[str, TensorInfo]:
     """Describe legacy datasets, whose keys are a top layer's name and then a variable's path."""
-    config = _text(attributes[""].get("model_config", "{}"))
+    config = as_text(attributes[""].get("model_config", "{}"))
     model = SavedLayer.of(parse_config(config, f"the model config in {label}"))
     top_layers = {layer.name: layer for layer in model.listed.values()}
     root = "model_weights" if "model_weights" in attributes else ""
@@ -168,8 +168,8 @@ def _name_list(attributes: Mapping[str, Any], name: str) -> list[str]:
         attributes.__contains__, (f"{name}{n}" for n in itertools.count())
     )
     parts = [name] if name in attributes else numbered
-    return [_text(item) for part in parts for item in np.ravel(attributes[part])]
+    return [as_text(item) for part in parts for item in np.ravel(attributes[part])]
 
 
-def _text(value: object) -> str:
+def as_text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

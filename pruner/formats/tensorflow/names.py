@@ -5,7 +5,7 @@ It also finds the moving averages and copies of weights, which must get their we
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from pruner.weights.tensors import TensorInfo
 _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 _TF1_AVERAGE = "/ExponentialMovingAverage"
+_STATE = re.compile(r"(^|_)states?(_[hc\d])?(_\d+)?$")
 _KERAS_EDGES = {"_inbound_nodes", "_all_variables", "keras_api", "layer_with_weights-0", "_kernel"}
 
 
@@ -30,12 +31,17 @@ def describe_bundle(bundle: Bundle) -> dict[str, TensorInfo]:
     if _GRAPH_KEY in bundle.shapes:
         graph = _ObjectGraph(bundle)
         described, weight_of = graph.describe(), graph.weight_of
+        names, paths = graph.full_names, graph.paths
     else:
         described = {
             key: _guess(bundle, key, key.removesuffix(_TF1_AVERAGE)) for key in bundle.shapes
         }
         described = {key: replace(info, name=key) for key, info in described.items()}
         weight_of = dict(_tf1_averages(bundle))
+        names, paths = {key: key for key in bundle.shapes}, {}
+    for key in _states(names, paths):
+        if described[key].role != "optimizer" and len(bundle.shapes[key]) > 1:
+            described[key] = _as_state(described[key], names[key])
     described = with_unique_names(described)
     for key, weight in weight_of.items():
         if bundle.shapes[key] == bundle.shapes[weight]:
@@ -45,6 +51,32 @@ def describe_bundle(bundle: Bundle) -> dict[str, TensorInfo]:
 
 def _guess(bundle: Bundle, key: str, name: str) -> TensorInfo:
     return guess_tensor(name, bundle.shapes[key], bundle.dtypes[key].name)
+
+
+def _states(names: Mapping[str, str], paths: Mapping[str, list[str]]) -> Iterator[str]:
+    """Yield the keys of the variables in which a stateful layer remembers its last batch.
+
+    Such a variable is called a state, by its name or by the attribute that holds it. Keras 2 gives
+    it no name, so that it is `gru/Variable`, in the scope of the layer's recurrent kernel.
+    """
+    recurrent = [name for name in names.values() if name.endswith("/recurrent_kernel")]
+    for key, name in names.items():
+        scope, _, leaf = name.rpartition("/")
+        attribute = next((step for step in reversed(paths.get(key, [])) if not step.isdigit()), "")
+        is_unnamed = re.fullmatch(r"Variable(_\d+)?", leaf)
+        if (
+            _STATE.search(leaf)
+            or _STATE.search(attribute)
+            or (is_unnamed and any(other.startswith(f"{scope}/") for other in recurrent))
+        ):
+            yield key
+
+
+def _as_state(info: TensorInfo, variable_name: str) -> TensorInfo:
+    """Describe a tensor as a buffer. If it was named as a kernel, it takes its variable's name."""
+    scope, slash, leaf = info.name.rpartition("/")
+    leaf = variable_name.rpartition("/")[-1] if leaf.startswith("kernel") else leaf
+    return TensorInfo(scope + slash + leaf, info.shape, info.dtype, "buffer")
 
 
 def _tf1_averages(bundle: Bundle) -> Iterator[tuple[str, str]]:
@@ -73,26 +105,26 @@ class _ObjectGraph:
             raise PrunerError(f"{bundle.prefix} has a damaged object graph: {error}") from error
         self._edges: dict[int, dict[str, int]] = defaultdict(dict)
         self._keys: dict[int, str] = {}
-        self._full_names: dict[str, str] = {}
+        self.full_names: dict[str, str] = {}
         self._slots = [slot for node in nodes for slot in node.slot_variables]
         for number, node in enumerate(nodes):
             self._edges[number] = {child.local_name: child.node_id for child in node.children}
             for value in (a for a in node.attributes if a.name == "VARIABLE_VALUE"):
                 self._add_variable(number, value)
-        self._paths = self._find_weights()
+        self.paths = self._find_weights()
         self.weight_of = self._copies()
         self.weight_of |= {key: self.weight_of.get(w, w) for key, w in self._averages()}
 
     def describe(self) -> dict[str, TensorInfo]:
         bundle = self._bundle
-        names = {key: self._name(key) for key in self._paths if key not in self.weight_of}
+        names = {key: self._name(key) for key in self.paths if key not in self.weight_of}
         if any(_KERAS_EDGES & edges.keys() for edges in self._edges.values()):
             described = _describe_keras(bundle, names)
         else:
             described = {key: _guess(bundle, key, name) for key, name in names.items()}
         for key, shape in bundle.shapes.items():
             if key not in described:
-                is_slot = key in self._full_names and key not in self._paths
+                is_slot = key in self.full_names and key not in self.paths
                 name, dtype = key.removesuffix(_VALUE_SUFFIX), bundle.dtypes[key].name
                 described[key] = TensorInfo(name, shape, dtype, "optimizer" if is_slot else "other")
         return described
@@ -101,7 +133,7 @@ class _ObjectGraph:
         if value.checkpoint_key not in self._bundle.shapes:
             raise PrunerError(f"{self._bundle.prefix} lists {value.checkpoint_key!r} but lacks it")
         self._keys[number] = value.checkpoint_key
-        self._full_names[value.checkpoint_key] = value.full_name
+        self.full_names[value.checkpoint_key] = value.full_name
 
     def _find_weights(self) -> dict[str, list[str]]:
         """Return the path of edges to each variable, by its key, leaving out optimizer state."""
@@ -123,7 +155,7 @@ class _ObjectGraph:
         return {key: paths[number] for number, key in self._keys.items() if number in paths}
 
     def _name(self, key: str) -> str:
-        full_name, path = self._full_names[key], self._paths[key]
+        full_name, path = self.full_names[key], self.paths[key]
         if "/" in full_name or not path:
             return full_name
         # A bare name, such as the default `Variable`, says less than the path does.
@@ -135,11 +167,11 @@ class _ObjectGraph:
     def _copies(self) -> dict[str, str]:
         """Map the copies that Keras 3.3 to 3.12 export in `_all_variables` to their weights."""
         originals = defaultdict(list)
-        for key, path in self._paths.items():
+        for key, path in self.paths.items():
             if "_all_variables" not in path:
                 originals[self._signature(key)].append(key)
         copies, read = {}, self._bundle.read
-        for key in (key for key, path in self._paths.items() if "_all_variables" in path):
+        for key in (key for key, path in self.paths.items() if "_all_variables" in path):
             alike = originals[self._signature(key)]
             if len(alike) > 1:
                 values = read(key)
@@ -181,7 +213,7 @@ class _ObjectGraph:
         return self._edges.get(edges[name], {}) if name in edges else {}
 
     def _signature(self, key: str) -> tuple[str, tuple[int, ...]]:
-        return self._full_names[key], self._bundle.shapes[key]
+        return self.full_names[key], self._bundle.shapes[key]
 
 
 def _describe_keras(bundle: Bundle, names: dict[str, str]) -> dict[str, TensorInfo]:

@@ -23,7 +23,7 @@ from pruner.models.keras import channels
 from pruner.models.keras.depth import FoundLayer, find_residual_layers
 from pruner.models.keras.forms import linear_form, output_bias
 from pruner.models.keras.functional import Bypass
-from pruner.models.keras.loading import load_safely
+from pruner.models.keras.loading import load_safely, names_in_file
 from pruner.models.keras.rebuilding import copy_model
 from pruner.models.keras.recording import KernelCalls
 from pruner.models.keras.skipping import SkippingModel, SkipSwitches
@@ -281,4 +281,4 @@ def _name(tensor: keras.KerasTensor) -> str:
 def open_keras(path: Path, checkpoint: Checkpoint) -> KerasModel:
     model = load_safely(path, instead=_FROM_PYTHON)
     copies = frozenset(info.name for info in checkpoint.tensors if info.follows)
-    return KerasModel(model, Origin(absent=copies))
+    return KerasModel(model, Origin(names_in_file(model, path, checkpoint), copies))

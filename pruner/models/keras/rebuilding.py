@@ -35,10 +35,14 @@ def copy_model(
 
     def copy(old: Any) -> Any:
         if id(old) not in copies:
-            graph = graph_of(old)
-            new = _from_config(old, changes_to(old)) if graph is None else copy_graph(old, graph)
-            copies[id(old)] = new
+            copies[id(old)] = new_copy(old)
         return copies[id(old)]
+
+    def new_copy(old: Any) -> Any:
+        if type(old) is keras.layers.TimeDistributed:
+            return keras.layers.TimeDistributed(copy(old.layer), **keras.Layer.get_config(old))
+        graph = graph_of(old)
+        return _from_config(old, changes_to(old)) if graph is None else copy_graph(old, graph)
 
     def copy_graph(old: keras.Model, graph: keras.Model) -> keras.Model:
         inputs = [copy(input_layer_of(tensor)).output for tensor in graph.inputs]
@@ -90,6 +94,8 @@ def _from_config(old: Any, changes: dict[str, Any]) -> Any:
         if type(old) is keras.layers.Lambda:
             return keras.layers.Lambda(**lambda_arguments(old), **keras.Layer.get_config(old))
         config = {key: _detached(value) for key, value in old.get_config().items()} | changes
+        if built_in_name(old):  # Its cell or wrapped layers are built for the new input's width.
+            config = {key: _unbuilt(value) for key, value in config.items()}
         if built_in_name(old) and callable(getattr(old, "activation", None)):
             config["activation"] = old.activation
         with keras.saving.custom_object_scope(_custom_objects(old)):
@@ -107,6 +113,13 @@ def _detached(value: Any) -> Any:
     """Serialise any layers in a config value, so that the copy does not share them."""
     holds_layers = any(isinstance(each, keras.Layer) for each in keras.tree.flatten(value))
     return keras.saving.serialize_keras_object(value) if holds_layers else value
+
+
+def _unbuilt(value: Any) -> Any:
+    """Return a config value without the input shape, if it is a serialised layer."""
+    if isinstance(value, dict) and "build_config" in value:
+        return {key: each for key, each in value.items() if key != "build_config"}
+    return value
 
 
 def _custom_objects(layer: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from pruner.models.keras._internals import (
 )
 
 # Importing these registers their rules.
-from pruner.models.keras.channels import attention, kernels, norms, shapes  # noqa: F401
+from pruner.models.keras.channels import attention, kernels, norms, recurrent, shapes  # noqa: F401
 from pruner.models.keras.channels.dependencies import ChannelDependencies
 from pruner.models.keras.channels.rules import (
     RULES,
@@ -26,6 +26,7 @@ from pruner.models.keras.channels.rules import (
     NotUnderstoodError,
     Rule,
     TensorChannels,
+    without,
 )
 from pruner.models.keras.functional import require_graph, run_graph
 from pruner.models.keras.weights import model_weights
@@ -70,12 +71,7 @@ class ChannelAnalysis:
                 self._keep_whole(value, f"'{name}' uses its weights directly")
 
         try:
-            if (graph := graph_of(layer)) is not None:
-                outputs = self._enter(graph, name, next(iter(arguments.values())))
-            else:
-                outputs = self._apply_rule(
-                    self._call(layer, name, arguments, node.outputs[0].shape)
-                )
+            outputs = self._follow(layer, name, arguments, node.outputs[0].shape)
         except NotUnderstoodError as error:
             reason = f"'{name}' {error}"
             self._keep_whole((args, kwargs, getattr(layer, "weights", ())), reason)
@@ -85,6 +81,25 @@ class ChannelAnalysis:
         return [
             self._matched_to_shape(*pair, name) for pair in zip(outputs, node.outputs, strict=True)
         ]
+
+    def _follow(self, layer: Any, name: str, arguments: dict[str, Any], shape: Any) -> list[Axes]:
+        """Return the channels of a layer's outputs, the first of which has this `shape`."""
+        first = next(iter(arguments.values()))
+        if (graph := graph_of(layer)) is not None:
+            return self._enter(graph, name, first)
+        if type(layer) is keras.layers.Bidirectional:  # Neither direction gives any channels.
+            self._follow(layer.backward_layer, name, arguments, shape)
+            return self._follow(layer.forward_layer, name, arguments, shape)
+        if type(layer) is keras.layers.TimeDistributed:
+            inner, one_step = layer.layer, TensorChannels(without(first.axes, 1))
+            [(batch, *others)] = self._follow(
+                inner,
+                f"{name}/{inner.name}",
+                _by_name(inner, (one_step,), {}),
+                shape[:1] + shape[2:],
+            )
+            return [(batch, first.axes[1], *others)]
+        return self._apply_rule(self._call(layer, name, arguments, shape))
 
     def _apply_rule(self, call: LayerCall) -> list[Axes]:
         outputs = _rule_for(call.layer)(call)

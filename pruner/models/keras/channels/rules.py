@@ -65,6 +65,10 @@ class LayerCall:
         """Return the channels of an argument. A scalar or a missing argument has no axes."""
         return self._axes_of(self.arguments.get(name))
 
+    def tensors(self, name: str) -> list[Axes]:
+        """Return the channels of each tensor in an argument, which may be a list or missing."""
+        return [self._axes_of(value) for value in keras.tree.flatten(self.arguments.get(name))]
+
     def fixed(self, size: int | None) -> Axis:
         """Create an output axis that cannot be cut."""
         return self.dependencies.fixed(size, f"it is tied to an axis whose size '{self.name}' sets")
@@ -96,6 +100,10 @@ class LayerCall:
             for axis in range(-len(shape), 0):
                 if shape[axis] > 1 or len(axes[axis]) == 1:
                     self.carries(weight, axis, axes[axis])
+
+    def keeps_size(self, *weights: str) -> None:
+        """Record that no channel lies in these weights, so that they are never cut."""
+        self.described.update(weights)
 
     def counts_in_config(self, **config_values: ConfigValue) -> None:
         """Record that these keys of the layer's config hold the numbers of these channels."""

@@ -1,5 +1,6 @@
 import shutil
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -115,6 +116,41 @@ def test_a_tf1_checkpoint_with_slots_averages_and_partitions(tmp_path):
     np.testing.assert_equal(actual, expected)
     graphs = {(tmp_path / name / "model.ckpt.meta").read_bytes() for name in ("dense", "pruned")}
     assert len(graphs) == 1
+
+
+def stateful_keras_model():
+    model = keras.Sequential(
+        [keras.Input((2, 8), batch_size=4), keras.layers.GRU(8, stateful=True)]
+    )
+    model(np.random.default_rng(0).normal(size=(4, 2, 8)))
+    return model, model.layers[0].states[0].numpy()
+
+
+def stateful_module():
+    """As Keras 2 holds a state: a variable with no name, in a list called `states`."""
+    module = tf.Module()
+    module.kernel = tf.Variable(VALUES, name="gru/kernel")
+    module.states = [tf.Variable(VALUES[:4], name="gru/Variable", trainable=False)]
+    return module, VALUES[:4]
+
+
+@pytest.mark.parametrize(
+    ("build", "save"),
+    [
+        (stateful_keras_model, lambda model, path: model.export(path, verbose=False)),
+        (stateful_keras_model, lambda model, path: tf.train.Checkpoint(model=model).write(path)),
+        (stateful_module, tf.saved_model.save),
+    ],
+)
+def test_the_state_of_a_recurrent_layer_is_left_alone(build, save, tmp_path):
+    model, state = build()
+    save(model, str(tmp_path / "dense"))
+    report = prune_checkpoint(tmp_path / "dense", tmp_path / "pruned", RECIPE)
+    with open_checkpoint(tmp_path / "pruned") as pruned:
+        [info] = [info for info in pruned.tensors if info.shape == state.shape]
+        np.testing.assert_array_equal(pruned.read(info.name), state)
+    assert info.role == "buffer"
+    assert any(tensor.block for tensor in report.tensors)
 
 
 def test_slots_of_an_object_checkpoint_are_left_alone(tmp_path):

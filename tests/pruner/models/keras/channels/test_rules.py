@@ -3,10 +3,12 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, ops
 
 from pruner.models.keras.channels import find_groups
 from pruner.models.keras.channels.rules import RULES
+from tests.pruner.models.keras.channels import oracle
 from tests.pruner.models.keras.channels.oracle import around, check_cut, free_widths, halved, keep
 
 SHAPES = {1: (4, 3), 2: (4, 4, 3), 3: (2, 2, 2, 3)}
@@ -35,7 +37,23 @@ def with_rank(rank, function):
     return around(function, SHAPES[rank])
 
 
+def frames(layer):
+    return chain(layers.TimeDistributed(layer), layers.TimeDistributed(layers.Flatten()))
+
+
 FREE = {
+    "LSTM": (1, lambda: layers.LSTM(3), [8]),
+    "GRU with its state": (1, lambda: lambda x: layers.GRU(3, return_state=True)(x)[1], [8]),
+    "RNN": (1, lambda: layers.RNN(layers.SimpleRNNCell(3, use_bias=False)), [8]),
+    "ConvLSTM": (2, lambda: layers.ConvLSTM1D(3, 2), [8]),
+    "Bidirectional": (1, lambda: layers.Bidirectional(layers.GRU(3), "sum"), [8]),
+    "TimeDistributed": (1, lambda: layers.TimeDistributed(layers.Dense(6)), [8, 6]),
+    "TimeDistributed convolution": (2, lambda: frames(layers.Conv1D(6, 2)), [8, 6]),
+    "TimeDistributed model": (
+        1,
+        lambda: frames(keras.Sequential([keras.Input((8,)), layers.Dense(6), layers.PReLU()])),
+        [8, 6],
+    ),
     "Dense": (1, lambda: layers.Dense(6, activation="gelu"), [8, 6]),
     "Dense without bias": (2, lambda: layers.Dense(6, use_bias=False), [8, 6]),
     "EinsumDense": (1, lambda: layers.EinsumDense("abc,cd->abd", (None, 6), "relu", "d"), [8, 6]),
@@ -217,7 +235,6 @@ def test_channels_pass_through(case):
     ("make", "widths"),
     [
         (lambda **kw: layers.Conv2D(10, 3, **kw), [8, 10]),
-        (lambda **kw: layers.Conv2DTranspose(10, 3, **kw), [8, 10]),
         (lambda **kw: layers.SeparableConv2D(10, 3, **kw), [8, 10]),
         (lambda **kw: layers.DepthwiseConv2D(2, **kw), [8]),
         (lambda **kw: layers.MaxPooling2D(**kw), [8]),
@@ -232,6 +249,15 @@ def test_channels_first(make, widths):
     first = {"data_format": "channels_first"}
     steps = chain(layers.Permute((3, 1, 2)), make(**first), layers.Flatten(**first))
     assert free_widths(halved(around(steps))[0]) == widths
+
+
+def test_a_transposed_convolution_with_channels_first(monkeypatch):
+    # On a CPU without oneDNN, TensorFlow runs this layer only under XLA.
+    run = oracle.run
+    monkeypatch.setattr(
+        oracle, "run", lambda model, x: run(tf.function(model, jit_compile=True), x)
+    )
+    test_channels_first(lambda **kw: layers.Conv2DTranspose(10, 3, **kw), [8, 10])
 
 
 def test_flatten_of_channels_that_come_first():
@@ -281,7 +307,9 @@ WHOLE = {
     "pad": (lambda: lambda x: ops.pad(x, ((0, 0), (0, 0), (1, 1))), "pads it"),
     "pooling": (lambda: layers.MaxPooling1D(data_format="channels_first"), "as positions"),
     "op with no rule": (lambda: lambda x: ops.cumsum(x, -1), "(ops.Cumsum)"),
-    "recurrent": (lambda: layers.GRU(3), "(GRU)"),
+    "stacked cells": (lambda: layers.RNN([layers.GRUCell(3)]), "has a StackedRNNCells"),
+    "initial state": (lambda: lambda x: layers.GRU(8)(x, initial_state=x[:, 0]), "initial state"),
+    "wrapped subclass": (lambda: layers.TimeDistributed(Doubled(8)), "is a custom Doubled"),
     "Lambda": (lambda: layers.Lambda(lambda x: ops.flip(x, -1)), "(Lambda)"),
     "subclass": (lambda: Doubled(8), "is a custom Doubled"),
     "LoRA": (lambda: layers.Dense(8, lora_rank=2), "has LoRA weights"),
