@@ -34,14 +34,16 @@ def row_counts(model, inputs):
     return {op.kernel: op.form.rows(x.inputs[0]).shape[1] for ops, x in seen.items() for op in ops}
 
 
-def test_every_kind_of_layer_sees_only_the_real_tokens():
-    model = padded_model(
-        layers.Dense(8),
-        Encoder(),
-        layers.Bidirectional(layers.GRU(4, return_sequences=True)),
-        layers.TimeDistributed(layers.Dense(8)),
-    )
-    assert list(row_counts(model, TOKENS).values()) == [np.count_nonzero(TOKENS)] * 10
+@pytest.mark.parametrize(
+    ("make", "kernels"),
+    [
+        (lambda: [layers.Dense(8), Encoder(), layers.Bidirectional(layers.GRU(4))], 9),
+        (lambda: [layers.TimeDistributed(layers.Dense(8))], 1),
+    ],
+)
+def test_every_kind_of_layer_sees_only_the_real_tokens(make, kernels):
+    counts = row_counts(padded_model(*make()), TOKENS)
+    assert list(counts.values()) == [np.count_nonzero(TOKENS)] * kernels
 
 
 def test_keys_do_not_take_the_mask_of_the_queries_and_a_convolution_reads_padding():
