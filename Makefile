@@ -94,7 +94,9 @@ bench-goals: .venv/with-dev
 
 bench-inference: .venv/with-dev fashion-mnist
 	$(BIN)/python -m benchmarks.inference_litert
-	$(BIN)/python -m benchmarks.inference_layer
+	$(BIN)/python -m benchmarks.block_sparse_layers
+	$(BIN)/python -m benchmarks.block_sparse_models
+	$(BIN)/python -m examples.block_sparse_transformer $(FASHION)
 	for v in 1.2.0 2.1.0 2.3.0; do $(BIN)/python -m pip install -q --no-deps --target out/litert-$$v ai-edge-litert==$$v; done
 	$(BIN)/python -m benchmarks.inference_runtimes out/litert-*
 

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=recipe.schema.json
 #
-# Faster in TensorFlow itself, for Dense layers of a million weights or more
+# Faster in TensorFlow itself, for layers of 512×512 weights or more
 # (docs/block-sparse-layers.md). Prune, then replace the layers:
 #
 #   fast = pruner.to_block_sparse(pruned_model)
