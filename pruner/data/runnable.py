@@ -43,6 +43,10 @@ class InputSpec:
     """Further keys that a batch may have, if it is a dict."""
     tokenizer: Any = None
     """A Hugging Face tokenizer that pads on the right."""
+    encode_text: Callable[[Any, int | None], dict[str, list[int]]] | None = None
+    """Used in place of the tokenizer, on a text, a pair or a chat, and the most tokens to give."""
+    ignores_padding: bool = True
+    """If not, only texts of one length share a batch."""
     most_tokens: int | None = None
     image_processor: Any = None
     """A Hugging Face image processor."""

@@ -1,6 +1,6 @@
 """Tells a Hugging Face folder's weights from the other copies of the model that it may hold."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,10 @@ _WHOLE_MODEL_NAMES = (
     *(f"{stem}.*" for stem in ("model", "consolidated", "optimizer")),
     *(f"*{stem}_model.*" for stem in ("flax", "openvino", "pytorch", "tf")),
     *("*-of-*", "*.index.*json"),
+)
+_ADAPTER_FILES = (
+    *("adapter_config.json", "adapter_model.*", "pytorch_adapter.*"),
+    *(f"*lora*{suffix}" for suffix in _TENSOR_SUFFIXES),
 )
 _SHARE_OF_A_COPY = 1 / 4  # An 8-bit copy of float32 weights has a quarter of their size.
 
@@ -88,6 +92,21 @@ def other_copies(folder: Path, others: Iterable[Path], weights: Sequence[Path]) 
         return whole and not is_weights(path.name) and any(path.parent.glob("*.safetensors"))
 
     return list(filter(is_copy, others))
+
+
+def adapters_among(folder: Path, files: Collection[Path], *, renumbered: bool) -> list[Path]:
+    """Return the files of adapters, which fit the model only at its present widths and depth.
+
+    A speech model's `adapter.LANGUAGE` files fit any width, unless its layers are `renumbered`.
+    """
+    adapter_folders = {path.parent for path in files if path.name == "adapter_config.json"}
+    patterns = (*_ADAPTER_FILES, *(["adapter.*"] if renumbered else []))
+    return [
+        path
+        for path in files
+        if _matches(path.name.lower(), patterns)
+        or not (adapter_folders - {folder}).isdisjoint(path.parents)
+    ]
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -12,7 +12,12 @@ from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Replace
 from pruner.formats.safetensors.config import CONFIG, update_json
 from pruner.formats.safetensors.file import SafetensorsFile
-from pruner.formats.safetensors.folder_contents import find_weights, is_weights, other_copies
+from pruner.formats.safetensors.folder_contents import (
+    adapters_among,
+    find_weights,
+    is_weights,
+    other_copies,
+)
 from pruner.formats.safetensors.header import Renamed, Shapes
 from pruner.formats.safetensors.index import INDEX_NAME, ShardedSafetensors, update_index
 from pruner.formats.safetensors.sharded import Destinations, Sharded
@@ -39,16 +44,7 @@ class ModelFolder(Sharded):
         """Write a folder, or the weights alone if `destination` is named like them."""
         if is_weights(destination.name) and not destination.is_dir():
             return self.weights.copying(destination)
-        check_suffix(destination.name, "")
-        copy_files(self._copied, self.folder, destination)
-        if self._left_out:
-            paths = (path.relative_to(self.folder) for path in self._left_out)
-            listed = ", ".join({p.parts[0] if len(p.parts) > 2 else str(p): None for p in paths})
-            message = f"left out of the output, as they may hold the unpruned weights: {listed}"
-            warnings.warn(message, PruningWarning, stacklevel=1)
-        entry = self._entry_in(destination)
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        return self.weights.copying(entry)
+        return self._copying_folder(destination, [])
 
     def write_resized(
         self,
@@ -67,14 +63,34 @@ class ModelFolder(Sharded):
         """
         if unfilled := shapes.keys() - set(names):
             raise ValueError(f"{min(unfilled)!r} has a new shape but no new values")
-        check_suffix(destination.name, "")  # Without their config, these weights would not load.
-        with self.copying(destination) as destinations:
+        adapters = adapters_among(self.folder, self._copied, renumbered=bool(renamed))
+        with self._copying_folder(destination, adapters) as destinations:
             for shard, path in destinations.items():
                 shard.write_copy(path, names, replace, shapes, renamed)
         if isinstance(self.weights, ShardedSafetensors):
             update_index(self._entry_in(destination), self.shards, shapes, renamed or {})
         if config_changes:
             update_json(destination / CONFIG, config_changes)
+
+    def _copying_folder(
+        self, destination: Path, adapters: Collection[Path]
+    ) -> AbstractContextManager[Destinations]:
+        """Copy the folder without `adapters` and without any other copy of the model."""
+        check_suffix(destination.name, "")
+        copy_files(
+            [path for path in self._copied if path not in adapters], self.folder, destination
+        )
+        self._warn_of(self._left_out, "they may hold the unpruned weights")
+        self._warn_of(adapters, "adapters do not fit the smaller model")
+        entry = self._entry_in(destination)
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        return self.weights.copying(entry)
+
+    def _warn_of(self, left_out: Collection[Path], reason: str) -> None:
+        paths = (path.relative_to(self.folder) for path in left_out)
+        if listed := ", ".join({p.parts[0] if len(p.parts) > 2 else str(p): None for p in paths}):
+            message = f"left out of the output, as {reason}: {listed}"
+            warnings.warn(message, PruningWarning, stacklevel=1)
 
     def _entry_in(self, destination: Path) -> Path:
         return destination / self.weights.files[0].relative_to(self.folder)

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,27 @@ Arguments = dict[str, Any]
 
 CANNOT_RUN = "the model cannot run on these samples"
 
-_SAMPLE_DATA = re.compile(r"(?!past_|output_)\w+_(ids|mask|values|features)|bbox")
-_TRIAL_SAMPLES, _TRIAL_TOKENS = 2, 8
+# Arguments that take tensors, but hold no part of a sample.
+_NOT_SAMPLE_DATA = re.compile(
+    r"labels?$|^(start|end)_positions$|cache|past_key|_outputs$|_to_keep$"
+)
+_NO_TOKEN = -1
+_CHARACTERS = 256  # For a model without a vocabulary, which reads code points.
+_TRIAL_SAMPLES, _TRIAL_TOKENS, _TRIAL_CHOICES = 2, 8, 2
 
 
 def accepted_names(module: Any) -> list[str]:
-    return [*filter(_SAMPLE_DATA.fullmatch, inspect.signature(module.forward).parameters)]
+    """Return the names of the arrays that the model takes, from the signature of its `forward`."""
+    parameters = dict(_parameters(type(module)))
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        parameters |= _parameters(type(module.base_model))  # A head hands these on.
+    return [
+        name
+        for name, parameter in parameters.items()
+        if ("Tensor" in str(parameter.annotation) or parameter.annotation is parameter.empty)
+        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        and not _NOT_SAMPLE_DATA.search(name)
+    ]
 
 
 def required_names(module: Any) -> list[str]:
@@ -37,30 +53,52 @@ def required_names(module: Any) -> list[str]:
 
 
 def has_decoder(module: Any) -> bool:
-    return "decoder_input_ids" in accepted_names(module)
+    return "decoder_input_ids" in _parameters(type(module))
 
 
 def has_two_towers(module: Any) -> bool:
     """It compares texts with images, as CLIP does."""
-    return {"input_ids", "pixel_values"} <= {*accepted_names(module)} and not module.can_generate()
+    return {"input_ids", "pixel_values"} <= {
+        *_parameters(type(module))
+    } and not module.can_generate()
 
 
 def arguments_for(module: Any, inputs: Inputs) -> Arguments:
     batch = inputs if isinstance(inputs, Mapping) else {module.main_input_name: inputs}
     if missing := [name for name in required_names(module) if name not in batch]:
         raise PrunerError(f"{type(module).__name__} needs an input named {missing[0]}")
-    arguments = {name: _argument(batch[name]) for name in accepted_names(module) if name in batch}
+    arguments = {
+        name: _argument(name, batch[name]) for name in accepted_names(module) if name in batch
+    }
     return completed_arguments(module, arguments)
 
 
 def completed_arguments(module: Any, tensors: Mapping[str, torch.Tensor]) -> Arguments:
     """Add the decoder's inputs and the options with which every model is run."""
     arguments: Arguments = dict(tensors)
+    if {"input_ids", "attention_mask"} <= tensors.keys() and _reads_last_token(module):
+        is_padding = tensors["attention_mask"] == 0
+        arguments["input_ids"] = tensors["input_ids"].masked_fill(
+            is_padding, _padding_token(module)
+        )
     if has_decoder(module) and "decoder_input_ids" not in arguments:
         arguments |= _teacher_forcing(module, arguments)
-    if "use_cache" in inspect.signature(module.forward).parameters:
+    if "use_cache" in _parameters(type(module)):
         arguments["use_cache"] = False
     return arguments | {"return_dict": True}
+
+
+def allow_any_padding(module: Any) -> None:
+    """Give a causal classifier whose config names no padding token one that no sample holds.
+
+    Without one it takes no batches, and a real token would be skipped where a sample ends in it.
+    """
+    if not _reads_last_token(module):
+        return
+    config, token = module.config.get_text_config(), _padding_token(module)
+    if token is None or not 0 <= token < module.get_input_embeddings().weight.shape[0]:
+        config.pad_token_id = _NO_TOKEN
+        module.get_input_embeddings().register_forward_pre_hook(_embeddable)
 
 
 def output_mask_name(arguments: Arguments) -> str:
@@ -77,11 +115,15 @@ def real_tokens(arguments: Arguments, name: str, tokens: torch.Tensor) -> torch.
 
 
 def random_batch(module: Any, image_processor: Any) -> dict[str, NDArray[Any]]:
+    """Return a small seeded batch of the inputs that the model cannot do without."""
     random = np.random.default_rng(0)
 
     def draw(name: str) -> NDArray[Any]:
         if name.endswith("_ids"):
-            return _random_tokens(module.config.get_text_config(), random)
+            tokens = _random_tokens(module.config.get_text_config(), random)
+            if type(module).__name__.endswith("MultipleChoice"):
+                return np.stack([np.roll(tokens, n, 0) for n in range(_TRIAL_CHOICES)], axis=1)
+            return tokens
         shape = _shape_of(name, module.config)
         if name == "pixel_values" and image_processor and len(shape) == 3:
             # The config's size is that of the position table, which can be far larger.
@@ -93,20 +135,46 @@ def random_batch(module: Any, image_processor: Any) -> dict[str, NDArray[Any]]:
     return {name: draw(name) for name in required_names(module)}
 
 
-def _argument(values: NDArray[Any]) -> torch.Tensor:
+def _argument(name: str, values: NDArray[Any]) -> torch.Tensor:
     values = np.asarray(values)
+    integer_kinds = "iub" if name.endswith("attention_mask") else "iu"
+    other_type = bool if values.dtype == bool else np.float32
     # Always a copy, as a model may write to its inputs.
-    values = values.astype(np.int64 if values.dtype.kind in "iub" else np.float32)
+    values = values.astype(np.int64 if values.dtype.kind in integer_kinds else other_type)
     return to_torch(values).to(device())
 
 
+@cache
+def _parameters(module_class: Any) -> dict[str, inspect.Parameter]:
+    return dict(list(inspect.signature(module_class.forward).parameters.items())[1:])
+
+
+def _reads_last_token(module: Any) -> bool:
+    """A causal classifier takes the last token that is not the config's padding token."""
+    is_classifier = type(module).__name__.endswith("ForSequenceClassification")
+    finds_padding = hasattr(module, "score") or _padding_token(module) in (None, _NO_TOKEN)
+    return is_classifier and module.main_input_name == "input_ids" and finds_padding
+
+
+def _padding_token(module: Any) -> int | None:
+    return getattr(module.config.get_text_config(), "pad_token_id", None)
+
+
+def _embeddable(_: Any, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return (args[0].clamp(min=0), *args[1:])
+
+
 def _teacher_forcing(module: Any, arguments: Arguments) -> Arguments:
-    """The input shifted right, so that both stacks have the same padding."""
+    """Give the decoder the encoder's tokens, shifted right as the model shifts its labels."""
     if type(module).__name__.endswith(("Classification", "QuestionAnswering")):
-        return {}  # These shift it themselves, in the way that they were trained.
-    starts = (getattr(module.config, f"{n}_token_id", None) for n in ("decoder_start", "pad"))
-    shifted = arguments["input_ids"].roll(1, dims=1)
-    shifted[:, 0] = next((token for token in starts if token is not None), 0)
+        return {}  # These shift them themselves, in the way that they were trained.
+    tokens, config = arguments["input_ids"], module.config
+    if hasattr(module, "prepare_decoder_input_ids_from_labels"):
+        shifted = module.prepare_decoder_input_ids_from_labels(tokens.clone())
+    else:  # It has no head, or shifts only inside `forward`.
+        start = getattr(config, "decoder_start_token_id", None)
+        shifted = tokens.roll(1, dims=1)
+        shifted[:, 0] = (_padding_token(module) or 0) if start is None else start
     forcing = {"decoder_input_ids": shifted}
     if "attention_mask" in arguments:
         forcing["decoder_attention_mask"] = arguments["attention_mask"].clone()
@@ -114,7 +182,7 @@ def _teacher_forcing(module: Any, arguments: Arguments) -> Arguments:
 
 
 def _random_tokens(config: Any, random: np.random.Generator) -> NDArray[np.int64]:
-    size = config.vocab_size
+    size = getattr(config, "vocab_size", _CHARACTERS)
     tokens = random.integers(size // 4, size // 2 + 1, (_TRIAL_SAMPLES, _TRIAL_TOKENS))
     end = getattr(config, "eos_token_id", None)
     if isinstance(end, int) and end < size:  # Some heads read only that token.

@@ -21,6 +21,7 @@ class ExportableModule(torch.nn.Module):
                 "one exported file cannot do; write a folder instead"
             )
         self.model, self._readout = network.private_module(), readout
+        self.sentence_modules = readout.sentence_modules  # So that their weights are exported.
         self.eval()
 
     def forward(self, **inputs: Any) -> dict[str, torch.Tensor]:

@@ -12,30 +12,34 @@ from pruner.data.runnable import InputSpec
 from pruner.errors import PrunerError, PruningWarning
 from pruner.models.transformers.arguments import accepted_names, required_names
 from pruner.models.transformers.library import calling_transformers
-from pruner.models.transformers.sentences import Pooling
 from pruner.models.transformers.task import decoder_tokens
+from pruner.models.transformers.sentences import SentenceModules
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 _NO_LIMIT = 10**9  # A tokenizer with no limit states a huge one.
 
 
-def read_input_spec(folder: Path, module: Any, pooling: Pooling | None) -> InputSpec:
+def read_input_spec(
+    folder: Path, module: Any, sentence_modules: SentenceModules | None
+) -> InputSpec:
     required, config = required_names(module), module.config
     tokenizer = processor = None
-    if "input_ids" in required and any(any(folder.glob(name)) for name in _VOCABULARIES):
+    if sentence_modules is not None:
+        tokenizer = sentence_modules.tokenizer
+    elif "input_ids" in required and any(any(folder.glob(name)) for name in _VOCABULARIES):
         tokenizer = _optional(f"the tokenizer of {folder}", lambda: _tokenizer(folder, config))
     has_processor = any(folder.glob("*processor_config.json")) or hasattr(config, "pretrained_cfg")
     if "pixel_values" in required and has_processor:
         processor = _optional(f"the image processor of {folder}", lambda: _processor(folder))
 
-    folder_limit = pooling and pooling.most_tokens
-    limits = (folder_limit or getattr(tokenizer, "model_max_length", None), _position_limit(module))
+    limits = (getattr(tokenizer, "model_max_length", None), _position_limit(module))
     labels = config.id2label if "Classification" in type(module).__name__ else {}
     return InputSpec(
         names={name: name for name in required},
         optional_names=tuple(name for name in accepted_names(module) if name not in required),
         tokenizer=tokenizer,
+        encode_text=None if sentence_modules is None else sentence_modules.encode_text,
         most_tokens=min((int(n) for n in limits if n and 0 < n < _NO_LIMIT), default=None),
         image_processor=processor,
         decoder_tokens=decoder_tokens(module),

@@ -1,20 +1,24 @@
 """A Hugging Face model, as the methods see it."""
 
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from pruner.data.disk_list import DiskList
+from pruner.data.request import MASK, TOKENS
 from pruner.data.runnable import ChannelVariances, Inputs, InputSpec, Runnable, Task
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.model_folder import ModelFolder
+from pruner.models.precision import full_precision
 from pruner.models.protocol import Activations, SequentialPass, Student, Values
 from pruner.models.transformers.arguments import CANNOT_RUN, arguments_for, random_batch
 from pruner.models.transformers.exporting import ExportableModule
@@ -33,8 +37,9 @@ from pruner.models.transformers.saving import (
     stored_form,
     width_changes,
 )
-from pruner.models.transformers.sentences import read_pooling
+from pruner.models.transformers.sentences import load_sentence_modules
 from pruner.models.transformers.sequential_pass import TransformersPass
+from pruner.models.transformers.single_samples import is_close, padding_is_ignored, run_as_if_alone
 from pruner.models.transformers.tensors import device, to_numpy, to_torch
 from pruner.models.transformers.tracing import Interceptor, ModuleTrace
 from pruner.models.transformers.training import TransformersStudent, activations_of
@@ -73,6 +78,11 @@ class TransformersModel:
         return sum(parameter.numel() for parameter in self.network.module.parameters())
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
+        """Return for each sample the outputs that it has alone, whatever its padding."""
+        return run_as_if_alone(self.run_batch, inputs)
+
+    def run_batch(self, inputs: Inputs) -> list[NDArray[Any]]:
+        """Return the outputs of one call of the module."""
         return [to_numpy(output) for output in self._forward(inputs)]
 
     def seconds(self, inputs: Inputs) -> float:
@@ -184,10 +194,13 @@ class TransformersModel:
     def _trial_run(self) -> Run:
         """Return a function that runs any version of this model on one random batch."""
         inputs = self.random_inputs()
-        outputs = self.run(inputs)
-        return lambda network: (
-            outputs if network is self.network else self._edited(network).run(inputs)
-        )
+
+        def run(network: Network) -> list[NDArray[Any]]:
+            with full_precision():
+                return self._edited(network).run(inputs)
+
+        outputs = run(self.network)
+        return lambda network: outputs if network is self.network else run(network)
 
     def _layers_named(self, names: Collection[str]) -> list[ModuleLayer]:
         layers = {layer.name: layer for layer in self._original._layers} if names else {}
@@ -213,13 +226,33 @@ class TransformersModel:
 
 
 def open_transformers(path: Path, checkpoint: Checkpoint) -> TransformersModel:
-    pooling = read_pooling(path)
-    spec = read_spec(path, without_head=pooling is not None)
+    spec, sentence_modules = read_spec(path), load_sentence_modules(path)
+    if sentence_modules is not None:
+        spec = replace(spec, module_class=sentence_modules.encoder_class)
     stored = {info.name: to_torch(checkpoint.read(info.name)) for info in checkpoint.tensors}
     network = Network(spec, stored)
-    input_spec = read_input_spec(path, network.module, pooling)
-    needs_pad = spec.module_class.__name__.endswith("ForSequenceClassification")
-    if needs_pad and input_spec.tokenizer and spec.settings.get("pad_token_id") is None:
-        # A causal classifier finds the end of each sample by it.
-        network = Network(spec.changed({"pad_token_id": input_spec.tokenizer.pad_token_id}), stored)
-    return TransformersModel(network, readout_of(network, pooling), input_spec)
+    input_spec = read_input_spec(path, network.module, sentence_modules)
+    model = TransformersModel(network, readout_of(network, sentence_modules), input_spec)
+    if sentence_modules is not None:
+        with full_precision():
+            [embedding] = model.run(sentence_modules.trial_inputs)
+        if not is_close(embedding, sentence_modules.trial_embedding):
+            raise PrunerError(
+                f"sentence-transformers runs {path} in a way that cannot be followed here: the "
+                "two embeddings of a trial sentence differ"
+            )
+    return replace(model, input_spec=replace(input_spec, ignores_padding=_ignores_padding(model)))
+
+
+def _ignores_padding(model: TransformersModel) -> bool:
+    """Try a model of text on a random batch in which one sample is padded on the right."""
+    tokenizer = model.input_spec.tokenizer
+    if tokenizer is None or list(model.input_spec.names) != [TOKENS]:
+        return True
+    with suppress(PrunerError):  # It may need further inputs. Each real batch is checked anyway.
+        tokens = model.random_inputs()[TOKENS]
+        mask = np.ones_like(tokens)
+        tokens[0], mask[0, ..., -2:] = np.roll(tokens[0], -2, axis=-1), 0
+        inputs = {TOKENS: np.where(mask, tokens, tokenizer.pad_token_id or 0), MASK: mask}
+        return padding_is_ignored(model.run_batch, inputs, model.run_batch(inputs))
+    return True

@@ -12,12 +12,13 @@ import torch
 import transformers
 
 from pruner.errors import PrunerError
+from pruner.models.transformers.arguments import allow_any_padding
 from pruner.models.transformers.forms import match_sizes_to_weight
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.tensors import device
 
 # These can name code on the Hub. Without them, transformers picks its built-in default.
-_IMPLEMENTATIONS = {"attn_implementation": None, "experts_implementation": None}
+BUILT_IN_IMPLEMENTATIONS = {"attn_implementation": None, "experts_implementation": None}
 
 Attribute = tuple[str, str]
 """The path of a submodule, and the name of one of its attributes or of its config's."""
@@ -34,7 +35,7 @@ class ModuleSpec:
     """The content of config.json."""
 
     def config(self) -> Any:
-        return self.config_class.from_dict(copy.deepcopy(self.settings), **_IMPLEMENTATIONS)
+        return self.config_class.from_dict(copy.deepcopy(self.settings), **BUILT_IN_IMPLEMENTATIONS)
 
     def build_empty(self) -> Any:
         """Return the module without memory for its weights, or None if the config is refused."""
@@ -54,7 +55,7 @@ class ModuleSpec:
         return replace(self, settings=settings)
 
 
-def read_spec(folder: Path, *, without_head: bool) -> ModuleSpec:
+def read_spec(folder: Path) -> ModuleSpec:
     with calling_transformers(f"transformers cannot read the config of {folder}"):
         settings, _ = transformers.PreTrainedConfig.get_config_dict(folder, local_files_only=True)
         _check_runnable(folder, settings)
@@ -64,9 +65,7 @@ def read_spec(folder: Path, *, without_head: bool) -> ModuleSpec:
         if isinstance(config, transformers.TimmWrapperConfig):
             kind = transformers.TimmWrapperForImageClassification
             kind = kind if config.num_labels else transformers.TimmWrapperModel
-        elif without_head and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
-            kind = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING[type(config)]
-        elif without_head or not config.architectures:
+        elif not config.architectures:
             kind = transformers.MODEL_MAPPING[type(config)]
         else:
             kind = getattr(transformers, config.architectures[0], None)
@@ -81,6 +80,11 @@ def read_spec(folder: Path, *, without_head: bool) -> ModuleSpec:
 def _check_runnable(folder: Path, settings: Mapping[str, Any]) -> None:
     if settings.get("quantization_config"):
         raise PrunerError(f"{folder} is quantised; prune the model that it was made from")
+    if (folder / "adapter_config.json").is_file():
+        raise PrunerError(
+            f"{folder} holds an adapter, which transformers applies as it loads the weights. Merge "
+            "it first, with PEFT's merge_and_unload(), or move its files out of the folder"
+        )
     if "pretrained_cfg" in settings and not transformers.utils.is_timm_available():
         raise PrunerError(f"{folder} is a timm model; to run it, first run: pip install timm")
     if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
@@ -130,6 +134,7 @@ class Network:
             for path, parameter in self.module.named_parameters(remove_duplicate=False)
             if parameter.requires_grad
         }
+        allow_any_padding(self.module)
         with calling_transformers(f"the model does not fit on {device()}"):
             self.module.requires_grad_(False).to(device())
 

@@ -1,99 +1,101 @@
-"""What a sentence-transformers folder does with its encoder's token vectors."""
+"""Lets sentence-transformers encode the texts of its folders and pool their token vectors."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
 from pruner.errors import PrunerError
+from pruner.models.transformers.arguments import Arguments
 from pruner.models.transformers.library import calling_transformers
-from pruner.models.transformers.tensors import device
+from pruner.models.transformers.network import BUILT_IN_IMPLEMENTATIONS
+from pruner.models.transformers.tensors import device, to_numpy
 
-Step = Callable[[torch.Tensor], torch.Tensor]
-
-# The flags of older configs, in the order in which their vectors are joined.
-_MODE_FLAGS = {
-    "cls": "cls_token",
-    "max": "max_tokens",
-    "mean": "mean_tokens",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "weightedmean": "weightedmean_tokens",
-    "lasttoken": "lasttoken",
-}
+_TRIAL_TEXT = "A short sentence, to check the model on."
 
 
-@dataclass(frozen=True)
-class Pooling:
-    modes: Sequence[str] = ("mean",)
-    steps: Sequence[Step] = ()
-    most_tokens: int | None = None
+class SentenceModules(torch.nn.Module):
+    """All of a `SentenceTransformer` but the weights of its encoder, which the network holds."""
 
-    def __call__(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        vectors = torch.cat([_pool(mode, tokens, mask[..., None]) for mode in self.modes], -1)
-        for step in self.steps:
-            vectors = step(vectors)
-        return vectors
+    def __init__(self, loaded: Any) -> None:
+        super().__init__()
+        transformer, *further = loaded
+        self.further = torch.nn.Sequential(*further).requires_grad_(False).to(device()).eval()
+        self.encoder_class = type(transformer.model)
+        self.tokenizer = loaded.tokenizer
+        self._preprocess, self._size = transformer.preprocess, loaded.truncate_dim
+        self._prompt = loaded.prompts.get(loaded.default_prompt_name)
+
+        self.trial_embedding = loaded.encode([_TRIAL_TEXT], show_progress_bar=False)
+        """What the library itself gives for `trial_inputs`."""
+        features = self._preprocess([_TRIAL_TEXT], prompt=self._prompt)
+        self.trial_inputs = {k: to_numpy(x) for k, x in features.items() if torch.is_tensor(x)}
+        self._constants = {k: x for k, x in features.items() if not torch.is_tensor(x)}
+        """The features that are the same for every text, such as the length of the prompt."""
+        self._output = transformer.modality_config[features["modality"]]["method_output_name"]
+        self._feature = transformer.module_output_name
+        transformer.model.to("meta")
+
+    def encode_text(self, text: Any, most_tokens: int | None) -> dict[str, list[int]]:
+        """Tokenize a text, a pair or a chat, with the folder's default prompt and chat template."""
+        with calling_transformers("sentence-transformers cannot encode a sample"):
+            features = self._preprocess([text], prompt=self._prompt, max_length=most_tokens)
+        real = features["attention_mask"][0].bool()
+        return {key: x[0, real].tolist() for key, x in features.items() if torch.is_tensor(x)}
+
+    def forward(self, result: Any, arguments: Arguments) -> torch.Tensor:
+        """Return the embeddings, `[samples, size]`, from what the encoder returned."""
+        vectors = result
+        for key in [self._output] if isinstance(self._output, str) else self._output:
+            vectors = vectors[key]
+        features = {**arguments, **self._constants, self._feature: vectors}
+        if "hidden_states" in result:
+            features["all_layer_embeddings"] = result["hidden_states"]
+        return self.further(features)["sentence_embedding"][:, : self._size]
 
 
-def read_pooling(folder: Path) -> Pooling | None:
-    """None unless this is a sentence-transformers folder that pools."""
+def load_sentence_modules(folder: Path) -> SentenceModules | None:
+    """Return None unless the folder lists modules that run after its transformers model."""
     if not (folder / "modules.json").is_file():
         return None
-    with calling_transformers(f"the sentence-transformers modules of {folder} cannot be read"):
-        modes, steps = None, []
-        for module in _json(folder / "modules.json"):
-            kind, home = module["type"].rpartition(".")[2], folder / module["path"]
-            if kind == "Pooling":
-                modes = _modes(_json(home / "config.json"))
-            elif kind == "Dense":
-                steps += _dense(home)
-            elif kind == "Normalize":
-                steps.append(partial(torch.nn.functional.normalize, dim=-1))
-            elif kind not in ("Transformer", "Dropout"):
-                raise PrunerError(f"{folder} has a module that cannot be run: {module['type']!r}")
-        limits = folder / "sentence_bert_config.json"
-        most_tokens = _json(limits).get("max_seq_length") if limits.is_file() else None
-    return Pooling(modes, steps, most_tokens) if modes else None
+    with calling_transformers(f"sentence-transformers cannot load {folder}"):
+        first, *further = _json(folder / "modules.json")
+        settings = _json(folder / "config_sentence_transformers.json")
+        if not (further or settings.get("default_prompt_name")):
+            return None
+        _check_runnable(folder, settings.get("model_type"), first, further)
+        from sentence_transformers import SentenceTransformer  # It is slow to import.
+
+        loaded = SentenceTransformer(
+            str(folder),
+            device="cpu",
+            local_files_only=True,
+            trust_remote_code=False,
+            model_kwargs={"dtype": torch.float32, "use_safetensors": True, "use_kernels": False},
+            config_kwargs=dict(BUILT_IN_IMPLEMENTATIONS),
+        )
+        return SentenceModules(loaded)
+
+
+def _check_runnable(folder: Path, kind: str | None, first: Any, further: list[Any]) -> None:
+    if kind not in (None, "SentenceTransformer"):
+        raise PrunerError(
+            f"{folder} is a sentence-transformers {kind} with a prompt or further modules, which "
+            "cannot be run here. Pruning by magnitude without data does not run the model"
+        )
+    if first["path"] not in ("", "."):
+        raise PrunerError(f"the first module of {folder} is not the model beside its config.json")
+    for module_folder in (folder / module["path"] for module in further):
+        for pickle in module_folder.rglob("pytorch_model.bin"):
+            if not pickle.with_name("model.safetensors").is_file():
+                raise PrunerError(
+                    f"{pickle.parent} has no model.safetensors, and a pickle is never opened"
+                )
+    if not find_spec("sentence_transformers"):
+        raise PrunerError(f"to run {folder}, first run: pip install sentence-transformers")
 
 
 def _json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
-
-
-def _modes(config: dict[str, Any]) -> list[str]:
-    flagged = [mode for mode, flag in _MODE_FLAGS.items() if config.get(f"pooling_mode_{flag}")]
-    named = config.get("pooling_mode") or flagged or "mean"
-    modes = [named] if isinstance(named, str) else named
-    if unknown := set(modes) - set(_MODE_FLAGS):
-        raise ValueError(f"the pooling mode {min(unknown)!r} is not known")
-    return modes
-
-
-def _dense(home: Path) -> list[Step]:
-    if not (home / "model.safetensors").is_file():
-        raise PrunerError(f"{home} has no model.safetensors, and a pickle is never opened")
-    weights = {
-        name.removeprefix("linear."): tensor.to(device(), torch.float32)
-        for name, tensor in load_file(home / "model.safetensors").items()
-    }
-    name = _json(home / "config.json").get("activation_function", "Tanh").rpartition(".")[2]
-    activation = getattr(torch.nn if name == "Identity" else torch.nn.modules.activation, name)
-    return [partial(torch.nn.functional.linear, **weights), activation()]
-
-
-def _pool(mode: str, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    if mode == "max":
-        return tokens.masked_fill(~mask, -1e9).amax(1)
-    rank = mask.cumsum(1) * mask
-    weights = {
-        "cls": rank == 1,
-        "lasttoken": rank == rank.amax(1, keepdim=True),
-        "weightedmean": rank,
-    }.get(mode, mask)
-    total = weights.sum(1).clamp(min=1)
-    return (tokens * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+    return json.loads(path.read_bytes()) if path.is_file() else {}

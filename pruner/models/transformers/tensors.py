@@ -1,10 +1,12 @@
 """Converts tensors between torch and NumPy or TensorFlow, without a copy on a CPU."""
 
 import copy
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +15,11 @@ import tensorflow as tf
 import torch
 from numpy.typing import NDArray
 
+from pruner.errors import PruningWarning
 from pruner.masks.arrays import as_tensor, on_host
+from pruner.models.transformers.library import without_library_warnings
+
+_CUDNN_BUILD = re.compile(r"nvidia.cudnn.cu\d+")
 
 
 @cache
@@ -21,10 +27,24 @@ def device() -> torch.device:
     """Return the device that models run on. On a GPU, ask TensorFlow to leave torch room."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
+    _warn_of_two_cudnn_builds()
     with suppress(RuntimeError):  # It is too late once TensorFlow has taken the whole GPU.
         for gpu in tf.config.list_physical_devices("GPU"):
             tf.config.experimental.set_memory_growth(gpu, True)
     return torch.device("cuda")
+
+
+def _warn_of_two_cudnn_builds() -> None:
+    """TensorFlow's build for CUDA 12 and torch's for CUDA 13 install files of the same names."""
+    builds = sorted({*filter(_CUDNN_BUILD.fullmatch, (d.name for d in metadata.distributions()))})
+    if len(builds) > 1:
+        warnings.warn(
+            f"{' and '.join(builds)} are both installed, and one has overwritten the other. If a "
+            "convolution fails on the GPU, install the `hf` extra without the `cuda` extra, or "
+            "with a build of torch for CUDA 12",
+            PruningWarning,
+            stacklevel=1,
+        )
 
 
 def to_torch(values: NDArray[Any] | tf.Tensor) -> torch.Tensor:
@@ -32,7 +52,7 @@ def to_torch(values: NDArray[Any] | tf.Tensor) -> torch.Tensor:
     array = values if isinstance(values, np.ndarray) else on_host(values)
     if array.dtype.kind == "f" or array.dtype == ml_dtypes.bfloat16:
         array = array.astype(np.float32, copy=False)
-    with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so.
+    with without_library_warnings():  # torch has no read-only tensors, and says so.
         return torch.from_numpy(np.asarray(array, order="C"))
 
 

@@ -2,15 +2,20 @@
 
 import json
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
+import huggingface_hub
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from pruner import PrunerError, Recipe, prune_checkpoint
+from pruner import PrunerError, PruningWarning, Recipe, prune_checkpoint
+from pruner.models.precision import full_precision
 from tests.pruner.models.transformers.folders import make_folder, sentences, stock_module
 
 pytestmark = pytest.mark.usefixtures("times_by_size")
@@ -119,3 +124,63 @@ def test_a_fused_value_that_is_small_loses_no_more_than_its_query_and_key(tmp_pa
 
     zeros = load_file(tmp_path / "out/model.safetensors")[name].numpy() == 0
     np.testing.assert_allclose(zeros.reshape(16, 3, 16).mean(axis=(0, 2)), 0.5, atol=0.1)
+
+
+def test_the_card_of_a_shrunk_model_gives_the_cost_and_no_adapter_is_copied(tmp_path):
+    dense = make_folder(tmp_path / "dense", "bert")
+    (dense / "README.md").write_text("# Dense")
+    (dense / "french").mkdir()
+    (dense / "french/adapter_config.json").write_text("{}")
+    save_file({"lora_A": torch.ones(2, 40)}, dense / "french/adapter_model.safetensors")
+
+    with pytest.warns(PruningWarning, match="adapters do not fit.*french"):
+        report = prune_checkpoint(dense, "out", Recipe(shrink=0.5, calibration=TEXT))
+
+    card = (tmp_path / "out/README.md").read_text()
+    assert "were cut out" in card
+    assert str(report.comparison) in card
+    assert not (tmp_path / "out/french").exists()
+
+    (dense / "french/adapter_config.json").rename(dense / "adapter_config.json")
+    with pytest.raises(PrunerError, match="holds an adapter.*merge_and_unload"):
+        prune_checkpoint(dense, "again", Recipe(shrink=0.5))
+
+
+def test_a_rule_for_berts_heads_is_told_the_real_cause(tmp_path):
+    recipe = Recipe(rules=[{"match": "*.query.weight", "shrink": 0.5}])
+    with pytest.raises(PrunerError, match="cannot state fewer heads"):
+        prune_checkpoint(make_folder(tmp_path / "dense", "bert"), "out", recipe)
+
+
+def process_settings():
+    return (
+        huggingface_hub.constants.HF_HUB_OFFLINE,
+        torch.backends.mkldnn.matmul.fp32_precision,
+        torch.backends.cudnn.allow_tf32,
+        torch.backends.cudnn.conv.fp32_precision,
+        tf.config.experimental.tensor_float_32_execution_enabled(),
+        transformers.logging.get_verbosity(),
+        list(warnings.filters),
+    )
+
+
+def test_two_threads_give_the_result_of_one_and_leave_the_process_as_it_was(tmp_path):
+    dense = make_folder(tmp_path / "dense", "bert", num_hidden_layers=1)
+    recipe = Recipe(sparsity=0.5, calibration={**TEXT, "samples": 32}, recover={})
+    prune_checkpoint(dense, "alone", recipe)
+    before = process_settings()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda output: prune_checkpoint(dense, output, recipe), ["a", "b"]))
+
+    assert process_settings() == before
+    results = {(tmp_path / name / "model.safetensors").read_bytes() for name in ("alone", "a", "b")}
+    assert len(results) == 1
+
+
+def test_torch_convolutions_are_exact_while_a_model_is_pruned():
+    before = process_settings()
+    with full_precision():
+        assert torch.backends.cudnn.conv.fp32_precision != "tf32"
+    assert process_settings() == before
+    assert torch.backends.cudnn.allow_tf32

@@ -7,7 +7,6 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import save_file
 
 from pruner.formats.safetensors.model_folder import ModelFolder
 from pruner.models.transformers.model import open_transformers
@@ -61,34 +60,14 @@ def make_folder(folder, kind, *, architecture=None, dtype=torch.float32, **setti
     module_class = getattr(transformers, architecture or usual)
     torch.manual_seed(0)
     module = module_class(module_class.config_class(**{**defaults, **settings}))
-    _randomise(module)
+    randomise(module)
     module.to(dtype).save_pretrained(folder)
     if module.main_input_name == "pixel_values":
         size = {"height": IMAGE_SIZE, "width": IMAGE_SIZE}
         transformers.ViTImageProcessorPil(size=size).save_pretrained(folder)
     else:
-        _tokenizer(is_causal=kind in ("gpt2", "llama")).save_pretrained(folder)
+        make_tokenizer(is_causal=kind in ("gpt2", "llama")).save_pretrained(folder)
     return Path(folder)
-
-
-def make_sentence_folder(folder, modes=("mean_tokens",), *, dense=False) -> Path:
-    """An encoder with sentence-transformers' Pooling, perhaps a Dense, and Normalize."""
-    folder = make_folder(folder, "encoder")
-    configs = {"Pooling": {f"pooling_mode_{mode}": True for mode in modes}}
-    if dense:
-        configs["Dense"] = {"activation_function": "torch.nn.modules.activation.Tanh"}
-    modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
-    for index, name in enumerate([*configs, "Normalize"], start=1):
-        modules.append({"path": f"{index}_{name}", "type": f"sentence_transformers.models.{name}"})
-        if name in configs:
-            (folder / f"{index}_{name}").mkdir()
-            (folder / f"{index}_{name}/config.json").write_text(json.dumps(configs[name]))
-    if dense:
-        weights = {"linear.weight": torch.randn(8, 16 * len(modes)), "linear.bias": torch.randn(8)}
-        save_file(weights, folder / "2_Dense/model.safetensors")
-    (folder / "modules.json").write_text(json.dumps(modules))
-    (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 24}))
-    return folder
 
 
 def open_folder(folder):
@@ -131,7 +110,7 @@ def batch_for(model, samples=3, seed=0):
     return {"pixel_values": np.random.default_rng(seed).standard_normal(shape, np.float32)}
 
 
-def _randomise(module):
+def randomise(module):
     """Fresh models have zero biases, equal gains and flat attention, which would hide mistakes."""
     for name, tensor in module.state_dict().items():
         if not tensor.is_floating_point():
@@ -144,7 +123,7 @@ def _randomise(module):
             tensor.uniform_(0.5, 1.5)
 
 
-def _tokenizer(is_causal):
+def make_tokenizer(is_causal):
     """A causal model's has no pad token and adds no special ones, like GPT-2's."""
     vocabulary = {word: index for index, word in enumerate([*SPECIAL, *WORDS])}
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="[UNK]"))

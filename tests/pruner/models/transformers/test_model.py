@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import load_file
 
 import pruner.models.transformers
 from pruner.errors import PrunerError, PruningWarning
@@ -18,7 +17,6 @@ from pruner.formats.safetensors.model_folder import ModelFolder
 from tests.pruner.models.transformers.folders import (
     POSITIONS,
     batch_for,
-    make_sentence_folder,
     open_folder,
     stock_module,
 )
@@ -87,43 +85,9 @@ def test_a_bare_text_encoder_gives_the_mean_of_its_real_tokens(folder_of):
     assert_close(model.run(batch)[0], np.stack(expected))
 
 
-def test_a_causal_classifier_finds_the_end_of_each_sample(folder_of):
-    folder = folder_of("gpt2", "GPT2ForSequenceClassification")
-    model = open_folder(folder)
-    batch = batch_for(model)
-    expected = [stock_result(folder, one).logits[0] for one in unpadded(batch)]
-    assert_close(model.run(batch)[0], np.stack(expected))
-
-
 def test_a_score_is_not_taken_for_logits(folder_of):
     folder = folder_of("encoder", "BertForSequenceClassification", num_labels=1)
     assert open_folder(folder).task == "other"
-
-
-POOLS = {
-    "cls_token": lambda x: x[0],
-    "max_tokens": lambda x: x.max(0),
-    "mean_tokens": lambda x: x.mean(0),
-    "mean_sqrt_len_tokens": lambda x: x.sum(0) / len(x) ** 0.5,
-    "weightedmean_tokens": lambda x: np.average(x, 0, np.arange(len(x)) + 1),
-    "lasttoken": lambda x: x[-1],
-}
-
-
-def test_a_sentence_folder_runs_its_own_modules(tmp_path):
-    folder = make_sentence_folder(tmp_path, POOLS, dense=True)
-    model, dense = open_folder(folder), load_file(folder / "2_Dense/model.safetensors")
-    batch = batch_for(model)
-    for ours, one in zip(model.run(batch)[0], unpadded(batch), strict=True):
-        tokens = stock_result(folder, one)[0][0].numpy()
-        pooled = np.concatenate([pool(tokens) for pool in POOLS.values()])
-        vector = np.tanh(dense["linear.weight"].numpy() @ pooled + dense["linear.bias"].numpy())
-        assert_close(ours, vector / np.linalg.norm(vector))
-    assert (model.task, model.input_spec.most_tokens) == ("embedding", 24)
-
-    (folder / "2_Dense/model.safetensors").rename(folder / "2_Dense/pytorch_model.bin")
-    with pytest.raises(PrunerError, match="a pickle is never opened"):
-        open_folder(folder)
 
 
 def test_the_input_spec_holds_what_the_folder_has(folder_of):

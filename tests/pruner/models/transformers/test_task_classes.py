@@ -1,0 +1,126 @@
+"""Each sample's output in a batch, against its output alone in stock transformers."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+
+from pruner.data import load_samples
+from tests.pruner.models.transformers.folders import (
+    IMAGE_SIZE,
+    VOCABULARY,
+    batch_for,
+    open_folder,
+    sentences,
+    stock_module,
+)
+
+BART = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "pad_token_id": 0}
+BART |= {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "max_position_embeddings": 32}
+BART |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+XLNET = {"n_layer": 1, "n_head": 4, "d_inner": 8}
+CONVOLUTIONS = {"conv_dim": (8,), "conv_kernel": (10,), "conv_stride": (5,)}
+AUDIO = {**CONVOLUTIONS, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+WHISPER = {**BART, "num_mel_bins": 4, "max_source_positions": 8, "bos_token_id": 2}
+DETR = {"hidden_sizes": (8,), "num_detection_tokens": 3, "image_size": (16, 16)}
+
+TEXT_MODELS = [
+    # The kind whose settings are used, the class, further settings, and the main output.
+    ("bert", "BertForSequenceClassification", {}, "logits"),
+    ("bert", "BertForTokenClassification", {}, "logits"),
+    ("encoder", "BertForQuestionAnswering", {}, "start_logits"),
+    ("encoder", "BertForMaskedLM", {}, "logits"),
+    ("encoder", "BertForNextSentencePrediction", {}, "logits"),
+    ("encoder", "BertForPreTraining", {}, "prediction_logits"),
+    ("gpt2", "GPT2LMHeadModel", {}, "logits"),
+    ("t5", "T5ForConditionalGeneration", {}, "logits"),
+    ("t5", "MBartForConditionalGeneration", BART, "logits"),
+    ("t5", "BartForSequenceClassification", BART, "logits"),
+    # These find the end of a sample by the config's padding token. The tokenizer pads with 3.
+    ("llama", "LlamaForSequenceClassification", {"pad_token_id": 0}, "logits"),
+    ("gpt2", "GPT2ForSequenceClassification", {}, "logits"),
+    # In these, padding changes the outputs of the other tokens.
+    ("bert", "FNetForSequenceClassification", {}, "logits"),
+    ("bert", "ConvBertForTokenClassification", {"embedding_size": 16}, "logits"),
+    ("t5", "XLNetForSequenceClassification", XLNET, "logits"),
+]
+OTHER_MODELS = [
+    ("encoder", "BertForMultipleChoice", {}, "logits"),
+    ("vit", "ViTForImageClassification", {}, "logits"),
+    ("vit", "ViTForMaskedImageModeling", {"encoder_stride": 4}, "reconstruction"),
+    ("vit", "YolosForObjectDetection", DETR, "logits"),
+    ("vit", "GLPNForDepthEstimation", None, "predicted_depth"),
+    ("vit", "SegformerForSemanticSegmentation", None, "logits"),
+    ("vit", "VideoMAEForVideoClassification", {"num_frames": 2}, "logits"),
+    ("encoder", "Wav2Vec2ForCTC", AUDIO, "logits"),
+    ("encoder", "Wav2Vec2ForSequenceClassification", AUDIO, "logits"),
+    ("encoder", "Wav2Vec2ForAudioFrameClassification", AUDIO, "logits"),
+    ("t5", "WhisperForConditionalGeneration", WHISPER, "logits"),
+]
+STAGES = {"hidden_sizes": (8, 8), "depths": (1, 1), "num_attention_heads": (1, 1)}
+STAGES |= {"num_encoder_blocks": 2, "decoder_hidden_size": 8, "sr_ratios": (1, 1)}
+
+
+def by_class(models):
+    return pytest.mark.parametrize(
+        ("kind", "architecture", "settings", "output"), models, ids=[row[1] for row in models]
+    )
+
+
+def assert_equals_alone(found, module, batch, output):
+    for row, actual in enumerate(found):
+        real = batch["attention_mask"][row] > 0 if "attention_mask" in batch else None
+        sample = {
+            name: torch.tensor(x[row] if real is None else x[row, real])[None]
+            for name, x in batch.items()
+        }
+        if module.can_generate() and module.config.is_encoder_decoder and "input_ids" in sample:
+            sample["labels"] = sample["input_ids"]
+        [expected] = module.requires_grad_(False)(**sample)[output]
+        has_tokens = real is not None and actual.shape != expected.shape
+        np.testing.assert_allclose(actual[real] if has_tokens else actual, expected, atol=2e-5)
+
+
+@by_class(TEXT_MODELS)
+def test_padding_changes_no_sample(folder_of, tmp_path, kind, architecture, settings, output):
+    folder = folder_of(kind, architecture, **settings)
+    model, module = open_folder(folder), stock_module(folder)
+    texts = [f"{text} [SEP]" if kind in ("gpt2", "llama") else text for text in sentences(4)]
+    for side in ("left", "right"):
+        tokenizer = model.input_spec.tokenizer
+        batch = dict(tokenizer(texts, padding=True, padding_side=side, return_tensors="np"))
+        assert_equals_alone(model.run(batch)[0], module, batch, output)
+
+    # Calibration, recovery and an export call the module on our batches as they are.
+    (tmp_path / "texts.jsonl").write_text("\n".join(f'{{"text": "{text}"}}' for text in texts))
+    with closing(load_samples(tmp_path / "texts.jsonl", model, purpose="calibration")) as samples:
+        for batch in samples.inputs:
+            assert_equals_alone(model.run_batch(batch)[0], module, batch, output)
+    assert model.input_spec.ignores_padding != architecture.startswith(("FNet", "Conv", "XLNet"))
+
+
+@by_class(OTHER_MODELS)
+def test_a_model_of_arrays_gives_its_main_output(folder_of, kind, architecture, settings, output):
+    folder = folder_of(kind, architecture, **(STAGES if settings is None else settings))
+    model = open_folder(folder)
+    batch = model.random_inputs()
+    assert_equals_alone(model.run(batch)[0], stock_module(folder), batch, output)
+
+
+def test_inputs_are_those_of_the_signature(folder_of, tmp_path):
+    folder = folder_of("bert", "MarkupLMForSequenceClassification", max_depth=3)
+    model, random = open_folder(folder), np.random.default_rng(0)
+    arrays = {"input_ids": random.integers(4, VOCABULARY, (2, 5))}
+    arrays["xpath_tags_seq"] = random.integers(0, 200, (2, 5, 3))
+    np.savez(tmp_path / "samples.npz", **arrays, labels=[0, 1])
+    with closing(load_samples(tmp_path / "samples.npz", model, purpose="evaluation")) as samples:
+        [batch] = samples.inputs
+    assert_equals_alone(model.run(batch)[0], stock_module(folder), arrays, "logits")
+
+
+def test_a_boolean_input_stays_boolean(folder_of):
+    folder = folder_of("vit", "ViTForMaskedImageModeling", encoder_stride=4)
+    model = open_folder(folder)
+    batch = batch_for(model) | {"bool_masked_pos": np.eye(3, (IMAGE_SIZE // 4) ** 2, dtype=bool)}
+    assert_equals_alone(model.run(batch)[0], stock_module(folder), batch, "reconstruction")
