@@ -9,11 +9,14 @@ from pruner.errors import PrunerError
 from pruner.formats import locate, open_checkpoint
 from pruner.formats.output import check_keras_name, check_output, check_suffix, staged_output
 from pruner.formats.protocol import Checkpoint
+from pruner.formats.safetensors.model_card import start_card_with
+from pruner.formats.safetensors.model_folder import ModelFolder
 from pruner.formats.safetensors.sharded import Sharded
 from pruner.models import kind_of
 from pruner.recipes.plan import Plan, make_plan
 from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.build import dry_run_report, warn_of
+from pruner.reporting.model_card import card_note
 from pruner.reporting.progress import Progress, ProgressCallback, progress_or_bar
 from pruner.reporting.report import Report
 from pruner.workflows.run_config import IN_A_RECIPE, RunConfig, plan_cuts
@@ -92,6 +95,8 @@ def prune_checkpoint(
                     outcome, report = run(config, Context(plan, checkpoint.read), model, advance)
                     advance.begin("Writing")
                     write_outcome(outcome, model, checkpoint, staged)
+            if isinstance(checkpoint, ModelFolder) and staged.is_dir():
+                start_card_with(staged, card_note(report))
     return warn_of(report)
 
 

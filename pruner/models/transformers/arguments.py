@@ -21,9 +21,7 @@ Arguments = dict[str, Any]
 CANNOT_RUN = "the model cannot run on these samples"
 
 # Arguments that take tensors, but hold no part of a sample.
-_NOT_SAMPLE_DATA = re.compile(
-    r"labels?$|^(start|end)_positions$|cache|past_key|_outputs$|_to_keep$"
-)
+_NOT_SAMPLE_DATA = re.compile(r"labels?$|^(start|end)_positions$|cache|past_key|_outputs$|to_keep")
 _NO_TOKEN = -1
 _CHARACTERS = 256  # For a model without a vocabulary, which reads code points.
 _TRIAL_SAMPLES, _TRIAL_TOKENS, _TRIAL_CHOICES = 2, 8, 2

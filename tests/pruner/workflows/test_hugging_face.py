@@ -142,7 +142,7 @@ def test_the_card_of_a_shrunk_model_gives_the_cost_and_no_adapter_is_copied(tmp_
     assert not (tmp_path / "out/french").exists()
 
     (dense / "french/adapter_config.json").rename(dense / "adapter_config.json")
-    with pytest.raises(PrunerError, match="holds an adapter.*merge_and_unload"):
+    with pytest.raises(PrunerError, match=r"holds an adapter.*merge_and_unload"):
         prune_checkpoint(dense, "again", Recipe(shrink=0.5))
 
 
