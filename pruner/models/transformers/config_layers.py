@@ -31,6 +31,7 @@ def layer_changes(spec: ModuleSpec, stack: str, kept: Sequence[bool]) -> dict[st
     for prefix, config in _configs(dense.config, ""):
         for changes in itertools.islice(_candidates(config, stack, kept), _MOST_TRIALS):
             stated = _stated_in(spec.settings, prefix)
+            changes |= _backbone_changes(stated, kept)
             changes |= {
                 alias: changes[key]
                 for alias, key in config.attribute_map.items()
@@ -110,6 +111,20 @@ def _candidates(config: Any, stack: str, kept: Sequence[bool]) -> Iterator[dict[
         # A count that stays is stated too, since its default may be the count that changes.
         changes = dict(zip(options, chosen, strict=True))
         yield {key: new for key, new in changes.items() if new != values[key] or key in totals}
+
+
+def _backbone_changes(stated: Mapping[str, Any], kept: Sequence[bool]) -> dict[str, Any]:
+    """Renumber the outputs of a vision backbone, such as DINOv2, that calls each layer a stage."""
+    names = stated.get("stage_names") or ()
+    if len(names) != len(kept) + 1 or "depths" in stated:
+        return {}
+    outputs = [names.index(name) for name in stated.get("out_features") or names[-1:]]
+    indices = sorted({sum(kept[:index]) for index in outputs})
+    return {
+        "stage_names": names[: sum(kept) + 1],
+        "out_features": [names[index] for index in indices],
+        "out_indices": indices,
+    }
 
 
 def _options(key: str, value: Any, kept: Sequence[bool]) -> list[Any]:

@@ -19,6 +19,8 @@ from pruner.models.transformers.resizing import ModuleGroup
 from pruner.models.transformers.tensors import device
 from pruner.weights.groups import Group
 
+_POSITIONAL = "the layers depend on their position, or their number is fixed"
+
 
 class ConfigCannotStateError(PrunerError):
     """Stock transformers could not build the edited model from a config."""
@@ -67,7 +69,7 @@ def stored_form(
         found = layer_changes(network.spec.changed(changes), stack, kept) if any(kept) else None
         if found is None:
             names = ", ".join(layer.name for layer in members if layer.name in dropped)
-            cause = "its layers depend on their position" if any(kept) else "no layer is left there"
+            cause = _POSITIONAL if any(kept) else "no layer is left there"
             raise ConfigCannotStateError(
                 f"config.json cannot state the model without {names}, as {cause}"
             )

@@ -19,6 +19,7 @@ from pruner.models.transformers.tracing import ModuleCall, ModuleTrace, TracedOp
 
 _FUSED_ATTENTION = "scaled_dot_product_attention"
 _PRODUCTS = {"matmul", "__matmul__", "bmm", "einsum"}
+_LAYER_NUMBER = re.compile(r"\.\d+(?=\.)")
 _HEAD_COUNT = re.compile(r"heads|n_head$")
 _WIDTH = re.compile(r"(all_head|split|hidden|intermediate|inner|embed|proj\w*)_(size|dim)|\bdim$")
 
@@ -45,7 +46,7 @@ def traced_candidates(
         if is_closed and is_in_layer and reader not in producers and reader not in taken:
             ordered = sorted((calls[path][0] for path in producers), key=lambda call: call.start)
             if candidate := _candidate(network, trace, ordered, calls[reader][0]):
-                kinds.setdefault(re.sub(r"\d+", "", reader), []).append(candidate)
+                kinds.setdefault(_LAYER_NUMBER.sub("", reader), []).append(candidate)
     return list(kinds.values())
 
 

@@ -24,6 +24,12 @@ CASES = {
     "a list of layer types": ("qwen3", WINDOWS, "model.layers.0", None),
     "a list of indices": ("qwen3", EXPERTS, "model.layers.0", None),
     "vit": ("vit", {}, "vit.encoder.layer.0", "vit.layers.0"),
+    "a backbone": (
+        "dinov2",
+        {"architecture": "Dinov2ForImageClassification"},
+        "dinov2.encoder.layer.0",
+        None,
+    ),
     "t5": ("t5", {}, "decoder.block.1", None),
     "resnet": ("resnet", {}, "resnet.encoder.stages.0.layers.1", None),
 }
