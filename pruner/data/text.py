@@ -52,21 +52,8 @@ class TokenEncoder:
 
     def encode(self, row: TextRow) -> Inputs:
         """Return the tokenizer's outputs for one row, each of shape [1, tokens]."""
-        request, length = self.request, max_tokens(self.request)
-        text = row.text if isinstance(row.text, str) else self._chat_as_text(row)
-        try:
-            features = request.model.input_spec.tokenizer(
-                self._shortened(text, length),
-                row.pair and self._shortened(row.pair, length),
-                # A chat template writes the special tokens itself.
-                add_special_tokens=isinstance(row.text, str),
-                truncation=length is not None,
-                max_length=length,
-                return_attention_mask=True,
-            )
-        except (TypeError, ValueError) as error:
-            problem = "is text that the tokenizer cannot encode"
-            raise request.error_at(row.position, problem) from error
+        request = self.request
+        features = self._features(row, max_tokens(request))
         if not features[TOKENS]:
             raise request.error_at(row.position, "gives no tokens")
         return {key: np.array([ids], np.int64) for key, ids in request.accepted(features).items()}
@@ -79,6 +66,27 @@ class TokenEncoder:
                 yield from some
 
         return token_samples(by_length(iter(singles)), self.request)
+
+    def _features(self, row: TextRow, length: int | None) -> Any:
+        spec = self.request.model.input_spec
+        pair = row.pair and self._shortened(row.pair, length)
+        if spec.encode_text:
+            sample = self._shortened(row.text, length) if isinstance(row.text, str) else row.text
+            return spec.encode_text((sample, pair) if pair else sample, length)
+        text = row.text if isinstance(row.text, str) else self._chat_as_text(row)
+        try:
+            return spec.tokenizer(
+                self._shortened(text, length),
+                pair,
+                # A chat template writes the special tokens itself.
+                add_special_tokens=isinstance(row.text, str),
+                truncation=length is not None,
+                max_length=length,
+                return_attention_mask=True,
+            )
+        except (TypeError, ValueError) as error:
+            problem = "is text that the tokenizer cannot encode"
+            raise self.request.error_at(row.position, problem) from error
 
     def _chat_as_text(self, row: TextRow) -> str:
         tokenizer = self.request.model.input_spec.tokenizer

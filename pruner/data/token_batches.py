@@ -13,8 +13,9 @@ from pruner.data.samples import Samples
 
 def token_samples(pieces: Iterable[Batch], request: ReadRequest) -> Samples:
     """Regroup batches of tokens, in their order, and pad them on the right."""
-    padding_token = request.model.input_spec.tokenizer.pad_token_id or 0
-    batching = _TokenBatching(request.tokens_per_batch, padding_token)
+    spec = request.model.input_spec
+    padding_token = spec.tokenizer.pad_token_id or 0
+    batching = _TokenBatching(request.tokens_per_batch, padding_token, spec.ignores_padding)
     return Samples(batching(pieces), request.purpose, batching)
 
 
@@ -29,13 +30,15 @@ class _TokenBatching:
 
     budget: int
     padding_token: int
+    mixes_lengths: bool
 
     def __call__(self, pieces: Iterable[Batch]) -> Iterator[Batch]:
         waiting: list[Batch] = []
         widest = 0
         for piece in pieces:
             for row in map(partial(_unpadded_row, piece), range(piece.size)):
-                if waiting and max(widest, token_count(row)) * (len(waiting) + 1) > self.budget:
+                fits = max(widest, token_count(row)) * (len(waiting) + 1) <= self.budget
+                if waiting and not (fits and (self.mixes_lengths or token_count(row) == widest)):
                     yield self._padded(waiting, widest)
                     waiting, widest = [], 0
                 waiting.append(row)

@@ -51,7 +51,7 @@ KINDS = [
     Kind(
         "a Hugging Face folder",
         is_hugging_face,
-        "pruner.models.transformers.model:open_transformers",
+        "pruner.models.transformers.opening:open_transformers",
     ),
     Kind(
         "a SavedModel",

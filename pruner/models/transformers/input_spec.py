@@ -12,8 +12,8 @@ from pruner.data.runnable import InputSpec
 from pruner.errors import PrunerError, PruningWarning
 from pruner.models.transformers.arguments import accepted_names, required_names
 from pruner.models.transformers.library import calling_transformers
-from pruner.models.transformers.task import decoder_tokens
 from pruner.models.transformers.sentences import SentenceModules
+from pruner.models.transformers.task import decoder_tokens
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}

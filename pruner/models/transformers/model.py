@@ -1,19 +1,16 @@
-"""A Hugging Face model, as the methods see it."""
+"""A Hugging Face model that can be run, calibrated, cut and trained. Each edit gives a copy."""
 
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from pruner.data.disk_list import DiskList
-from pruner.data.request import MASK, TOKENS
 from pruner.data.runnable import ChannelVariances, Inputs, InputSpec, Runnable, Task
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
@@ -23,13 +20,12 @@ from pruner.models.protocol import Activations, SequentialPass, Student, Values
 from pruner.models.transformers.arguments import CANNOT_RUN, arguments_for, random_batch
 from pruner.models.transformers.exporting import ExportableModule
 from pruner.models.transformers.groups import Run, find_groups
-from pruner.models.transformers.input_spec import read_input_spec
 from pruner.models.transformers.layer_skipping import ModuleLayer, network_skipping, network_without
 from pruner.models.transformers.layers import find_layers
 from pruner.models.transformers.library import calling_transformers
-from pruner.models.transformers.network import Network, read_spec
+from pruner.models.transformers.network import Network
 from pruner.models.transformers.normalization import normalization_variances
-from pruner.models.transformers.readout import Readout, readout_of
+from pruner.models.transformers.readout import Readout
 from pruner.models.transformers.resizing import ModuleGroup, cut_network
 from pruner.models.transformers.saving import (
     ConfigCannotStateError,
@@ -37,9 +33,8 @@ from pruner.models.transformers.saving import (
     stored_form,
     width_changes,
 )
-from pruner.models.transformers.sentences import load_sentence_modules
 from pruner.models.transformers.sequential_pass import TransformersPass
-from pruner.models.transformers.single_samples import is_close, padding_is_ignored, run_as_if_alone
+from pruner.models.transformers.single_samples import run_as_if_alone
 from pruner.models.transformers.tensors import device, to_numpy, to_torch
 from pruner.models.transformers.tracing import Interceptor, ModuleTrace
 from pruner.models.transformers.training import TransformersStudent, activations_of
@@ -223,36 +218,3 @@ class TransformersModel:
         layers = self._original._layers if self.dropped else []
         dense, dropped = self._original.network, sorted(self.dropped)
         return stored_form(self.network, dense, changes, layers, dropped, self._trial_run())
-
-
-def open_transformers(path: Path, checkpoint: Checkpoint) -> TransformersModel:
-    spec, sentence_modules = read_spec(path), load_sentence_modules(path)
-    if sentence_modules is not None:
-        spec = replace(spec, module_class=sentence_modules.encoder_class)
-    stored = {info.name: to_torch(checkpoint.read(info.name)) for info in checkpoint.tensors}
-    network = Network(spec, stored)
-    input_spec = read_input_spec(path, network.module, sentence_modules)
-    model = TransformersModel(network, readout_of(network, sentence_modules), input_spec)
-    if sentence_modules is not None:
-        with full_precision():
-            [embedding] = model.run(sentence_modules.trial_inputs)
-        if not is_close(embedding, sentence_modules.trial_embedding):
-            raise PrunerError(
-                f"sentence-transformers runs {path} in a way that cannot be followed here: the "
-                "two embeddings of a trial sentence differ"
-            )
-    return replace(model, input_spec=replace(input_spec, ignores_padding=_ignores_padding(model)))
-
-
-def _ignores_padding(model: TransformersModel) -> bool:
-    """Try a model of text on a random batch in which one sample is padded on the right."""
-    tokenizer = model.input_spec.tokenizer
-    if tokenizer is None or list(model.input_spec.names) != [TOKENS]:
-        return True
-    with suppress(PrunerError):  # It may need further inputs. Each real batch is checked anyway.
-        tokens = model.random_inputs()[TOKENS]
-        mask = np.ones_like(tokens)
-        tokens[0], mask[0, ..., -2:] = np.roll(tokens[0], -2, axis=-1), 0
-        inputs = {TOKENS: np.where(mask, tokens, tokenizer.pad_token_id or 0), MASK: mask}
-        return padding_is_ignored(model.run_batch, inputs, model.run_batch(inputs))
-    return True

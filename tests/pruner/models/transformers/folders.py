@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from pruner.formats.safetensors.model_folder import ModelFolder
-from pruner.models.transformers.model import open_transformers
+from pruner.models.transformers.opening import open_transformers
 
 torch.set_num_threads(1)  # On tiny models, threads only wait for each other.
 
@@ -68,6 +68,22 @@ def make_folder(folder, kind, *, architecture=None, dtype=torch.float32, **setti
     else:
         make_tokenizer(is_causal=kind in ("gpt2", "llama")).save_pretrained(folder)
     return Path(folder)
+
+
+def make_sentence_folder(folder) -> Path:
+    """An encoder with mean pooling and normalization, as older sentence-transformers saved it."""
+    folder = make_folder(folder, "encoder")
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [
+        {"name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for index, (kind, path) in enumerate(paths.items())
+    ]
+    pooling = {"word_embedding_dimension": 16, "pooling_mode_mean_tokens": True}
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 24}))
+    return folder
 
 
 def open_folder(folder):

@@ -1,14 +1,16 @@
 from functools import cache
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from transformers import CLIPConfig, CLIPModel
 
 from pruner.errors import PrunerError
 from pruner.formats.safetensors.model_folder import ModelFolder
+from pruner.inference.runtimes import ONNX
 from pruner.weights.groups import removed_indices
-from tests.pruner.models.transformers.folders import batch_for, open_folder, stock_module
+from tests.pruner.models.transformers.folders import batch_for, open_folder, skip, stock_module
 
 opened = cache(open_folder)
 
@@ -99,14 +101,24 @@ def test_each_layer_can_have_its_own_heads_and_width(folder_of, tmp_path, kind, 
     wanted = logits(tmp_path / "silenced", batch)
     np.testing.assert_allclose(cut.run(batch)[0], wanted, rtol=1e-4, atol=1e-5)
 
-    tensors = {name: torch.tensor(values) for name, values in batch.items()}
-    exported = cut.exportable_module()(**tensors)
-    assert list(exported) == ["logits"]
-    np.testing.assert_allclose(exported["logits"], wanted, rtol=1e-4, atol=1e-5)
-
     with pytest.raises(PrunerError, match=r"config\.json.*\.onnx"):
         cut.save(tmp_path / "cut", ModelFolder(folder_of(kind)), ())
     assert not (tmp_path / "cut").exists()
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "gpt2", "llama", "qwen3", "vit"])
+def test_fewer_heads_and_layers_run_in_onnx_runtime(folder_of, tmp_path, kind):
+    model = opened(folder_of(kind))
+    kept, first = uneven_units(model.groups()), model.residual_layers()[0]
+    ONNX.export(model.cut(kept).without_layers([first.name]), tmp_path / "m.onnx", None, None)
+
+    write_silenced(ModelFolder(folder_of(kind)), kept, {}, tmp_path / "silenced")
+    module = skip(stock_module(tmp_path / "silenced"), first.path).requires_grad_(False)
+    batch = batch_for(model)
+    wanted = module(**{name: torch.tensor(values) for name, values in batch.items()}).logits
+    [found] = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, batch)
+    real = batch["attention_mask"] == 1 if found.ndim == 3 else ...
+    np.testing.assert_allclose(found[real], wanted.numpy()[real], rtol=1e-4, atol=1e-4)
 
 
 def test_a_cut_model_can_be_cut_again_and_trained(folder_of):

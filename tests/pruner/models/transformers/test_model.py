@@ -87,7 +87,7 @@ def test_a_bare_text_encoder_gives_the_mean_of_its_real_tokens(folder_of):
 
 def test_a_score_is_not_taken_for_logits(folder_of):
     folder = folder_of("encoder", "BertForSequenceClassification", num_labels=1)
-    assert open_folder(folder).task == "other"
+    assert open_folder(folder).task == "scores"
 
 
 def test_the_input_spec_holds_what_the_folder_has(folder_of):

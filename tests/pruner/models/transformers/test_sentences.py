@@ -13,7 +13,12 @@ from sentence_transformers.sentence_transformer import modules
 from pruner import PrunerError, Recipe, prune_checkpoint
 from pruner.data import load_samples
 from pruner.formats.safetensors.config import update_json
-from tests.pruner.models.transformers.folders import make_folder, open_folder, sentences
+from tests.pruner.models.transformers.folders import (
+    make_folder,
+    make_sentence_folder,
+    open_folder,
+    sentences,
+)
 
 TEMPLATE = "{% for m in messages %}the story {{ m['content'] }} . {% endfor %}"
 TEXTS = sorted(sentences(6), key=lambda text: len(text.split()))
@@ -74,6 +79,11 @@ def test_the_reported_cosine_is_that_of_the_library(tmp_path):
         for path in (folder, tmp_path / "out")
     )
     assert report.comparison.pruned == pytest.approx((dense * pruned).sum(1).mean(), abs=1e-5)
+
+
+def test_a_folder_of_an_older_version_keeps_its_limit_on_tokens(tmp_path):
+    spec = open_folder(make_sentence_folder(tmp_path)).input_spec
+    assert spec.most_tokens == len(spec.encode_text("good " * 99, None)["input_ids"]) == 24
 
 
 def test_neither_a_pickle_nor_a_folders_code_is_opened(tmp_path):
