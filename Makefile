@@ -27,7 +27,7 @@ schema: .venv/with-dev
 	$(BIN)/python -c "import json, pruner; print(json.dumps(pruner.Recipe.model_json_schema(), indent=2))" > configs/recipe.schema.json
 
 # Every figure in the docs, a page at a time. Run them one after another, on an idle machine.
-BENCHMARKS := masks formats roles scale packing ops window training calibration shrinking goals inference api
+BENCHMARKS := masks data formats roles scale packing ops window training calibration shrinking goals inference api
 GPT2 := hf://openai-community/gpt2
 SMOLLM2 := hf://HuggingFaceTB/SmolLM2-135M-Instruct
 FASHION := $(if $(DATA),--data "$(DATA)")
@@ -41,6 +41,9 @@ bench: $(BENCHMARKS:%=bench-%)
 
 bench-masks: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.masks
+
+bench-data: .venv/with-dev
+	$(BIN)/python -m benchmarks.data_memory
 
 bench-formats: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.whole_command

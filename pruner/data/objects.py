@@ -23,7 +23,7 @@ from pruner.data.request import ReadRequest
 from pruner.data.rows import row_samples
 from pruner.data.samples import Samples
 from pruner.data.structure import as_labels, is_array, to_batch, tuple_to_batch
-from pruner.data.text import TextRow
+from pruner.data.text import TextRow, text_encoder
 from pruner.errors import PruningWarning
 
 # How much is read of a stream that does not say how long it is.
@@ -67,7 +67,7 @@ def _text_samples(texts: Any, labels: Any, request: ReadRequest) -> Samples:
         if not isinstance(text, str):
             raise request.error_at(f"item {index}", "is not a string, as the first is")
         rows.append(TextRow(f"item {index}", text, label=label))
-    return row_samples(lambda: rows, request)
+    return row_samples(lambda: rows, text_encoder(request))
 
 
 def _sequence_samples(parts: Sequence[Any], request: ReadRequest) -> Samples:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from pruner.data.batches import Batch, evenly_spaced, group_id
-from pruner.data.request import ReadRequest
 from pruner.data.samples import Samples
-from pruner.data.text import TextRow, text_encoder
+from pruner.data.text import TextEncoder, TextRow
 
 _CALIBRATION_ROWS = 1024
 
 
-def row_samples(read_rows: Callable[[], Iterable[TextRow]], request: ReadRequest) -> Samples:
+def row_samples(read_rows: Callable[[], Iterable[TextRow]], encoder: TextEncoder) -> Samples:
     """Make a sample of each chosen row. Rows without text are left out.
 
     `read_rows` is called twice. The first pass counts the rows and checks every label. The second
@@ -24,7 +23,7 @@ def row_samples(read_rows: Callable[[], Iterable[TextRow]], request: ReadRequest
     def rows() -> Iterator[TextRow]:
         return (row for row in read_rows() if row.has_text)
 
-    encoder = text_encoder(request)
+    request = encoder.request
     limit = request.sample_limit(_CALIBRATION_ROWS)
     groups = _GroupChoice(limit)
     count = grouped = 0
@@ -35,9 +34,7 @@ def row_samples(read_rows: Callable[[], Iterable[TextRow]], request: ReadRequest
             grouped += 1
             groups.add(group_id(row.group))
         if 0 < grouped < count:
-            raise request.error_at(
-                row.position, "differs from the rows before it in having a group"
-            )
+            raise request.error_at(row.position, "has no group while others have, or the reverse")
 
     def chosen() -> Iterator[TextRow]:
         if grouped:

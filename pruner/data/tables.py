@@ -12,17 +12,20 @@ from pruner.data.delimited import open_delimited
 from pruner.data.request import ReadRequest
 from pruner.data.rows import row_samples
 from pruner.data.samples import Samples
-from pruner.data.text import TextRow
+from pruner.data.text import TextRow, text_encoder
 from pruner.data.text_files import read_lines
+from pruner.errors import PrunerError
 
 _PARQUET_BATCH_ROWS = 128
 _PARQUET_BUFFER_BYTES = 2**20
+_TABLE = "a table, which is read as text"
 _JSONL_EXAMPLE = 'write lines like {"text": "a fine film", "label": 1}'
 _CHAT_EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 
 
 def read_csv(path: Path, request: ReadRequest) -> Samples:
     """Read a .csv or .tsv file. Every cell is text, so "NA" and "007" stay as they are."""
+    encoder = text_encoder(request, _TABLE)
     file = open_delimited(path, request)
 
     def first_row() -> dict[str, str]:
@@ -37,13 +40,15 @@ def read_csv(path: Path, request: ReadRequest) -> Samples:
             values = {role: cells[index].strip() for role, index in indices.items()}
             yield _text_row(f"line {line}", values, request)
 
-    return row_samples(rows, request)
+    return row_samples(rows, encoder)
 
 
 def read_parquet(path: Path, request: ReadRequest) -> Samples:
     """Read only the columns that are needed, a few rows at a time."""
     import pyarrow as pa  # Here, because importing it takes time and memory.
     import pyarrow.parquet as pq
+
+    encoder = text_encoder(request, _TABLE)
 
     def records(names: Iterable[str], size: int) -> Iterator[dict[str, Any]]:
         for batch in file.iter_batches(size, columns=list(set(names)), use_threads=False):
@@ -60,7 +65,7 @@ def read_parquet(path: Path, request: ReadRequest) -> Samples:
             names = file.schema_arrow.names
             found = _text_columns(names, lambda: next(records(names, 1), {}), request)
             warn_of_unread_columns(found, names, request)
-            return row_samples(rows, request)
+            return row_samples(rows, encoder)
     except MemoryError:  # pyarrow's is also an ArrowException.
         raise
     except (pa.ArrowException, UnicodeDecodeError) as error:
@@ -69,6 +74,7 @@ def read_parquet(path: Path, request: ReadRequest) -> Samples:
 
 def read_jsonl(path: Path, request: ReadRequest) -> Samples:
     """Read a JSON object from each line. The objects need not all have the same keys."""
+    encoder = text_encoder(request, _TABLE)
     found_by_keys: dict[tuple[str, ...], dict[str, str]] = {}
 
     def columns_of(record: dict[str, Any], position: str) -> dict[str, str]:
@@ -88,7 +94,7 @@ def read_jsonl(path: Path, request: ReadRequest) -> Samples:
                 found = columns_of(record, position)
                 yield _text_row(position, {r: record[key] for r, key in found.items()}, request)
 
-    return row_samples(rows, request)
+    return row_samples(rows, encoder)
 
 
 def _json_object(line: str, position: str, request: ReadRequest) -> dict[str, Any]:
@@ -128,12 +134,13 @@ def _text_columns(
 
 def _no_text_column(
     names: Sequence[str], first_row: Mapping[str, Any], request: ReadRequest, position: str | None
-) -> Exception:
+) -> PrunerError:
     """Return an error whose example is the column with the longest value in the first row."""
+    taken = {"", "label", "text_pair", "group", *request.columns.values()}
     lengths = {
         name: len(str(value))
         for name, value in first_row.items()
-        if isinstance(value, str | list) and name.strip() and name not in request.columns.values()
+        if isinstance(value, str | list) and name not in taken
     }
     example = max(lengths, key=lengths.__getitem__, default=None)
     role = "messages" if example and isinstance(first_row[example], list) else "text"

@@ -142,8 +142,14 @@ class StringEncoder:
         return Samples(batching(singles), self.request.purpose, batching)
 
 
-def text_encoder(request: ReadRequest) -> TokenEncoder | StringEncoder:
-    """Return the encoder that suits the model. One without a tokenizer is tried on a string."""
+TextEncoder = TokenEncoder | StringEncoder
+
+
+def text_encoder(request: ReadRequest, kind: str = "text") -> TextEncoder:
+    """Return the encoder that suits the model. One without a tokenizer is tried on a string.
+
+    If the model takes no text, the error calls the data `kind`.
+    """
     spec = request.model.input_spec
     if spec.tokenizer is not None:
         return TokenEncoder(request)
@@ -155,4 +161,4 @@ def text_encoder(request: ReadRequest) -> TokenEncoder | StringEncoder:
         except Exception:  # A user's `call` can fail in any way.
             continue
         return encoder
-    raise request.lacks("text", "tokenizer")
+    raise request.lacks(kind, "tokenizer")

@@ -9,7 +9,7 @@ from pruner.data.request import ReadRequest
 from pruner.data.rows import row_samples
 from pruner.data.running_text import window_samples
 from pruner.data.samples import Samples
-from pruner.data.text import TextRow
+from pruner.data.text import TextRow, text_encoder
 
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _NOT_UTF_8 = "is not UTF-8; save the file in that encoding, which a spreadsheet calls CSV UTF-8"
@@ -24,7 +24,7 @@ def read_txt(path: Path, request: ReadRequest) -> Samples:
         for number, line in enumerate(read_lines(path, request), 1):
             yield TextRow(f"line {number}", line.strip())
 
-    return row_samples(rows, request)
+    return row_samples(rows, text_encoder(request))
 
 
 def read_lines(path: Path, request: ReadRequest, max_size: int = -1) -> Iterator[str]:

@@ -161,6 +161,7 @@ def test_a_regression_keeps_its_targets():
     ("path", "model", "message"),
     [
         ("d.txt", lambda: Function(np.sqrt), r"no tokenizer.*np\.savez"),
+        ("d.csv", lambda: Function(np.sqrt), r"is a table.*no tokenizer.*np\.savez"),
         (".", Function, r"no image processor.*np\.savez"),
         ("d.xlsx", text_model, r"end in \.npz, \.txt, \.jsonl, \.csv.*as CSV"),
         ("d.txt", text_model, "is empty"),
@@ -169,6 +170,6 @@ def test_a_regression_keeps_its_targets():
     ],
 )
 def test_data_of_the_wrong_kind_says_what_to_give(path, model, message):
-    write("d.txt", "\n \n"), write("d.xlsx", "a")
+    write("d.txt", "\n \n"), write("d.xlsx", "a"), write("d.csv", "a,b\n1,2")
     with pytest.raises(PrunerError, match=message):
         load(path, model())
