@@ -46,10 +46,13 @@ class DelimitedFile:
 
         Empty rows are left out. A row has at least as many cells as the header.
         """
-        quoting = csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE
         lines = read_lines(self.path, self.request)
         reader = csv.reader(
-            lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=True, strict=True
+            lines,
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=True,
         )
         width, line = len(self.header), 1
         try:

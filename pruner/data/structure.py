@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pruner.data.arrays import count_samples, not_dense_error
 from pruner.data.batches import Batch, group_id
-from pruner.data.columns import find_columns, warn_of_unread_columns
+from pruner.data.columns import find_columns, simplified, warn_of_unread_columns
 from pruner.data.request import ReadRequest
 from pruner.errors import PrunerError
 from pruner.recipes.validation import shorten
@@ -115,6 +115,8 @@ def label_and_group_keys(arrays: dict[str, Any], request: ReadRequest) -> dict[s
     if unfit := request.columns.keys() - {"label", "group"}:
         raise request.error(f"holds arrays, so `columns` takes label and group, not {min(unfit)}")
     others = [key for key in arrays if isinstance(key, str) and key not in request.input_names]
+    if "labels" in others and "label" not in request.columns:  # The usual name for arrays wins.
+        others = [key for key in others if key == "labels" or simplified(key) != "label"]
     return find_columns(others if len(arrays) > 1 else [], ("label", "group"), request)
 
 

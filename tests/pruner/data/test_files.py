@@ -31,9 +31,10 @@ def test_an_npz_is_read_whole_or_evenly_spaced(save, stored):
 
 
 def test_arrays_go_to_the_inputs_of_their_names():
-    np.savez("d.npz", a=X[:, :1], z=X, labels=Y, unused=Y[:3])
+    np.savez("d.npz", a=X[:, :1], z=X, labels=Y, label=Y[:3], unused=Y[:3])
     samples = load("d.npz", Function(input_spec=InputSpec(["z", "a"])))
     assert [array.shape for array in samples.inputs[0]] == [(32, 4), (32, 1)]
+    np.testing.assert_array_equal(joined(samples.labels), Y)
     np.savez("d.npz", a=X[:, :1], z=X, labels=Y)
     assert set(load("d.npz", Function(input_spec=InputSpec())).inputs[0]) == {"a", "z"}
 
