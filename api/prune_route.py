@@ -98,7 +98,8 @@ def _read_recipe(part: UploadFile | str) -> Recipe:
     recipe = Recipe.checked(parse_yaml(content, "recipe"), context="recipe")
     if paths := [key for key in _PATH_KEYS if getattr(recipe, key)]:
         raise PrunerError(f"recipe: remove {', '.join(paths)}; the server opens no path or URL")
-    needs = {"shrink": recipe.shrinks, "recover": recipe.recover, "goal": recipe.goal}
+    needs = {key: getattr(recipe, key) for key in ("drop_layers", "quantize", "recover", "goal")}
+    needs = {"shrink": recipe.cuts_units, **needs}
     if running := [key for key, given in needs.items() if given]:
         raise PrunerError(f"recipe: remove {', '.join(running)}; the server runs no model")
     if sum(len(rule.match) for rule in recipe.rules) > MAX_GLOBS:

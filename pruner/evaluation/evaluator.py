@@ -105,10 +105,12 @@ class Evaluator:
             further_drops=tuple(further_drops),
         )
 
-    def speedup(self, pruned: Runnable, seconds: float = 15) -> Speedup:
-        """Time `pruned` against the dense model on these samples."""
+    def speedup(
+        self, pruned: Runnable, seconds: float = 15, baseline: Runnable | None = None
+    ) -> Speedup:
+        """Time `pruned` on these samples, against `baseline` or else the dense model."""
         pruned = taking_inputs_of(self._dense, pruned)
-        return measure_speedup(self._dense, pruned, self._samples.inputs, seconds)
+        return measure_speedup(baseline or self._dense, pruned, self._samples.inputs, seconds)
 
     def warnings(self, comparison: Comparison) -> list[str]:
         """Return warnings if the dense model does little better than guessing, or hides damage."""

@@ -45,3 +45,7 @@ def copy_files(paths: Collection[Path], source: Path, destination: Path) -> None
 def is_plain_name(name: str) -> bool:
     """Return whether `name` is a file name without a path, on Windows as well."""
     return name not in ("", "..") and "\0" not in name and PureWindowsPath(name).name == name
+
+
+def bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from pruner.data.disk_list import DiskList
 from pruner.masks.arrays import as_tensor
+from pruner.methods.calibration.importance import Importance
 from pruner.models.protocol import Model
 from pruner.recipes.plan import BasePlan
 from pruner.reporting.progress import Progress
@@ -39,6 +40,8 @@ class CalibrationContext(Context[PlanType]):
     model: Model
     batches: DiskList
     progress: Progress
+    importance: Importance
+    """Of `model` on `batches`. All the candidates of a search share it."""
 
     @cached_property
     def distinct_share(self) -> float:

@@ -1,7 +1,7 @@
 """Checks that a cut model computes what the full-size one does with the same units silenced.
 
-A unit is silenced by zeroing the weights that read it. If the two models differ, some layer was
-misunderstood when the groups were found, and the cut model must not be used.
+A unit is silenced by zeroing the weights that read it, and a dropped layer by skipping it. If the
+two models differ, some layer was misunderstood, and the cut model must not be used.
 """
 
 from typing import Any
@@ -32,7 +32,8 @@ def check_cut(outcome: Outcome, dense: Model, cut: Model, inputs: Inputs = None)
 
     def outputs_with(readers: dict[str, tf.Tensor]) -> list[NDArray[Any]]:
         changed = {**values, **{name: on_host(kernel) for name, kernel in readers.items()}}
-        return model.with_values(changed).run(inputs)
+        full_size, dropped = model.with_values(changed), outcome.edits.dropped_names
+        return (full_size.skipping(dropped) if dropped else full_size).run(inputs)
 
     expected = outputs_with(silenced)
     error = _largest_relative_error(cut.run(inputs), expected)

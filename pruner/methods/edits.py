@@ -9,6 +9,7 @@ import tensorflow as tf
 from pruner.masks import zero_blocks
 from pruner.weights.groups import KeptUnits
 from pruner.weights.layout import Grid
+from pruner.weights.residual_layers import ResidualLayer
 
 
 class BlockMask(NamedTuple):
@@ -17,14 +18,15 @@ class BlockMask(NamedTuple):
     grid: Grid
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Edits:
-    """Masks, new values and cuts. All of them refer to the dense model's names and shapes."""
+    """Masks, new values, cuts and dropped layers, in the dense model's names and shapes."""
 
     masks: Mapping[str, BlockMask] = field(default_factory=dict)
     values: Mapping[str, tf.Tensor] = field(default_factory=dict)
     """Refitted weights at their full size. Their removed blocks are already zero."""
     kept_units: KeptUnits = field(default_factory=dict)
+    dropped: tuple[ResidualLayer, ...] = ()
 
     def then(self, later: "Edits") -> "Edits":
         """Chain two sets of edits. Where both change the same thing, the later one counts."""
@@ -32,11 +34,16 @@ class Edits:
             {**self.masks, **later.masks},
             {**self.values, **later.values},
             {**self.kept_units, **later.kept_units},
+            (*self.dropped, *later.dropped),
         )
 
     @property
     def changes_shapes(self) -> bool:
-        return bool(self.kept_units)
+        return bool(self.kept_units or self.dropped)
+
+    @property
+    def dropped_names(self) -> list[str]:
+        return [layer.name for layer in self.dropped]
 
     @property
     def changed(self) -> list[str]:

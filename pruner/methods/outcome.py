@@ -16,6 +16,7 @@ from pruner.recipes.shrinking import ShrinkPlan
 from pruner.reporting.build import build_report, check_removes_something, describe, shrinking_report
 from pruner.reporting.comparison import Comparison
 from pruner.reporting.report import Candidate, Report
+from pruner.weights.groups import removed_indices
 
 ModelType = TypeVar("ModelType", bound=Model)
 
@@ -67,9 +68,19 @@ class Outcome:
     def applied_to(self, model: ModelType) -> ModelType:
         """Return the pruned model. `model` stays as it is."""
         edited = model.with_values(self.values())
-        if self.edits.changes_shapes:
-            return cast(ModelType, as_shrinkable(edited).cut(self.edits.kept_units))
+        if self.edits.dropped:
+            edited = cast(ModelType, as_shrinkable(edited).without_layers(self.edits.dropped_names))
+        if self.edits.kept_units:
+            edited = cast(ModelType, as_shrinkable(edited).cut(self.edits.kept_units))
         return edited
+
+    def pruned_kernels(self) -> list[str]:
+        """Return the kernels that lose blocks, lose inputs, or go with a dropped layer."""
+        edits = self.edits
+        names = {*edits.masks, *removed_indices(edits.kept_units, ["reads"])}
+        names = names.union(*(layer.tensors for layer in edits.dropped))
+        kernels = (info.name for info in self.context.plan.tensors if info.role == "kernel")
+        return [name for name in kernels if name in names]
 
     def share_removed(self) -> float:
         """Return the share of all the model's weights that the edits remove."""

@@ -24,7 +24,7 @@ _NO_BETTER = "only masked: a refit was no better"
 
 
 def prune(context: CalibrationContext[Plan]) -> Outcome:
-    return prune_layerwise(context, allocate_by_wanda_scores(context), _choose)
+    return prune_layerwise(context, allocate_by_wanda_scores(context), _choose, weighted=True)
 
 
 def _choose(layer: Layer) -> Choice:
@@ -44,7 +44,7 @@ def _choose(layer: Layer) -> Choice:
     refit = Choice("reconstruct", kept, threshold, zero_blocks(kept, fitted, grid))
 
     def error(choice: Choice) -> float:
-        return moments.unexplained_sum(layer.matrices(choice), layer.statistics.gain)
+        return moments.unexplained_sum(layer.matrices(choice), layer.statistics.metric.scales)
 
     return refit if error(refit) <= error(plain) else plain
 
@@ -53,12 +53,12 @@ def _search_for_mask(
     layer: Layer, moments: Moments, dense: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Run ADMM. Return the kept blocks, and matrices with only those blocks that fit well."""
-    target, form, gain, kept = layer.target, layer.form, layer.statistics.gain, None
+    target, form, scales, kept = layer.target, layer.form, layer.statistics.metric.scales, None
 
     def project(matrices: tf.Tensor, ramp: float) -> tf.Tensor:
         nonlocal kept
         proposal = form.kernel(matrices, layer.kernel)
-        weighted = proposal if isinstance(gain, float) else form.kernel(matrices * gain, proposal)
+        weighted = form.kernel(matrices * scales, proposal)
         kept = _select_partly(score_target(target, weighted), target.options, layer.sparsity, ramp)
         return form.matrices(zero_blocks(kept, proposal, target.grid))
 

@@ -19,6 +19,7 @@ from pruner.methods.calibration.readers import Costs, Reader, readers_of
 from pruner.methods.context import CalibrationContext, Context, Read
 from pruner.methods.edits import Edits
 from pruner.methods.outcome import KernelResult, Outcome
+from pruner.models.protocol import as_shrinkable
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.shrinking import ShrinkPlan
 from pruner.weights.groups import Group, removed_indices
@@ -31,7 +32,7 @@ _FILLED = "refitting filled zeros that the model had; prune the shrunk model's b
 def by_magnitude(context: Context[ShrinkPlan]) -> Outcome:
     """Keep the units whose weights are largest, and refit nothing."""
     kept = {group: _largest_units(context, group) for group in context.plan.widths}
-    return Outcome(context, Edits(kept_units=kept))
+    return Outcome(context, Edits(kept_units=kept, dropped=context.plan.dropped))
 
 
 def by_reconstruction(
@@ -42,8 +43,8 @@ def by_reconstruction(
     A reader that has a group to itself chooses that group's units when its turn comes. Any other
     group is decided first, by its `costs` to all of its readers in the dense model.
     """
-    widths = context.plan.widths
-    readers = readers_of(widths)
+    plan, widths = context.plan, context.plan.widths
+    readers = readers_of(widths, plan.dropped_tensors)
     counts = Counter(group for reads in readers.values() for group, _ in reads)
     alone = {reads[0][0] for reads in readers.values() if len(reads) == counts[reads[0][0]] == 1}
     shared = [group for group in widths if group not in alone]
@@ -54,18 +55,24 @@ def by_reconstruction(
 
     values: dict[str, tf.Tensor] = {}
     kernels = {}
-    context.progress.begin("Shrinking")
-    with closing(context.model.sequential_pass(readers, context.batches)) as layer_pass:
-        collector = StatisticsCollector(context, layer_pass)
+    refitted = dict.fromkeys(_kernels_after_dropped_layers(plan), ()) | readers
+    model, dropped = as_shrinkable(context.model), [layer.name for layer in plan.dropped]
+    skipped = dropped if plan.refits_later_layers else []
+    with closing(model.sequential_pass(refitted, context.batches, skipped)) as layer_pass:
+        collector = StatisticsCollector(
+            context, layer_pass, "Shrinking", weighted=True, readers=readers
+        )
         for name, statistics in collector:
-            groups = [group for group, _ in readers[name]]
+            groups = [group for group, _ in refitted[name]]
+            if isinstance(statistics, str) and not groups:
+                continue
             if isinstance(statistics, str):
                 kept |= {g: _largest_units(context, g) for g in groups if g not in kept}
                 removed = removed_indices({group: kept[group] for group in groups}, ["reads"])
                 changes = {name: zero_indices(context.tensor(name), removed.get(name, {}))}
                 kernels[name] = KernelResult(note=f"not refitted: {statistics}")
             else:
-                reader = Reader(context, statistics, readers[name])
+                reader = Reader(context, statistics, refitted[name])
                 for group in (group for group in groups if group not in kept):
                     kept[group] = np.isinf(reader.costs(keep=widths[group])[group])
                 changes, error = reader.refit(kept)
@@ -73,9 +80,10 @@ def by_reconstruction(
                 kernels[name] = KernelResult(error=error)
             for changed, tensor in changes.items():
                 layer_pass.substitute(changed, tensor)
-    fills_zeros = any(_fills_zeros(context.tensor(n), values[n]) for n in readers if n in values)
+    fills_zeros = any(_fills_zeros(context.tensor(n), values[n]) for n in refitted if n in values)
     warnings = (*[_FILLED] * fills_zeros, *collector.warnings())
-    return Outcome(context, Edits(values=values, kept_units=kept), kernels, warnings)
+    edits = Edits(values=values, kept_units=kept, dropped=plan.dropped)
+    return Outcome(context, edits, kernels, warnings)
 
 
 def plan_dead_units(
@@ -102,9 +110,11 @@ def dense_readers(
 ) -> Iterator[Reader]:
     """Yield each reader of `groups` that can be calibrated, with its dense model's statistics."""
     if readers := readers_of(groups):
-        context.progress.begin("Scoring units")
         with closing(context.model.sequential_pass(readers, context.batches)) as layer_pass:
-            for name, statistics in StatisticsCollector(context, layer_pass):
+            collector = StatisticsCollector(
+                context, layer_pass, "Scoring units", weighted=True, readers=readers
+            )
+            for name, statistics in collector:
                 if not isinstance(statistics, str):
                     yield Reader(context, statistics, readers[name])
 
@@ -121,6 +131,20 @@ def best_units(scores: Any, width: int) -> NDArray[np.bool_]:
     """Return True for the `width` units with the highest scores."""
     kept: NDArray[np.bool_] = select_units(tf.convert_to_tensor(scores), width).numpy()
     return kept
+
+
+def _kernels_after_dropped_layers(plan: ShrinkPlan) -> list[str]:
+    """Return the kernels that can make up for dropped layers, if the plan asks them to."""
+    if not (plan.dropped and plan.refits_later_layers):
+        return []
+    earlier = plan.layers[: plan.layers.index(plan.dropped[0])]
+    unaffected = plan.dropped_tensors.union(*(layer.tensors for layer in earlier))
+    return [
+        info.name
+        for info in plan.tensors
+        if info.role == "kernel" and info.name not in unaffected and plan.may_refit(info.name)
+        if not info.follows
+    ]
 
 
 def _largest_units(context: Context[ShrinkPlan], group: Group) -> NDArray[np.bool_]:

@@ -134,3 +134,16 @@ def einsum_form(inputs: str, kernel: str, outputs: str, shape: tuple[int, ...]) 
     groups, features, _ = view_shape(shape, layout)
     to_rows = f"{inputs}->{positions}{samples}{summed}"
     return Projection(groups, features, to_rows, layout, outputs == samples + produced)
+
+
+def gradient_rows(
+    gradient: tf.Tensor, groups: int, outputs: int, gain: tf.Tensor | None
+) -> tf.Tensor:
+    """Arrange the gradient of an op's output, which has its `outputs` last, as rows in float32.
+
+    If the model multiplies that output by `gain`, the result is the gradient of the product.
+    """
+    rows = tf.reshape(tf.cast(gradient, tf.float32), [-1, outputs])
+    if gain is not None:
+        rows = tf.math.divide_no_nan(rows, tf.reshape(tf.cast(gain, tf.float32), [-1]))
+    return tf.transpose(tf.reshape(rows, [-1, groups, outputs // groups]), [1, 0, 2])

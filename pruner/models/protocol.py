@@ -14,9 +14,17 @@ from pruner.errors import RecipeError
 from pruner.formats.protocol import Checkpoint
 from pruner.models.linear import LinearForm
 from pruner.weights.groups import Group, KeptUnits
+from pruner.weights.residual_layers import ResidualLayer
 
 Values = Mapping[str, NDArray[Any]]
 """New values for some weights, in their stored shapes and types."""
+
+
+Directions = Callable[[Sequence[NDArray[Any]]], list[NDArray[Any]]]
+"""Given a batch's floating-point outputs, returns a float32 array in the shape of each."""
+
+UNREACHED = "no sample reaches it"
+"""The obstacle of a kernel that the model does not apply to the given samples."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +35,6 @@ class LinearOp:
     bias: str | None
     """A weight that adds one value to each output, in their order."""
     form: LinearForm
-    parts: int = 1
-    """The model splits its outputs into so many equal runs, as for a fused query, key and value."""
 
 
 ParallelOps = tuple[LinearOp, ...]
@@ -63,6 +69,13 @@ class SequentialPass(Protocol):
         Calls must follow `order`, and the weights of all earlier ops must be final by then.
         """
 
+    def output_gradients(self, directions: Directions) -> Iterator[Mapping[str, tf.Tensor]]:
+        """Yield, for each batch, the gradient of the dense model's `sum(outputs * directions)`.
+
+        It is given by kernel, with respect to the op's output times any `gain`, as `[groups, rows,
+        outputs]` with the rows of `observe`. Ops without a gradient are left out. Call it first.
+        """
+
     def substitute(self, name: str, values: tf.Tensor) -> None:
         """Give a weight other values in the pruned copy. The dense model is not changed."""
 
@@ -92,11 +105,33 @@ class Shrinkable(Model, Protocol):
     def cut(self, kept: KeptUnits) -> Self:
         """Return the narrower model that has only the kept units."""
 
+    def residual_layers(self) -> list[ResidualLayer]:
+        """Return the layers that could be dropped whole, in the order in which they run."""
+
+    def without_layers(self, names: Collection[str]) -> Self:
+        """Return the shallower model that lacks these residual layers."""
+
+    def skipping(self, names: Collection[str]) -> Runnable:
+        """Return the full-size model with the results of these layers ignored. It is no faster."""
+
+    def sequential_pass(
+        self, kernels: Collection[str], batches: DiskList, dropped: Collection[str] = ()
+    ) -> SequentialPass:
+        """As for any model, except that the pruned copy skips the residual layers `dropped`."""
+
     def save(self, path: Path, original: Checkpoint, changed: Collection[str]) -> None:
         """Write a cut model in the format of `original`. Only `changed` weights were refitted."""
 
     def random_inputs(self) -> Inputs:
         """Return a small seeded batch that the model can run on."""
+
+
+@runtime_checkable
+class HasConfig(Protocol):
+    """A model whose own format is loaded from a config, which cannot state every edit."""
+
+    def config_obstacle(self) -> str | None:
+        """Return why no config can state this model, if that is so."""
 
 
 class Activations(NamedTuple):
@@ -141,6 +176,12 @@ def as_shrinkable(model: Model) -> Shrinkable:
             "built in. Shrink the Keras model and export that, or prune blocks with `sparsity`"
         )
     return model
+
+
+def config_obstacle(model: Shrinkable, dropped: Collection[str]) -> str | None:
+    """Return why no config can state `model` without the layers `dropped`, if that is so."""
+    shallower = model.without_layers(dropped)
+    return shallower.config_obstacle() if isinstance(shallower, HasConfig) else None
 
 
 def as_trainable(model: Model) -> Trainable:

@@ -41,6 +41,11 @@ class BasePlan:
     tensors: tuple[TensorInfo, ...]
     warnings: tuple[str, ...]
 
+    @property
+    def advice_on_format(self) -> str:
+        """A sentence to append to an error, if another kind of output could lose more."""
+        return ""
+
     def may_refit(self, name: str) -> bool:
         """Whether a fit may change a weight that is not pruned itself, such as a bias."""
         return not self.recipe.skips(name)

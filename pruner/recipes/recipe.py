@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 from pruner.errors import PruningWarning
 from pruner.recipes.data import Calibration, Evaluation, Location
 from pruner.recipes.goals import Goal, Recover
+from pruner.recipes.layers import DropLayers
 from pruner.recipes.methods import METHODS
 from pruner.recipes.options import (
     Amount,
@@ -36,6 +37,9 @@ Globs = Annotated[
     tuple[str, ...], BeforeValidator(_as_globs, json_schema_input_type=str | list[str])
 ]
 Allocation = Annotated[Literal["uniform", "global", "erk"], one_of("uniform", "global", "erk")]
+Quantize = Annotated[
+    Literal["int8", "sparse-int8", "full-integer"], one_of("int8", "sparse-int8", "full-integer")
+]
 MethodName = Annotated[
     str,
     BeforeValidator(lambda name: choose(name, METHODS)),
@@ -92,11 +96,15 @@ class Recipe(MaskDefaults):
     input: Location | None = None
     """The checkpoint to prune: a path relative to the recipe, or hf://org/name."""
     output: Location | None = None
-    """Where to write, relative to the working directory."""
+    """Where to write, relative to the working directory. An .onnx or .tflite name is exported."""
+    quantize: Quantize | None = None
+    """How an exported file is quantized. Only a .tflite file takes the last two."""
     sparsity: ShareOrAuto | None = None  # type: ignore[assignment]
     """The share of blocks to remove, lowest scores first: 0.8 or 80%. auto searches for a goal."""
     shrink: ShareOrAuto | None = None
     """The share of each group's channels, neurons or heads to cut out. auto searches for a goal."""
+    drop_layers: DropLayers | None = None
+    """Whole residual layers to remove: a count, their names, or auto to let a search choose."""
     multiple: Integer = Field(default=8, ge=1)
     """Shrinking rounds kept widths to this, where the width is at least four times as large."""
     allocation: Allocation = "uniform"
@@ -116,11 +124,16 @@ class Recipe(MaskDefaults):
 
     @property
     def shrinks(self) -> bool:
+        """Whether this is structured pruning, which makes a smaller model and no zeros."""
+        return self.cuts_units or self.drop_layers is not None
+
+    @property
+    def cuts_units(self) -> bool:
         return "shrink" in self._kinds_of_amount()
 
     @property
     def searches(self) -> bool:
-        return "auto" in self.amount.values()
+        return "auto" in (*self.amount.values(), self.drop_layers)
 
     def _kinds_of_amount(self) -> set[str]:
         return {*self.amount, *(key for rule in self.rules for key in rule.amount)}
@@ -140,21 +153,20 @@ class Recipe(MaskDefaults):
 
     @model_validator(mode="after")
     def _shrinks_or_masks(self) -> Self:
+        key = "shrink" if self.cuts_units else "drop_layers"
         if self.shrinks and (others := self._kinds_of_amount() - {"shrink"}):
             raise ValueError(
-                f"shrink and {min(others)} exclude each other; shrink first, then prune the result"
+                f"{key} and {min(others)} exclude each other; shrink first, then prune the result"
             )
         blocks = {self.block, *(rule.block or self.block for rule in self.rules)}
         if self.shrinks and blocks != {(1, 1)}:
-            raise ValueError("shrink cuts whole units, so it takes no block; see `multiple`")
+            raise ValueError(f"{key} cuts whole units, so it takes no block; see `multiple`")
         return self
 
     @model_validator(mode="after")
     def _goal_fits(self) -> Self:
         if self.searches and self.goal is None:
             raise ValueError("auto needs something to search for, such as `goal: {max_drop: 1%}`")
-        if self.goal and self.goal.speedup and not self.shrinks:
-            raise ValueError("goal.speedup needs `shrink`: zeros alone make no model faster")
         if self.searches and self.allocation != "uniform":
             raise ValueError("auto shares the sparsity by sensitivity; leave out allocation")
         return self
@@ -165,7 +177,7 @@ class Recipe(MaskDefaults):
         file = Path(path)
         given: Any = read_yaml(file)
         recipe = cls.checked(given, context=str(file))
-        is_a_dump = given.keys() == cls.model_fields.keys()
+        is_a_dump = given.keys() >= {*_EXAMPLES, "schedule", "method"}  # A dump has every key.
         for key, example in _EXAMPLES.items():
             if given.get(key, example) is None and not is_a_dump:
                 message = f"{file}: {key} is empty, so it does nothing; write `{key}: {example}`"

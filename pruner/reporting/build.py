@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from pruner.errors import PruningWarning, RecipeError
 from pruner.recipes.plan import Plan, Target
 from pruner.recipes.shrinking import ShrinkPlan
+from pruner.reporting.data import LayerReport
 from pruner.reporting.picture import mask_picture
 from pruner.reporting.report import GroupReport, Report, TensorReport
-from pruner.weights.groups import KeptUnits, removed_indices
+from pruner.weights.groups import KeptUnits, first_units, remaining_shape, removed_indices
 
 
 def describe(target: Target, kept: NDArray[np.bool_], **details: object) -> TensorReport:
@@ -77,11 +78,12 @@ def shrinking_report(
     """
     dry_run = kept is None
     if kept is None:
-        kept = {group: np.arange(group.width) < width for group, width in plan.widths.items()}
+        kept = first_units(plan.widths)
     removed, tensors = removed_indices(kept), []
     for info in plan.tensors:
-        if axes := removed.get(info.follows or info.name):
-            shape = tuple(size - len(axes.get(axis, ())) for axis, size in enumerate(info.shape))
+        if (info.follows or info.name) in plan.dropped_tensors:
+            tensors.append(TensorReport.of(info, new_shape=(0,), removed=info.size))
+        elif (shape := remaining_shape(info, removed)) != info.shape:
             tensors.append(
                 TensorReport.of(info, new_shape=shape, removed=info.size - math.prod(shape))
             )
@@ -98,8 +100,28 @@ def shrinking_report(
             cuts=tuple(map(str, group.cuts)),
         )
         for group in plan.groups
+        if not plan.is_dropped(group)
     )
-    return Report(tensors=tuple(tensors), groups=groups, warnings=plan.warnings, dry_run=dry_run)
+    return Report(
+        tensors=tuple(tensors),
+        groups=groups,
+        layers=_layer_rows(plan, dry_run),
+        warnings=plan.warnings,
+        dry_run=dry_run,
+    )
+
+
+def _layer_rows(plan: ShrinkPlan, dry_run: bool) -> tuple[LayerReport, ...]:
+    is_open = dry_run and plan.recipe.drop_layers and not plan.dropped
+    return tuple(
+        LayerReport(
+            name=layer.name,
+            weights=sum(info.size for info in plan.tensors if info.name in layer.tensors),
+            dropped=None if is_open and not layer.obstacle else layer in plan.dropped,
+            obstacle=layer.obstacle,
+        )
+        for layer in plan.layers
+    )
 
 
 def warn_of(report: Report) -> Report:

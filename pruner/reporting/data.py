@@ -34,7 +34,7 @@ class TensorReport(BaseModel):
     """The lowest score that was kept."""
     method: str | None = None
     error: float | None = None
-    """The layer's relative output error on the calibration data."""
+    """The layer's relative output error on the calibration data, weighted as in its fit."""
     note: str | None = None
     picture: bytes | None = Field(default=None, exclude=True, repr=False)
     """The mask as a small greyscale PNG, inputs down and outputs across; white is kept."""
@@ -63,6 +63,19 @@ class GroupReport(BaseModel):
     cuts: tuple[str, ...]
 
 
+class LayerReport(BaseModel):
+    """A residual layer, which `drop_layers` can remove whole."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    weights: int
+    dropped: bool | None
+    """None in a dry run that leaves the choice to a measurement."""
+    obstacle: str | None
+    """Why it cannot be dropped."""
+
+
 class Candidate(BaseModel):
     """One model that a search made and measured."""
 
@@ -71,6 +84,7 @@ class Candidate(BaseModel):
     removed: float
     """The share of all weights that it removes."""
     times_faster: float | None
+    """Interpolated between the shapes that the search timed, if the goal has a speedup."""
     drop: float
     chosen: bool = False
 
@@ -84,6 +98,7 @@ class ReportData(BaseModel):
     warnings: tuple[str, ...] = ()
     dry_run: bool = False
     groups: tuple[GroupReport, ...] = ()
+    layers: tuple[LayerReport, ...] = ()
     candidates: tuple[Candidate, ...] = ()
     rules: tuple[dict[str, Any], ...] = ()
     """The amounts that a search chose, as the `rules` of a recipe."""
@@ -126,6 +141,15 @@ class ReportData(BaseModel):
     def model_sparsity(self) -> float | None:
         """The share of all weights that is removed."""
         return None if self.removed is None else self.removed / max(self.weights, 1)
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether units or layers are cut out, as opposed to blocks set to zero."""
+        return bool(self.groups or self.layers)
+
+    @property
+    def dropped_layers(self) -> list[str]:
+        return [layer.name for layer in self.layers if layer.dropped]
 
     @property
     def _selected(self) -> list[TensorReport]:

@@ -14,6 +14,7 @@ from pruner.reporting.terminal import (
     group_cells,
     has_blocks,
     is_notable,
+    layer_cells,
     printable,
     rules_as_yaml,
     totals,
@@ -26,14 +27,18 @@ def as_html(report: ReportData) -> str:
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(
-        cells=cells, group_cells=group_cells, png_url=_png_url, visible=_visible
+        cells=cells,
+        group_cells=group_cells,
+        layer_cells=layer_cells,
+        png_url=_png_url,
+        visible=_visible,
     )
     source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     return environment.from_string(source).render(
         report=report,
         totals=totals(report),
         figures=comparison_figures(report.comparison) if report.comparison else [],
-        counted="Removed" if has_blocks(report) or report.groups else "Zeros",
+        counted="Removed" if has_blocks(report) or report.is_structured else "Zeros",
         plot=plot_of(report.candidates) if report.candidates else None,
         rules=rules_as_yaml(report).splitlines(),
         notable=[tensor for tensor in report.tensors if is_notable(tensor)],

@@ -9,7 +9,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from pruner.reporting.data import GroupReport, ReportData, TensorReport
+from pruner.reporting.data import GroupReport, LayerReport, ReportData, TensorReport
 
 UNWRAPPED = 10_000
 """A console width for files and pipes, where a wrapped name could not be searched for."""
@@ -32,10 +32,10 @@ def plain_text(renderable: RenderableType) -> str:
 
 def render(report: ReportData, every_tensor: bool = False, wrote: str | None = None) -> Group:
     """Return the table and the totals. The last line says what pruning gained and cost."""
-    body = _groups(report) if report.groups else _tensors(report, every_tensor)
+    body = _structure(report) if report.is_structured else _tensors(report, every_tensor)
     lines = [Text(totals(report), "bold"), *map(printable, [wrote] if wrote else [])]
-    if report.rules:
-        body += [Text("To repeat this without the search, replace the line with auto by:", "dim")]
+    if report.candidates and (report.rules or report.dropped_layers):
+        body += [Text("To repeat this without the search, replace the lines with auto by:", "dim")]
         body += map(printable, rules_as_yaml(report).splitlines())
     lines += map(printable, report.remarks)
     if report.comparison:
@@ -47,9 +47,13 @@ def totals(report: ReportData) -> str:
     verb = "would be" if report.dry_run else "are"
     if any(group.kept is None for group in report.groups):
         return f"A search would choose the open widths among {report.weights:,} weights"
+    if any(layer.dropped is None for layer in report.layers):
+        return (
+            f"The layers to drop would be chosen by measurement, among {report.weights:,} weights"
+        )
     if report.removed is None:
         return f"{report.selected:,} of {report.weights:,} weights are selected"
-    if report.groups:
+    if report.is_structured:
         return (
             f"{report.removed:,} of {report.weights:,} weights {verb} cut out: "
             f"{report.model_sparsity:.1%}, leaving {report.weights - report.removed:,}"
@@ -67,7 +71,11 @@ def has_blocks(report: ReportData) -> bool:
 
 
 def rules_as_yaml(report: ReportData) -> str:
-    return "\n".join(["rules:", *(f"  - {json.dumps(rule)}" for rule in report.rules)])
+    """Return the lines of a recipe that give a search's result without the search."""
+    lines = [f"drop_layers: {json.dumps(report.dropped_layers)}"] * bool(report.dropped_layers)
+    if report.rules:
+        lines += ["rules:", *(f"  - {json.dumps(rule)}" for rule in report.rules)]
+    return "\n".join(lines)
 
 
 def group_cells(group: GroupReport) -> dict[str, str]:
@@ -80,10 +88,21 @@ def group_cells(group: GroupReport) -> dict[str, str]:
     }
 
 
-def _groups(report: ReportData) -> list[RenderableType]:
-    rows = [(group_cells(group), bool(group.whole)) for group in report.groups]
+def layer_cells(layer: LayerReport) -> dict[str, str]:
+    fate = {True: "dropped", False: "kept", None: "may be dropped"}[layer.dropped]
+    return {
+        "Layer": layer.name,
+        "Weights": f"{layer.weights:,}",
+        "Note": f"cannot be dropped: {layer.obstacle}" if layer.obstacle else fate,
+    }
+
+
+def _structure(report: ReportData) -> list[RenderableType]:
+    groups = [(group_cells(group), bool(group.whole)) for group in report.groups]
+    layers = [(layer_cells(layer), bool(layer.obstacle)) for layer in report.layers]
+    tables = [part for rows in (groups, layers) if rows for part in (_table(rows), "")]
     noted = [tensor for tensor in report.tensors if tensor.note]
-    return [_table(rows), "", *(printable(f"{t.name}: {t.note}") for t in noted)]
+    return [*tables, *(printable(f"{t.name}: {t.note}") for t in noted)]
 
 
 def _tensors(report: ReportData, every_tensor: bool) -> list[RenderableType]:
@@ -114,7 +133,7 @@ def is_notable(tensor: TensorReport) -> bool:
 
 
 def _column(heading: str) -> Column:
-    justify_right = heading in ("Zeros", "Removed", "Error", "Width", "Kept", "Tensors")
+    justify_right = heading in ("Zeros", "Removed", "Error", "Width", "Kept", "Tensors", "Weights")
     return Column(heading, overflow="fold", justify="right" if justify_right else "left")
 
 

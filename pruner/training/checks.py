@@ -14,6 +14,10 @@ from pruner.recipes.shrinking import ShrinkPlan
 
 def check_trainable(recipe: Recipe) -> None:
     check_is_recipe(recipe)
+    if recipe.drop_layers:
+        raise RecipeError(
+            "drop_layers is not for training; call shrink_model first, and train its result"
+        )
     if recipe.searches:
         (key,) = recipe.amount
         raise RecipeError(

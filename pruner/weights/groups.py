@@ -4,12 +4,15 @@ A unit is a channel, a neuron or an attention head. A group is a set of intercha
 together with every tensor slice that must be removed when one of them is.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from pruner.weights.tensors import TensorInfo
 
 Part = Literal["produces", "carries", "reads"]
 """How a tensor relates to a group's units.
@@ -83,3 +86,28 @@ def removed_indices(
                 axes = removed.setdefault(cut.tensor, {})
                 axes[cut.axis] = np.union1d(axes.get(cut.axis, indices), indices)
     return removed
+
+
+def first_units(widths: Mapping[Group, int]) -> KeptUnits:
+    """Keep the first units of each group, for when only the resulting shapes matter."""
+    return {group: np.arange(group.width) < width for group, width in widths.items()}
+
+
+def remaining_shape(
+    info: TensorInfo, removed: Mapping[str, Mapping[int, Indices]]
+) -> tuple[int, ...]:
+    """Return a tensor's shape without the indices that `removed_indices` gave."""
+    axes = removed.get(info.follows or info.name, {})
+    return tuple(size - len(axes.get(axis, ())) for axis, size in enumerate(info.shape))
+
+
+def share_of_weights_removed(widths: Mapping[Group, int], tensors: Iterable[TensorInfo]) -> float:
+    """Return the share of a model's weights that these widths remove, embeddings aside."""
+    removed = removed_indices(first_units(widths))
+    counted = [
+        info
+        for info in tensors
+        if info.role not in ("embedding", "optimizer", "buffer") and not info.follows
+    ]
+    left = sum(math.prod(remaining_shape(info, removed)) for info in counted)
+    return 1 - left / max(sum(info.size for info in counted), 1)

@@ -1,4 +1,4 @@
-"""Prunes a checkpoint into a new one of the same format, one tensor at a time."""
+"""Prunes a checkpoint into a new one of the same format, or into an exported file."""
 
 import os
 from contextlib import nullcontext
@@ -7,11 +7,13 @@ from pathlib import Path
 
 from pruner.errors import PrunerError
 from pruner.formats import locate, open_checkpoint
+from pruner.formats.folders import bytes_in
 from pruner.formats.output import check_keras_name, check_output, check_suffix, staged_output
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.model_card import start_card_with
 from pruner.formats.safetensors.model_folder import ModelFolder
 from pruner.formats.safetensors.sharded import Sharded
+from pruner.inference.runtimes import runtime_for
 from pruner.models import kind_of
 from pruner.recipes.plan import Plan, make_plan
 from pruner.recipes.recipe import Recipe, check_is_recipe
@@ -22,6 +24,7 @@ from pruner.reporting.report import Report
 from pruner.workflows.run_config import IN_A_RECIPE, RunConfig, plan_cuts
 from pruner.workflows.shards.cluster import ray_workers
 from pruner.workflows.shards.journal import resume_key
+from pruner.workflows.verdict import check_size
 
 
 def prune_checkpoint(
@@ -41,7 +44,8 @@ def prune_checkpoint(
 
     Args:
         input: A file, a folder, a TensorFlow checkpoint prefix, or `hf://org/name`.
-        output: Where to write. Only a dry run can do without it.
+        output: Where to write. A name that ends in .onnx or .tflite is exported for that runtime.
+            Only a dry run can do without it.
         recipe: What to prune. Its own `input` and `output` are not used here.
         force: Replace an existing output.
         dry_run: Only report the plan, and write nothing. Weights are read only for `shrink`.
@@ -50,31 +54,30 @@ def prune_checkpoint(
         ray: The address of a Ray cluster, "HOST:PORT" or "auto", that prunes safetensors shards.
     """
     check_is_recipe(recipe)
-    if output is not None and not dry_run:
-        check_output(output, force=force)  # Before any download.
-    config = RunConfig.of(recipe, IN_A_RECIPE)
+    config = replace(RunConfig.of(recipe, IN_A_RECIPE), runtime=runtime_for(output or ""))
+    # All that can be refused before a download.
+    config.check()
     if (missing := config.missing_files()) and not dry_run:
         raise PrunerError(missing[0])
+    if output is not None and not dry_run:
+        check_output(output, force=force)
+    _check_can_export(config, source=None)
     source = locate(input)
     with open_checkpoint(source) as checkpoint:
         kind = kind_of(source, config.model_is_for) if config.model_is_for else None
-        config.check()
+        _check_can_export(config, source)
         if ray is not None:
             _check_ray_fits(config, checkpoint, source)
 
         model = kind.open(source, checkpoint) if kind and recipe.shrinks else None
         tensors = checkpoint.tensors
-        plan = plan_cuts(recipe, tensors, model) if model else make_plan(recipe, tensors)
+        plan = plan_cuts(config, tensors, model, dry_run) if model else make_plan(recipe, tensors)
+        plan = replace(plan, warnings=(*plan.warnings, *config.output_warnings(), *missing))
         if dry_run:
-            return warn_of(dry_run_report(replace(plan, warnings=(*plan.warnings, *missing))))
+            return warn_of(dry_run_report(plan))
         if output is None:
             raise PrunerError("no output was given")
-        if source.is_file():
-            check_suffix(output, source.suffix)
-            if kind:
-                check_keras_name(output, source.suffix)
-        elif kind and (recipe.shrinks or not isinstance(checkpoint, Sharded)):
-            check_suffix(output, "")  # Now, and not only after the slow part.
+        _check_output_name(output, config, source, checkpoint, runs_model=kind is not None)
         resumable = isinstance(checkpoint, Sharded) and len(checkpoint.shards) > 1 and not kind
         key = resume_key(recipe, checkpoint.files) if resumable else None
         with (
@@ -82,22 +85,43 @@ def prune_checkpoint(
             nullcontext() if ray is None else ray_workers(ray) as cluster,
         ):
             # Only now, because a refusal need not wait for TensorFlow.
-            from pruner.methods.context import Context
-            from pruner.workflows.running import run
-            from pruner.workflows.writing import stream_by_magnitude, write_outcome
+            from pruner.workflows import writing
 
-            if isinstance(plan, Plan) and config.method == "magnitude" and not kind:
-                report = stream_by_magnitude(plan, checkpoint, staged, Progress(progress), cluster)
-                report = report.model_copy(update={"remarks": (config.unmeasured_remark,)})
-            else:
-                model = model or (kind.open(source, checkpoint) if kind else None)
+            if kind:
+                model = model or kind.open(source, checkpoint)
                 with progress_or_bar(progress) as advance:
-                    outcome, report = run(config, Context(plan, checkpoint.read), model, advance)
-                    advance.begin("Writing")
-                    write_outcome(outcome, model, checkpoint, staged)
+                    report = writing.run_and_write(config, plan, model, checkpoint, staged, advance)
+            elif isinstance(plan, Plan):
+                advance = Progress(progress)
+                report = writing.prune_weights(config, plan, checkpoint, staged, advance, cluster)
             if isinstance(checkpoint, ModelFolder) and staged.is_dir():
                 start_card_with(staged, card_note(report))
+            check_size(recipe.goal, lambda: bytes_in(staged.parent))
     return warn_of(report)
+
+
+def _check_can_export(config: RunConfig, source: Path | None) -> None:
+    if config.runtime:
+        has_samples = config.calibration is not None
+        config.runtime.check_request(config.recipe.quantize, source=source, has_samples=has_samples)
+
+
+def _check_output_name(
+    output: str | os.PathLike[str],
+    config: RunConfig,
+    source: Path,
+    checkpoint: Checkpoint,
+    runs_model: bool,
+) -> None:
+    """Refuse a name that does not fit what will be written, now and not after the slow part."""
+    if config.runtime:
+        check_suffix(output, config.runtime.suffix)
+    elif source.is_file():
+        check_suffix(output, source.suffix)
+        if runs_model:
+            check_keras_name(output, source.suffix)
+    elif runs_model and (config.recipe.shrinks or not isinstance(checkpoint, Sharded)):
+        check_suffix(output, "")
 
 
 def _check_ray_fits(config: RunConfig, checkpoint: Checkpoint, source: Path) -> None:

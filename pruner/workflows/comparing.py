@@ -1,42 +1,62 @@
-"""The last steps of a run: compare the pruned model with the dense one, and apply the goal."""
+"""Compares a pruned model, in the form that is delivered, with the dense one."""
 
+from pruner.data import Samples
 from pruner.evaluation.evaluator import Evaluator
 from pruner.methods import magnitude
 from pruner.methods.context import Context
 from pruner.methods.outcome import Outcome
+from pruner.methods.reach import unreached_kernels
 from pruner.models.protocol import Model
 from pruner.recipes.plan import Plan
 from pruner.reporting.comparison import Comparison
+from pruner.workflows.outputs import ExportedOutput, NativeOutput
 from pruner.workflows.run_config import RunConfig
-from pruner.workflows.verdict import check_goal, drop_warnings, goal_warnings
+from pruner.workflows.verdict import drop_warnings, goal_warnings
 
 _NEGLIGIBLE_DROP = 0.01
 
 
 def compare_with_dense(
-    config: RunConfig, outcome: Outcome, model: Model, evaluator: Evaluator
+    outcome: Outcome, output: NativeOutput | ExportedOutput, evaluator: Evaluator
 ) -> tuple[Outcome, Comparison]:
-    """Return the outcome with its warnings, and what it cost. A missed goal is an error."""
-    recipe, pruned = config.recipe, outcome.applied_to(model)
-    comparison = evaluator.compare(pruned)
-    if outcome.edits.changes_shapes:
-        smaller = model.parameters / pruned.parameters
-        comparison = comparison.with_gain(evaluator.speedup(pruned), smaller)
-    if recipe.searches and recipe.goal and recipe.goal.speedup is None:
+    """Return the outcome to deliver, with what it gained and what it cost."""
+    recipe = outcome.context.plan.recipe
+    comparison = evaluator.compare(output.runnable(outcome))
+    if recipe.searches and recipe.goal and not (recipe.goal.speedup or recipe.goal.max_size):
         comparison = comparison.model_copy(update={"chosen_on_these": True})
-    elif comparison.drop > _NEGLIGIBLE_DROP and outcome.edits.values:
-        outcome, comparison = _no_worse_than_masking(outcome, comparison, model, evaluator)
-    check_goal(recipe.goal, comparison)
+    elif comparison.drop > _NEGLIGIBLE_DROP and outcome.edits.values and not recipe.searches:
+        outcome, comparison = _no_worse_than_masking(outcome, comparison, output, evaluator)
+    return outcome, output.with_gains(comparison, outcome, evaluator)
+
+
+def comparison_warnings(
+    config: RunConfig,
+    outcome: Outcome,
+    comparison: Comparison,
+    model: Model,
+    test: Samples,
+    evaluator: Evaluator,
+) -> list[str]:
+    """Return the reasons to doubt a comparison, and a warning if it shows a large drop."""
     warnings = [
         *evaluator.warnings(comparison),
-        *goal_warnings(recipe.goal, comparison),
-        *drop_warnings(recipe, comparison, config.calibration is not None),
+        *goal_warnings(config.recipe.goal, comparison),
+        *drop_warnings(config.recipe, comparison, config.calibration is not None),
     ]
-    return outcome.noting(warnings), comparison
+    if unreached := unreached_kernels(model, outcome.pruned_kernels(), test.inputs):
+        others = f" and {len(unreached) - 1} more" if unreached[1:] else ""
+        warnings.append(
+            f"no sample reaches {unreached[0]}{others}, so what pruning cost there was not "
+            "measured; give samples that use the whole model, or skip those kernels in a rule"
+        )
+    return warnings
 
 
 def _no_worse_than_masking(
-    outcome: Outcome, comparison: Comparison, model: Model, evaluator: Evaluator
+    outcome: Outcome,
+    comparison: Comparison,
+    output: NativeOutput | ExportedOutput,
+    evaluator: Evaluator,
 ) -> tuple[Outcome, Comparison]:
     """Fall back to plain magnitude masks if they do better than the refitted weights.
 
@@ -49,11 +69,12 @@ def _no_worse_than_masking(
     ):
         return outcome, comparison
     masked = magnitude.prune(Context(plan, outcome.context.read))
-    plain = evaluator.compare(masked.applied_to(model))
+    plain = evaluator.compare(output.runnable(masked))
     if comparison.drop <= plain.drop:
         return outcome, comparison
     warning = (
         f"refitting made the model worse than plain masking ({comparison}), so it is pruned by "
         "magnitude; give more calibration samples, of the kind that the model is used on"
     )
-    return masked.noting([warning]), plain.model_copy(update={"chosen_on_these": True})
+    masked = masked.noting([warning, *output.check(masked)])
+    return masked, plain.model_copy(update={"chosen_on_these": True})

@@ -1,6 +1,7 @@
 """Prunes a live Keras model in place, or makes a narrower one of it."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ from pruner._internals import weight_average
 from pruner.errors import PrunerError, RecipeError
 from pruner.methods.context import Context
 from pruner.methods.edits import Edits
+from pruner.methods.outcome import Outcome
 from pruner.methods.shrinking import plan_dead_units
 from pruner.models.keras.model import KerasModel
 from pruner.models.keras.parts import optimizers_in
@@ -20,6 +22,7 @@ from pruner.recipes.shrinking import ShrinkPlan
 from pruner.reporting.build import warn_of
 from pruner.reporting.progress import ProgressCallback, progress_or_bar
 from pruner.reporting.report import Report
+from pruner.workflows.outputs import NativeOutput
 from pruner.workflows.run_config import IN_PYTHON, RunConfig, plan_cuts
 from pruner.workflows.running import Result, run
 
@@ -73,8 +76,8 @@ def shrink_model(
 
     Args:
         model: A built functional or Sequential model. It is not changed.
-        recipe: One with `shrink`. With none, exactly the units that nothing reads are cut, such as
-            those that `PruningCallback` has zeroed, and the outputs stay the same.
+        recipe: One with `shrink` or `drop_layers`. With none, exactly the units that nothing reads
+            are cut, such as those that `PruningCallback` has zeroed, and the outputs stay the same.
         calibration: As for `prune_model`. With it, the layers that read a cut are refitted.
         evaluation: As for `prune_model`.
         progress: As for `prune_model`.
@@ -89,22 +92,28 @@ def shrink_model(
     if recipe is None:
         # Dead units are those of least magnitude, and cutting them leaves nothing to refit.
         recipe = Recipe(shrink=0, method="magnitude")
+        config = RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
         plan = plan_dead_units(recipe, tensors, live.groups(), live.read)
     else:
         check_is_recipe(recipe)
         if not recipe.shrinks:
             raise RecipeError("give the recipe a `shrink`, or call prune_model to remove blocks")
-        plan = plan_cuts(recipe, tensors, live)
-    config = RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
+        config = RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
+        plan = plan_cuts(config, tensors, live)
     outcome, report = _run(config, plan, live, progress)
-    return outcome.applied_to(live).model, warn_of(report)
+    return outcome.applied_to(live).built(), warn_of(report)
 
 
 def _run(
     config: RunConfig, plan: Plan | ShrinkPlan, live: KerasModel, callback: ProgressCallback | None
 ) -> Result:
+    def save(outcome: Outcome, folder: Path) -> None:
+        outcome.applied_to(live).built().save(folder / "model.keras")
+
+    config.check()
     with progress_or_bar(callback) as progress:
-        outcome, report = run(config, Context(plan, live.read), live, progress)
+        context, output = Context(plan, live.read), NativeOutput(live, save)
+        outcome, report = run(config, context, live, output, progress)
     if constrained := [n for n in outcome.edits.values if live.weights[n].variable.constraint]:
         warning = (
             f"{constrained[0]} was refitted without regard to its constraint, "

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pruner.errors import RecipeError
+from pruner.inference.runtimes import Runtime
 from pruner.recipes.data import data_file_problem
 from pruner.recipes.methods import METHODS
 from pruner.recipes.recipe import Recipe
-from pruner.recipes.shrinking import ShrinkPlan, plan_shrinking
+from pruner.recipes.shrinking import ONNX_HAS_NO_CONFIG, ShrinkPlan, plan_shrinking
 from pruner.weights.tensors import TensorInfo
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class RunConfig:
     evaluation: Any
     remedy: str
     """How this caller gives the data of a `key`."""
+    runtime: Runtime | None = None
+    """What the output is exported for, if it is exported."""
 
     @classmethod
     def of(
@@ -54,7 +57,8 @@ class RunConfig:
     @property
     def model_is_for(self) -> str | None:
         """The first thing that needs the model itself, and not just its weights."""
-        needs = {"shrink": self.recipe.shrinks, **self._needing_calibration()}
+        needs = {"shrink": self.recipe.cuts_units, "drop_layers": bool(self.recipe.drop_layers)}
+        needs |= {"exporting": self.runtime is not None, **self._needing_calibration()}
         needs |= {"calibration": self.calibration is not None, "evaluation": self.has_samples}
         return next((key for key, needed in needs.items() if needed), None)
 
@@ -62,6 +66,14 @@ class RunConfig:
         """Return a sentence for each data file that is missing or of an unknown kind."""
         given = {"calibration": self.calibration, "evaluation": self.evaluation}
         return list(filter(None, map(data_file_problem, given, given.values())))
+
+    def output_warnings(self) -> list[str]:
+        if self.runtime is None or self.runtime.skips_zeros or self.recipe.shrinks:
+            return []
+        return [
+            f"zeros gain nothing in {self.runtime.name}: the file is as large and as slow as the "
+            "dense one. Use `shrink` or `drop_layers` for a smaller and faster one"
+        ]
 
     @property
     def unmeasured_remark(self) -> str:
@@ -78,7 +90,8 @@ class RunConfig:
             if needed and self.calibration is None:
                 remedy = self.remedy.format(key="calibration")
                 raise RecipeError(f"{key} needs sample input; {remedy}")
-        if self.recipe.goal and not self.has_samples:
+        check_output_fits(self.recipe, self.runtime)
+        if self.recipe.goal and self.recipe.goal.needs_samples and not self.has_samples:
             remedy = self.remedy.format(key="evaluation")
             raise RecipeError(f"goal needs samples to measure on; {remedy}")
         method = METHODS[self.method]
@@ -93,10 +106,43 @@ class RunConfig:
             f"method: {self.method}": METHODS[self.method].needs == "samples",
             "recover": self.recipe.recover is not None,
             "auto": self.recipe.searches,
+            "a number of drop_layers": isinstance(self.recipe.drop_layers, int),
         }
 
 
-def plan_cuts(recipe: Recipe, tensors: Sequence[TensorInfo], model: "Model") -> ShrinkPlan:
-    from pruner.models.protocol import as_shrinkable  # It needs TensorFlow, as any model does.
+def check_output_fits(recipe: Recipe, runtime: Runtime | None) -> None:
+    """Refuse keys that mean nothing for the output. `runtime` is None unless that is exported."""
+    if recipe.quantize and runtime is None:
+        raise RecipeError(
+            "quantize applies to an exported file, so the output must end in .onnx or .tflite"
+        )
+    if recipe.shrinks or (runtime and runtime.skips_zeros) or not recipe.goal:
+        return
+    if recipe.goal.speedup:
+        raise RecipeError(
+            "goal.speedup needs `shrink`, `drop_layers` or a .tflite output: elsewhere, zeros make "
+            "no model faster"
+        )
+    if recipe.goal.max_size and recipe.searches:
+        raise RecipeError(
+            "a search for goal.max_size needs `shrink`, `drop_layers` or a .tflite output: "
+            "elsewhere, zeros make no file smaller"
+        )
 
-    return plan_shrinking(recipe, tensors, as_shrinkable(model).groups())
+
+def plan_cuts(
+    config: RunConfig, tensors: Sequence[TensorInfo], model: "Model", dry_run: bool = False
+) -> ShrinkPlan:
+    """Plan structured pruning. A dry run lists the residual layers even if none is to go."""
+    # These need TensorFlow, as any model does.
+    from pruner.models.protocol import HasConfig, as_shrinkable, config_obstacle
+
+    recipe, shrinkable = config.recipe, as_shrinkable(model)
+    groups = shrinkable.groups() if recipe.cuts_units else []
+    layers = shrinkable.residual_layers() if recipe.drop_layers or dry_run else []
+    has_config = isinstance(model, HasConfig) and config.runtime is None
+    plan = plan_shrinking(recipe, tensors, groups, layers, has_config)
+    dropped = [layer.name for layer in plan.dropped]
+    if has_config and dropped and (obstacle := config_obstacle(shrinkable, dropped)):
+        raise RecipeError(f"drop_layers: {obstacle}. {ONNX_HAS_NO_CONFIG}")
+    return plan

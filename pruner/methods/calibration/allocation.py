@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from pruner.masks import allocate, local_mapper
 from pruner.masks.targets import allocate_by_magnitude, score_target
-from pruner.methods.calibration.collection import affordable_ops, mean_squares, wanda_scores
+from pruner.methods.calibration.collection import affordable_ops
 from pruner.methods.calibration.dtypes import widened
+from pruner.methods.calibration.statistics import mean_squares, wanda_scores
 from pruner.methods.context import CalibrationContext
 from pruner.models.linear import LinearForm
 from pruner.recipes.plan import Plan, Target

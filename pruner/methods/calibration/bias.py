@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from pruner.methods.calibration.collection import LayerStatistics
 from pruner.methods.calibration.dtypes import narrowed, widened
+from pruner.methods.calibration.statistics import LayerStatistics
 from pruner.methods.context import Context
 from pruner.models.protocol import LinearOp
 from pruner.recipes.plan import BasePlan

@@ -1,8 +1,8 @@
 """Removes a layer's input units greedily, by what each costs once the others are refitted.
 
-With `H` the inputs' Gram matrix and `W` the best weights, removing the rows `r` costs
-`tr(W[r]ᵀ (H⁻¹[r, r])⁻¹ W[r])`, as in Optimal Brain Surgeon (Hassibi and Stork, 1992) and ZipLM
-(Kurtić et al., arXiv 2302.04089). Both `H⁻¹` and `W` then follow by a Schur complement.
+With `H` the inputs' Gram matrix, `W` the best weights and `M` the metric on the outputs, removing
+the rows `r` costs `tr(W[r]ᵀ (H⁻¹[r, r])⁻¹ W[r] M)`, as in Optimal Brain Surgeon (Hassibi and Stork,
+1992) and ZipLM (Kurtić et al., arXiv 2302.04089). `H⁻¹` and `W` then follow by a Schur complement.
 """
 
 import numpy as np
@@ -10,23 +10,25 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.masks.units import select_units
+from pruner.methods.calibration.importance import OutputMetric
 from pruner.methods.calibration.solver import LeastSquares
 from pruner.weights.groups import Indices
 
 _ROUNDS_TO_HALVE = 12
-"""Units that go in one round are scored alone, so two that could replace each other may both go."""
+_MOST_COST_RISE = 4
+"""A round's units are scored alone. One that costs so much more once the others are gone stays."""
 
 
 def removal_costs(
-    problem: LeastSquares, owners: Indices, units: int, gain: tf.Tensor, keep: int = 0
+    problem: LeastSquares, owners: Indices, units: int, metric: OutputMetric, keep: int = 0
 ) -> NDArray[np.float64]:
     """Return the error that each unit's removal adds in its turn, or infinity for the last `keep`.
 
-    `owners` has the unit that each row of the weights belongs to, or -1, and `gain` scales each
-    output's error. The costs rise in the order of removal.
+    `owners` has the unit that each row of the weights belongs to, or -1. The costs rise in the
+    order of removal.
     """
     inverse = problem.inverse()
-    weights = inverse @ (problem.target * gain)
+    weights = inverse @ metric.applied_to(problem.target)
     left, order, costs = np.arange(units), [], []
     while len(left) > keep:
         rows = _rows_of(owners, left)
@@ -34,9 +36,12 @@ def removal_costs(
         staying = max(keep, int(len(left) * 0.5 ** (1 / _ROUNDS_TO_HALVE)))
         going = np.flatnonzero(~select_units(scores, staying).numpy())
         going = going[np.argsort(scores.numpy()[going], kind="stable")]
+        in_turn = _costs_in_turn(inverse, weights, rows[going])
+        is_cheap = ~(in_turn > _MOST_COST_RISE * max(scores.numpy()[going[-1]], in_turn[0]))
+        going = going[is_cheap]
         gone = rows[going][rows[going] >= 0]
-        inverse, weights, row_costs = _without(inverse, weights, gone)
-        costs += list(np.bincount(owners[gone], row_costs, units)[left[going]])
+        inverse, weights = _without(inverse, weights, gone)
+        costs += list(in_turn[is_cheap])
         order += list(left[going])
         left, owners = np.delete(left, going), np.delete(owners, gone)
     result = np.full(units, np.inf)
@@ -66,10 +71,17 @@ def _single_removal_costs(inverse: tf.Tensor, weights: tf.Tensor, rows: Indices)
     return tf.abs(tf.reduce_sum(tf.linalg.inv(blocks) * products, [0, 2, 3]))
 
 
-def _without(
-    inverse: tf.Tensor, weights: tf.Tensor, gone: Indices
-) -> tuple[tf.Tensor, tf.Tensor, NDArray[np.float64]]:
-    """Remove the rows `gone`. Return the new inverse and weights, and what each row cost."""
+def _costs_in_turn(inverse: tf.Tensor, weights: tf.Tensor, rows: Indices) -> NDArray[np.float64]:
+    """Return what each unit of `rows`, as `_rows_of` gives them, costs after those before it."""
+    gone, costs = rows[rows >= 0], np.zeros(rows.shape)
+    factor = tf.linalg.cholesky(tf.gather(tf.gather(inverse, gone, axis=1), gone, axis=2))
+    lost = tf.linalg.triangular_solve(factor, tf.gather(weights, gone, axis=1))
+    costs[rows >= 0] = tf.reduce_sum(tf.square(lost), [0, 2]).numpy()
+    return np.asarray(costs.sum(axis=1))
+
+
+def _without(inverse: tf.Tensor, weights: tf.Tensor, gone: Indices) -> tuple[tf.Tensor, tf.Tensor]:
+    """Remove the rows `gone`, and return the new inverse and the new best weights."""
     rest = np.delete(np.arange(inverse.shape[1]), gone)
     strip = tf.gather(inverse, gone, axis=1)
     factor = tf.linalg.cholesky(tf.gather(strip, gone, axis=2))
@@ -79,5 +91,4 @@ def _without(
     return (
         inverse - tf.matmul(links, links, transpose_a=True),
         tf.gather(weights, rest, axis=1) - tf.matmul(links, lost, transpose_a=True),
-        tf.reduce_sum(tf.square(lost), [0, 2]).numpy().astype(np.float64),
     )

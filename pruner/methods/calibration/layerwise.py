@@ -13,8 +13,9 @@ import tensorflow as tf
 from pruner.masks import zero_blocks
 from pruner.masks.targets import select_by_importance
 from pruner.methods.calibration.bias import free_bias, refitted_bias
-from pruner.methods.calibration.collection import LayerStatistics, StatisticsCollector, wanda_scores
+from pruner.methods.calibration.collection import StatisticsCollector
 from pruner.methods.calibration.dtypes import widened
+from pruner.methods.calibration.statistics import LayerStatistics, wanda_scores
 from pruner.methods.context import CalibrationContext, Context
 from pruner.methods.edits import BlockMask, Edits
 from pruner.methods.outcome import KernelResult, Outcome
@@ -68,13 +69,18 @@ Choose = Callable[[Layer], Choice]
 
 
 def prune_layerwise(
-    context: CalibrationContext[Plan], sparsities: Mapping[str, Any], choose: Choose
+    context: CalibrationContext[Plan],
+    sparsities: Mapping[str, Any],
+    choose: Choose,
+    weighted: bool = False,
 ) -> Outcome:
-    """Prune each target in the model's order. One that has no statistics goes by magnitude."""
+    """Prune each target in the model's order. One that has no statistics goes by magnitude.
+
+    With `weighted`, each row and output counts by its effect on the model's output.
+    """
     edits, kernels, targets = Edits(), {}, context.plan.targets
-    context.progress.begin("Calibrating")
     with closing(context.model.sequential_pass(targets, context.batches)) as layer_pass:
-        collector = StatisticsCollector(context, layer_pass)
+        collector = StatisticsCollector(context, layer_pass, "Calibrating", weighted=weighted)
         for name, statistics in collector:
             target, sparsity, kernel = targets[name], sparsities.get(name), context.tensor(name)
             if isinstance(statistics, str):

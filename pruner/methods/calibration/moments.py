@@ -14,12 +14,15 @@ _ROUNDING = 1e-11  # a generous square of float32's precision
 
 @dataclass
 class Moments:
-    """Means of inputs `x` and targets `y`, and sums of products about those means.
+    """Weighted means of inputs `x` and targets `y`, and sums of products about those means.
 
     Taking the means out first keeps float32 accurate when they dwarf the spread.
     """
 
-    count: int = 0
+    rows: int = 0
+    count: float = 0
+    """The sum of the rows' weights."""
+    squared_weights: float = 0
     x: Any = 0.0
     """[groups, 1, features]"""
     y: Any = 0.0
@@ -31,29 +34,35 @@ class Moments:
     yy: Any = 0.0
     """[groups, 1, outputs]"""
 
-    def add(self, x: tf.Tensor, y: tf.Tensor) -> None:
-        """Accumulate rows of `[groups, samples, features]` and `[groups, samples, outputs]`."""
+    @property
+    def effective_rows(self) -> float:
+        """The number of equally weighted rows that would give as much evidence."""
+        return self.count**2 / self.squared_weights
+
+    def add(self, x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor) -> None:
+        """Accumulate rows, given as `[groups, rows, features or outputs]` and `[1, rows, 1]`."""
         if not x.shape[1]:
             return
-        self.count += x.shape[1]
-        share = x.shape[1] / self.count
-        x, self.x = _centred(x, self.x, share)
-        y, self.y = _centred(y, self.y, share)
+        self.rows += x.shape[1]
+        self.count += (total := _total(weights))
+        self.squared_weights += _total(tf.square(weights))
+        x, self.x = _centred(x, weights, self.x, total / self.count)
+        y, self.y = _centred(y, weights, self.y, total / self.count)
         self.xx += _gram(x)
         self.xy += tf.matmul(x, y, transpose_a=True)
         self.yy += tf.reduce_sum(tf.square(y), axis=1, keepdims=True)
 
-    def add_all(self, examples: Iterable[tuple[tf.Tensor, tf.Tensor]]) -> None:
+    def add_all(self, examples: Iterable[tuple[tf.Tensor, tf.Tensor, tf.Tensor]]) -> None:
         """Accumulate many batches. Small ones are joined, as each `add` passes over `xx`."""
-        waiting: list[tuple[tf.Tensor, tf.Tensor]] = []
+        waiting: list[tuple[tf.Tensor, tf.Tensor, tf.Tensor]] = []
 
         def add_waiting() -> None:
             self.add(*(tf.concat(rows, axis=1) for rows in zip(*waiting, strict=True)))
             waiting.clear()
 
-        for x, y in examples:
-            waiting.append((x, y))
-            if sum(rows.shape[1] for rows, _ in waiting) >= min(x.shape[2], _ROWS_AT_ONCE):
+        for x, y, weights in examples:
+            waiting.append((x, y, weights))
+            if sum(rows.shape[1] for rows, _, _ in waiting) >= min(x.shape[2], _ROWS_AT_ONCE):
                 add_waiting()
         if waiting:
             add_waiting()
@@ -89,10 +98,10 @@ class Moments:
         offset = self.count * _total(tf.square(self.mean_residual(weights) - shift))
         return self.unexplained_sum(weights) + offset
 
-    def unexplained_sum(self, weights: tf.Tensor, gain: Any = 1.0) -> float:
-        """Return the squared error that is left with the best bias, each output times `gain`."""
-        terms = weights * (self.xx @ weights - 2 * self.xy) * gain**2
-        return max(_total(terms) + _total(self.yy * gain**2), 0)
+    def unexplained_sum(self, weights: tf.Tensor, scales: Any = 1.0) -> float:
+        """Return the squared error that is left with the best bias, each output times its scale."""
+        terms = weights * (self.xx @ weights - 2 * self.xy) * scales**2
+        return max(_total(terms) + _total(self.yy * scales**2), 0)
 
     def unexplained_share(self, weights: tf.Tensor) -> float:
         """Return the share of the variance of `y` that `x @ weights` misses, up to 1."""
@@ -118,15 +127,20 @@ def _gram(x: tf.Tensor) -> tf.Tensor:
     return tf.concat([tf.concat(upper, axis=2), tf.concat(lower, axis=2)], axis=1)
 
 
-def _centred(rows: tf.Tensor, mean: Any, share: float) -> tuple[tf.Tensor, tf.Tensor]:
-    """Return the centred rows and the new mean, where `rows` are `share` of all rows so far.
+def _centred(
+    rows: tf.Tensor, weights: tf.Tensor, mean: Any, share: float
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Return the centred rows times the roots of their weights, and the new mean.
 
+    `share` is these rows' share of all the weight so far.
     The rows keep a small offset, with which their products also correct the earlier sums for the
     move of the mean.
     """
-    batch_mean = tf.reduce_mean(rows, axis=1, keepdims=True)
-    move = batch_mean - mean
-    return rows - (batch_mean - math.sqrt(1 - share) * move), mean + share * move
+    first = rows[:, :1]  # Taken out first, so that equal rows have exactly their own mean.
+    rows = rows - first
+    offset = tf.matmul(weights / tf.reduce_sum(weights), rows, transpose_a=True)
+    move = first + offset - mean
+    return (rows - (offset - math.sqrt(1 - share) * move)) * tf.sqrt(weights), mean + share * move
 
 
 def _total(values: tf.Tensor) -> float:

@@ -21,7 +21,7 @@ _STEPS = 20
 _RAMP_STEPS = 19
 _PENALTY = 1.0
 _RELAXATION = 1.6
-_USUAL_NOISE, _LEAST_NOISE = 0.1, 0.004
+USUAL_NOISE, _LEAST_NOISE = 0.1, 0.004
 _LEAST_DAMPING = 1e-4
 
 # A small layer can afford to converge; a large one gains next to nothing after the first steps.
@@ -41,7 +41,7 @@ class LeastSquares:
     scale: tf.Tensor
 
     @classmethod
-    def damped(cls, moments: Moments, dense: tf.Tensor, noise: float = _USUAL_NOISE) -> Self:
+    def damped(cls, moments: Moments, dense: tf.Tensor, noise: float = USUAL_NOISE) -> Self:
         """Set up a ridge regression on `moments`, whose prior is the `dense` weights.
 
         `noise` is the share of the targets' variance that a good fit leaves unexplained.
@@ -107,7 +107,8 @@ def _damping(moments: Moments, noise: float) -> tf.Tensor:
     alive = squares.numpy()[squares > 0]
     typical = float(np.median(alive)) if alive.size else 1.0
     variances = tf.linalg.diag_part(moments.xx)[..., None] / moments.count
-    return max(noise * squares.shape[1] / moments.count, _LEAST_DAMPING) * (variances + typical)
+    share = noise * squares.shape[1] / moments.effective_rows
+    return max(share, _LEAST_DAMPING) * (variances + typical)
 
 
 def _inverse(matrices: tf.Tensor) -> tf.Tensor:

@@ -1,5 +1,5 @@
-"""Searches for the amounts that meet a goal, for `shrink: auto` and `sparsity: auto`."""
+"""Searches for the amounts that meet a goal, wherever a recipe says `auto`."""
 
-from pruner.methods.search.goals import search
+from pruner.methods.search.search import Search
 
-__all__ = ["search"]
+__all__ = ["Search"]

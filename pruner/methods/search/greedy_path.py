@@ -1,4 +1,4 @@
-"""Lines up the amounts of many layers from mild to harsh, and looks for a rung on that line."""
+"""Orders all layers' possible cuts from cheapest to dearest, and finds a place in that order."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,68 +6,94 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-_LEAST_STEP = 0.15  # of the bracket, so that a bent curve cannot stall the interpolation
+_LEAST_MOVE = 0.25  # of the bracket, so that a bent curve cannot stall the interpolation
 
 
 @dataclass(frozen=True)
-class Dial:
-    """One amount to choose. Each array has a total for each setting, rising from 0."""
+class CostCurve:
+    """The amounts that one layer can lose. Each array has a total for each amount, from 0 up."""
 
     savings: NDArray[np.float64]
-    damages: NDArray[np.float64]
+    """In weights or in multiplications."""
+    costs: NDArray[np.float64]
+    """The estimated error in the model's output."""
 
 
-class Ladder:
-    """Each rung turns one dial a step further: the one that saves most for its damage."""
+class GreedyPath:
+    """Each step takes one curve to its next amount: the one with least cost for its saving.
 
-    def __init__(self, dials: Sequence[Dial]) -> None:
-        self._dials = len(dials)
-        steps = [np.diff(dial.savings) for dial in dials]
-        # A dial's steps come in order, so none can be cheaper than one before it.
+    Step 0 is the dense model, and at `last_step` every curve is at its largest amount.
+    """
+
+    def __init__(self, curves: Sequence[CostCurve]) -> None:
+        self._curves = len(curves)
+        gains = [np.diff(curve.savings) for curve in curves]
+        # A curve's amounts come in order, so none can be cheaper than one before it.
         prices = [
-            np.maximum.accumulate(np.diff(dial.damages) / own)
-            for dial, own in zip(dials, steps, strict=True)
+            np.maximum.accumulate(np.diff(curve.costs) / gain)
+            for curve, gain in zip(curves, gains, strict=True)
         ]
-        order = np.argsort(np.concatenate(prices), kind="stable")
-        self._turned = np.repeat(np.arange(len(dials)), list(map(len, steps)))[order]
-        self.savings = np.cumsum([0, *np.concatenate(steps)[order]])
+        order = np.argsort(np.concatenate([[], *prices]), kind="stable")
+        self._curve_of_step = np.repeat(np.arange(len(curves)), list(map(len, gains)) or 0)[order]
+        self.savings = np.cumsum([0, *np.concatenate([[], *gains])[order]])
 
     @property
-    def top(self) -> int:
-        return len(self._turned)
+    def last_step(self) -> int:
+        return len(self._curve_of_step)
 
-    def settings(self, rung: int) -> list[int]:
-        return list(np.bincount(self._turned[:rung], minlength=self._dials))
+    def amounts(self, step: int) -> list[int]:
+        """Return the index of each curve's amount after `step` steps."""
+        return list(np.bincount(self._curve_of_step[:step], minlength=self._curves))
 
-    def toward_top(self, rung: int, share: float) -> int:
-        """A higher rung, which gains at least `share` of the savings that are left."""
-        start, stop = self.savings[rung], self.savings[self.top]
-        found = np.searchsorted(self.savings, start + share * (stop - start))
-        return int(np.clip(found, rung + 1, self.top))
-
-    def bracket(
+    def first_step_within(
         self,
-        excess: Callable[[int], float],
+        limit: float,
+        measure: Callable[[int], float],
         known: dict[int, float],
         tries: int,
-        near_enough: float = 0,
-    ) -> tuple[int, int]:
-        """Close in on where `excess`, which rises with the rung, passes 0.
+        tolerance: float,
+    ) -> int:
+        """Find the first step at which a falling quantity, such as time or size, is within `limit`.
 
-        Returns the highest rung found at or below 0, and the lowest above, which is past the top
-        if there is none. `known` has the excess of rung 0 at least, and gains each new one.
+        `known` holds its values at the first and the last step, and gains each new measurement. A
+        value up to `tolerance` below the limit is near enough. After `tries` measurements, the step
+        is interpolated between the nearest ones.
         """
-        for _ in range(tries):
-            low, high = self._around_zero(known)
-            if high - low <= 1 or known.get(high, np.inf) <= near_enough:
-                break
-            share = known[low] / (known[low] - known[high]) if high in known else 0.5
-            start, stop = self.savings[low], self.savings[min(high, self.top)]
-            wanted = start + np.clip(share, _LEAST_STEP, 1 - _LEAST_STEP) * (stop - start)
-            rung = int(np.clip(np.searchsorted(self.savings, wanted), low + 1, high - 1))
-            known[rung] = excess(rung)
-        return self._around_zero(known)
+        while True:
+            within = [step for step, value in known.items() if value <= limit]
+            high = min(within, default=self.last_step)
+            low = max((step for step in known if step < high), default=high)
+            if high - low <= 1 or known[high] >= limit * (1 - tolerance):
+                return high
+            share = (known[low] - limit * (1 - tolerance / 2)) / (known[low] - known[high])
+            step = self._step_between(low, high, share)
+            if not tries:
+                return step
+            known[step], tries = measure(step), tries - 1
 
-    def _around_zero(self, known: dict[int, float]) -> tuple[int, int]:
-        low = max(rung for rung, excess in known.items() if excess <= 0)
-        return low, min((rung for rung in known if rung > low), default=self.top + 1)
+    def last_step_within(self, limit: float, measure: Callable[[int], float], tries: int) -> None:
+        """Measure steps ever nearer to the last at which a rising quantity is within `limit`.
+
+        The quantity is taken to be 0 at step 0, and to grow with the square of the savings. If
+        no try is within the limit, one more is made at a far earlier step.
+        """
+        known, low, high = {0: 0.0}, 0, self.last_step + 1
+        while tries and high - low > 1:
+            start, goal, stop = np.sqrt(np.maximum([known[low], limit, known.get(high, 0)], 0))
+            share = (goal - start) / (stop - start) if high in known else 0.5
+            step = self._step_between(low, high, np.clip(share, _LEAST_MOVE, 1 - _LEAST_MOVE))
+            known[step], tries = measure(step), tries - 1
+            low, high = (step, high) if known[step] <= limit else (low, step)
+        if low == 0 and high > 1:
+            measure(max(high // 8, 1))
+
+    def interpolate(self, known: dict[int, float], step: int) -> float:
+        """Estimate a quantity at `step` from its `known` values, as linear in the savings."""
+        steps = sorted(known)
+        return float(np.interp(self.savings[step], self.savings[steps], [known[s] for s in steps]))
+
+    def _step_between(self, low: int, high: int, share: float) -> int:
+        """Return the step strictly between two others that gains `share` of their difference."""
+        start, stop = self.savings[low], self.savings[min(high, self.last_step)]
+        step = np.searchsorted(self.savings, start + share * (stop - start))
+        return int(np.clip(step, low + 1, high - 1))

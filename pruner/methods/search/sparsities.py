@@ -1,113 +1,150 @@
-"""The sparsities that `sparsity: auto` can choose, with what each costs in quality."""
+"""The sparsities that `sparsity: auto` can choose, with what each saves and what it costs."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
-from pruner.data.disk_list import DiskList
-from pruner.masks.targets import score_target
-from pruner.methods.context import CalibrationContext
+from pruner.masks import zero_blocks
+from pruner.masks.targets import score_target, select_by_importance
+from pruner.methods import magnitude
+from pruner.methods.calibration.collection import StatisticsCollector
+from pruner.methods.calibration.dtypes import widened
+from pruner.methods.calibration.solver import LeastSquares
+from pruner.methods.calibration.statistics import LayerStatistics
+from pruner.methods.context import CalibrationContext, Context
+from pruner.methods.multiplications import multiplications_per_weight
 from pruner.methods.outcome import Outcome
-from pruner.methods.search.greedy_path import Dial, Ladder
-from pruner.methods.search.validation import Probe
-from pruner.models.protocol import LayerInputs, Model, ParallelOps, SequentialPass
+from pruner.methods.search.greedy_path import CostCurve, GreedyPath
+from pruner.methods.search.scales import LayerEstimate, Weights, cost_scales
+from pruner.methods.search.space import NO_EFFECT, NOT_WORTH_IT
+from pruner.methods.validation import ValidationSet
 from pruner.recipes.plan import Plan, Target
 
 _SPARSITIES = np.round(np.arange(0, 0.96, 0.025), 3)
-_PROBED = 0.5
 
 
-class Sparsities:
-    """The targets of a plan that have no amount of their own."""
+class SparsitySpace:
+    """The targets of a plan that have no amount of their own. See `SearchSpace`."""
 
     def __init__(
         self,
         context: CalibrationContext[Plan],
         prune: Callable[[CalibrationContext[Plan]], Outcome],
-        probe: Probe,
+        validation: ValidationSet,
     ) -> None:
-        self._context, self._prune, self._probe = context, prune, probe
-        self._open = context.plan.budget
+        self._context, self._prune, self._validation = context, prune, validation
+        self._open = {target.name: target for target in context.plan.budget}
 
-    def best_ladder(self) -> Ladder:
-        """Prune each layer alone, by half, and scale the curve of its scores to the harm done."""
-        context = self._context
-        alone = _EachLayerAlone(context.model)
-        plan = self._plan_with([_PROBED] * len(self._open))
-        trial = self._prune(replace(context, plan=plan, model=alone))  # type: ignore[arg-type]
-        dials = []
-        for target in self._open:
-            names = {target.name, alone.biases.get(target.name)} & set(trial.edits.changed)
-            harm = self._probe.harm_with(
-                {n: trial.edits.updated(n, context.tensor(n)) for n in names if n}
-            )
-            curve = _lost_energy(target, context.tensor(target.name))
-            damages = harm * curve / (np.interp(_PROBED, _SPARSITIES, curve) or 1)
-            dials.append(Dial(_SPARSITIES * target.info.size, damages))
-        return Ladder(dials)
-
-    def outcome(self, settings: Sequence[int]) -> Outcome:
-        return self._prune(
-            replace(self._context, plan=self._plan_with(_SPARSITIES[list(settings)]))
+    @cached_property
+    def path(self) -> GreedyPath:
+        context, goal, rows = self._context, self._context.plan.recipe.goal, {}
+        if goal and goal.speedup:
+            rows = multiplications_per_weight(context.model, self._open, context.batches)
+        return GreedyPath(
+            [
+                CostCurve(_SPARSITIES * self._open[name].info.size * rows.get(name, 1), costs)
+                for name, costs in self._costs.items()
+            ]
         )
 
-    def rules(self, settings: Sequence[int]) -> list[dict[str, Any]]:
-        plan, rules = self._plan_with(_SPARSITIES[list(settings)]), []
+    def uncalibrated(self, step: int | None) -> Outcome:
+        sparsest = dict.fromkeys(self._open, _SPARSITIES[-1])
+        plan = self._plan_with(sparsest if step is None else self._sparsities(step))
+        return magnitude.prune(Context(plan, self._context.read))
+
+    def calibrated(self, step: int) -> Outcome:
+        return self._prune(replace(self._context, plan=self._plan_with(self._sparsities(step))))
+
+    def rules(self, step: int) -> list[dict[str, Any]]:
+        plan, rules = self._plan_with(self._sparsities(step)), []
         for name, target in plan.targets.items():
-            own = plan.recipe.rule_for(name)
-            options = own.model_dump(mode="json", exclude_defaults=True) if own else {}
+            rule = plan.recipe.rule_for(name)
+            options = rule.model_dump(mode="json", exclude_defaults=True) if rule else {}
             rules.append({**options, "match": name, **target.options.amount})
         skips = [rule for rule in plan.recipe.rules if rule.skip]
         return [*rules, *(rule.model_dump(mode="json", exclude_defaults=True) for rule in skips)]
 
-    def _plan_with(self, sparsities: Any) -> Plan:
+    @cached_property
+    def _costs(self) -> dict[str, NDArray[np.float64]]:
+        """Each target's cost at each of `_SPARSITIES`, unless it has no effect on the samples."""
+        context, curves, estimates = self._context, {}, {}
+        with closing(context.model.sequential_pass(self._open, context.batches)) as layer_pass:
+            collector = StatisticsCollector(context, layer_pass, "Scoring blocks", weighted=True)
+            for name, statistics in collector:
+                curves[name], estimates[name] = _estimate(context, self._open[name], statistics)
+        scales = cost_scales(estimates, context, self._validation)
+        return {name: curves[name] * scales[name] for name in self._open if scales[name]}
+
+    def _sparsities(self, step: int) -> dict[str, float]:
+        return dict(zip(self._costs, _SPARSITIES[self.path.amounts(step)], strict=True))
+
+    def _plan_with(self, sparsities: Mapping[str, float]) -> Plan:
         plan = self._context.plan
         targets, skipped = dict(plan.targets), dict(plan.skipped)
-        for target, sparsity in zip(self._open, sparsities, strict=True):
-            options = target.options.model_copy(update={"sparsity": float(sparsity)})
-            targets[target.name] = replace(target, options=options, in_budget=False)
+        for name, target in self._open.items():
+            sparsity = float(sparsities.get(name, 0))
+            options = target.options.model_copy(update={"sparsity": sparsity})
+            targets[name] = replace(target, options=options, in_budget=False)
             if not round(sparsity * target.grid.blocks):
-                skipped[targets.pop(target.name).name] = "not worth its cost"
-        followers = {name: own for name, own in plan.followers.items() if own in targets}
+                del targets[name]
+                skipped[name] = NOT_WORTH_IT if name in sparsities else NO_EFFECT
+        followers = {name: leader for name, leader in plan.followers.items() if leader in targets}
         skipped |= {
-            name: f"follows {own}" for name, own in plan.followers.items() if own not in targets
+            name: f"follows {leader}"
+            for name, leader in plan.followers.items()
+            if leader not in targets
         }
         return replace(plan, targets=targets, skipped=skipped, followers=followers)
 
 
-def _lost_energy(target: Target, kernel: tf.Tensor) -> Any:
-    """The squares of the lowest block scores, for each sparsity, over the share that is left.
+def _estimate(
+    context: Context[Plan], target: Target, statistics: LayerStatistics | str
+) -> tuple[NDArray[np.float64], LayerEstimate]:
+    """Return a target's cost at each sparsity. Without statistics, a weight costs its square."""
+    kernel = importance = widened(context.tensor(target.name))
+    if isinstance(statistics, LayerStatistics):
+        form = statistics.op.form
+        importance = form.kernel(_root_costs(statistics, form.matrices(kernel)), kernel)
+    kept, _ = select_by_importance(target, importance, 0.5)
+    halved = partial(_masked, context, target, kept)
+    trials = (widened(halved()[target.name]), tf.zeros_like(kernel))
+    if isinstance(statistics, LayerStatistics):
+        costs = [statistics.cost_of(statistics.op.form.matrices(trial)) for trial in trials]
+        estimate = LayerEstimate(statistics.is_weighted, halved, *costs)
+    else:
+        costs = [float(tf.reduce_sum(tf.square(kernel - trial))) for trial in trials]
+        estimate = LayerEstimate(False, halved, *costs)
+    return _cost_curve(target, importance), estimate
 
-    The weights that are left make up for the others, and can do so less as they get fewer.
+
+def _root_costs(statistics: LayerStatistics, matrices: tf.Tensor) -> tf.Tensor:
+    """Return the square root of what removing each weight costs.
+
+    That cost lies between its value if nothing is refitted, and its value if every other weight
+    stays to make up for it. This takes the geometric mean of the two.
     """
-    scores = np.sort(tf.cast(score_target(target, kernel), tf.float64).numpy(), axis=None)
-    lost = np.interp(
-        _SPARSITIES * scores.size, np.arange(scores.size + 1), np.cumsum([0, *scores**2])
-    )
-    return lost / (1 - _SPARSITIES)
+    problem = LeastSquares.damped(statistics.moments, matrices)
+    redundancy = tf.linalg.diag_part(problem.inverse())[..., None]
+    scale = problem.scale * redundancy**-0.25 * statistics.moments.count**0.5
+    return matrices * scale * statistics.metric.scales
 
 
-class _EachLayerAlone:
-    """A model that is its own walk, in which no layer sees what was done to another."""
+def _cost_curve(target: Target, importance: tf.Tensor) -> NDArray[np.float64]:
+    """Add up the costs of the cheapest blocks, and divide by the share of blocks that stays.
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    The weights that stay make up for the others, and can do so less as they get fewer.
+    """
+    scores = np.sort(tf.cast(score_target(target, importance), tf.float64).numpy(), axis=None)
+    totals = np.cumsum([0, *scores**2]) * target.info.size / scores.size
+    lost = np.interp(_SPARSITIES * scores.size, np.arange(scores.size + 1), totals)
+    return np.asarray(lost / (1 - _SPARSITIES))
 
-    def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
-        self._walk = self._model.sequential_pass(kernels, batches)
-        self.order: Sequence[ParallelOps] = self._walk.order
-        self.obstacles: Mapping[str, str] = self._walk.obstacles
-        self.biases = {site.kernel: site.bias for stage in self.order for site in stage}
-        return self
 
-    def observe(self, stage: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
-        return self._walk.observe(stage)
-
-    def substitute(self, name: str, values: tf.Tensor) -> None:
-        pass
-
-    def close(self) -> None:
-        self._walk.close()
+def _masked(context: Context[Plan], target: Target, kept: tf.Tensor) -> Weights:
+    return {target.name: zero_blocks(kept, context.tensor(target.name), target.grid)}

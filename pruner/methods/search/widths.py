@@ -1,170 +1,205 @@
-"""The widths that `shrink: auto` can choose, with what each saves in time and costs in quality."""
+"""The widths that `shrink: auto` can choose, with what each saves and what it costs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from pruner.evaluation import timing
 from pruner.masks.units import unit_magnitudes, zero_indices
-from pruner.methods import shrinking
-from pruner.methods.calibration.readers import Costs
+from pruner.methods import depth, shrinking
+from pruner.methods.calibration.readers import Costs, readers_of
 from pruner.methods.context import CalibrationContext
+from pruner.methods.edits import Edits
+from pruner.methods.multiplications import multiplications_per_weight
 from pruner.methods.outcome import Outcome
-from pruner.methods.search.greedy_path import Dial, Ladder
-from pruner.methods.search.validation import Probe
-from pruner.models.protocol import Model, Shrinkable
+from pruner.methods.reach import unreached_kernels
+from pruner.methods.search.greedy_path import CostCurve, GreedyPath
+from pruner.methods.search.scales import LayerEstimate, Weights, cost_scales
+from pruner.methods.search.space import NO_EFFECT, NOT_WORTH_IT
+from pruner.methods.validation import ValidationSet
 from pruner.recipes.recipe import Recipe
-from pruner.recipes.shrinking import ShrinkPlan, tied_groups
-from pruner.weights.groups import Group, removed_indices
+from pruner.recipes.shrinking import ShrinkPlan
+from pruner.weights.groups import Group, KeptUnits, first_units, removed_indices
+from pruner.weights.residual_layers import ResidualLayer
 
-_MOST_TIMED = 12
-"""With more groups than this, neighbours are timed together: one alone would be lost in noise."""
-_LEAST_SAVING = 0.1  # of a group's fair share; a timing can come out at or below zero
+_LIGHT_DAMPING = 0.01
+"""The damping counts as a cost too, and more of it would hide that some units are redundant."""
 
 
-class Widths:
-    """The open widths of a plan. Groups that share a setting have one dial."""
+class WidthEstimates:
+    """What each unit of the dense model costs and saves. A search's spaces all share it."""
 
     def __init__(
         self,
-        context: CalibrationContext[Any],
-        prune: Callable[[CalibrationContext[Any]], Outcome],
-        probe: Probe,
+        context: CalibrationContext[ShrinkPlan],
+        shrink: depth.Shrink,
+        validation: ValidationSet,
     ) -> None:
-        assert isinstance(context.plan, ShrinkPlan)
-        assert isinstance(context.model, Shrinkable)
-        self._context, self._plan, self._model = context, context.plan, context.model
-        self._prune, self._probe = prune, probe
-        self._tied = tied_groups(list(context.plan.choices))
-        self._choices = [np.array(context.plan.choices[tied[0]]) for tied in self._tied]
+        self.context, self.shrink, self.validation = context, shrink, validation
+        self.refits_later_layers: bool | None = None
+        """Whether that helps after dropping layers. The first such candidate decides it for all."""
 
-    @property
-    def has_one_dial(self) -> bool:
-        return len(self._tied) == 1
+    @cached_property
+    def unreached(self) -> set[Group]:
+        """The open groups that no sample reaches. Cutting them would only seem to be free."""
+        context, readers = self.context, readers_of(self.context.plan.choices)
+        names = unreached_kernels(context.model, readers, context.batches)
+        reached = {group for name in readers if name not in names for group, _ in readers[name]}
+        return context.plan.choices.keys() - reached
 
-    def even_ladder(self) -> Ladder:
-        """The same share from every group."""
-        removed = [choices[0] - choices for choices in self._choices]
-        savings = [
-            own * self._weights_a_unit(tied) for own, tied in zip(removed, self._tied, strict=True)
-        ]
-        return Ladder(
-            [
-                Dial(saved, np.cumsum(np.diff(saved, prepend=0) * own / choices[0]))
-                for saved, own, choices in zip(savings, removed, self._choices, strict=True)
-            ]
+    @cached_property
+    def costs(self) -> Costs:
+        """What removing each unit does to the model's output. Groups with no effect are absent."""
+        plan = self.context.plan
+        groups = [group for group in (*plan.widths, *plan.choices) if group not in self.unreached]
+        costs, estimates = [], []
+        for reader in shrinking.dense_readers(self.context, groups):
+            costs.append(reader.costs(noise=_LIGHT_DAMPING))
+            halves = _better_halves(costs[-1])
+            nothing = {group: np.zeros(group.width, bool) for group in halves}
+            halved = partial(self._silenced, halves, only=reader.name)
+            trial_costs = [reader.cost_without_refit(kept) for kept in (halves, nothing)]
+            estimates.append(LayerEstimate(reader.is_weighted, halved, *trial_costs))
+        calibrated = {group for reader_costs in costs for group in reader_costs}
+        for group in (group for group in groups if group not in calibrated):
+            squares = unit_magnitudes(group, self.context.read).numpy().astype(np.float64) ** 2
+            costs.append({group: squares})
+            halves = _better_halves(costs[-1])
+            trial_costs = [squares[~halves[group]].sum(), squares.sum()]
+            estimates.append(LayerEstimate(False, partial(self._silenced, halves), *trial_costs))
+        scales = cost_scales(dict(enumerate(estimates)), self.context, self.validation)
+        return shrinking.total_costs(
+            {group: units * scales[index] for group, units in reader_costs.items()}
+            for index, reader_costs in enumerate(costs)
+            if scales[index]
         )
 
-    def best_ladder(self, timed: bool) -> Ladder:
-        """The least harm for each saving, in time or else in weights."""
-        if self.has_one_dial:
-            return self.even_ladder()
-        per_unit = self._seconds_a_unit() if timed else map(self._weights_a_unit, self._tied)
-        dials = []
-        for tied, choices, saving in zip(self._tied, self._choices, per_unit, strict=True):
-            damages = sum(np.cumsum([0, *np.sort(self._costs[group])]) for group in tied)
-            removed = choices[0] - choices
-            dials.append(Dial(removed * saving, np.asarray(damages)[removed]))
-        return Ladder(dials)
+    def saving_per_unit(self, group: Group, gone: frozenset[str]) -> float:
+        """Return multiplications for a goal of speed, or else weights, except those `gone`."""
+        cuts = [cut for cut in group.cuts if cut.tensor not in gone]
+        rows = self._rows_by_kernel
+        # Norms, biases and depthwise kernels run about as often as the layer that feeds them.
+        usual = max(rows.get(cut.tensor, 1) for cut in cuts)
+        return (
+            sum(
+                self._sizes[cut.tensor]
+                * float(np.mean(cut.owners >= 0))
+                * rows.get(cut.tensor, usual)
+                for cut in cuts
+            )
+            / group.width
+        )
 
-    def outcome(self, settings: Sequence[int]) -> Outcome:
-        widths = self._widths(settings)
-        spared = {
-            group: "not worth its cost" for group in self._plan.choices if group not in widths
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return {info.name: info.size for info in self.context.plan.tensors}
+
+    @cached_property
+    def _rows_by_kernel(self) -> dict[str, int]:
+        plan = self.context.plan
+        if not (plan.recipe.goal and plan.recipe.goal.speedup):
+            return {}
+        cut = {cut.tensor for group in plan.choices for cut in group.cuts}
+        kernels = [info.name for info in plan.tensors if info.role == "kernel" and info.name in cut]
+        return multiplications_per_weight(self.context.model, kernels, self.context.batches)
+
+    def _silenced(self, kept: KeptUnits, only: str | None = None) -> Weights:
+        reads = [cut.tensor for group in kept for cut in group.cuts_that("reads")]
+        removed = removed_indices(kept, ["reads"])
+        return {
+            name: zero_indices(self.context.tensor(name), removed.get(name, {}))
+            for name in ([only] if only else reads)
         }
-        plan = replace(self._plan, widths=widths, whole=self._plan.whole | spared, choices={})
-        context = replace(self._context, plan=plan)
-        if self._prune is shrinking.by_reconstruction and "_costs" in vars(self):
-            return shrinking.by_reconstruction(context, self._costs)
-        return self._prune(context)
 
-    def rules(self, settings: Sequence[int]) -> list[dict[str, Any]]:
-        rules = [
-            rule.model_dump(mode="json", exclude_defaults=True)
-            for rule in self._plan.recipe.rules
-            if rule.skip
-        ]
-        widths = self._widths(settings)
-        for tied in tied_groups(list(widths)):
+
+class WidthSpace:
+    """The open widths of a plan, once the layers `dropped` are gone. See `SearchSpace`."""
+
+    def __init__(self, estimates: WidthEstimates, dropped: Sequence[ResidualLayer]) -> None:
+        self._estimates, self._context = estimates, estimates.context
+        self._plan = self._context.plan.dropping(dropped)
+        tied_sets = self._plan.tied(self._plan.choices)
+        self._open = [tied for tied in tied_sets if estimates.unreached.isdisjoint(tied)]
+
+    @cached_property
+    def path(self) -> GreedyPath:
+        return GreedyPath([self._curve(tied) for tied in self._measured])
+
+    def uncalibrated(self, step: int | None) -> Outcome:
+        narrowest = {group: self._plan.choices[group][-1] for tied in self._open for group in tied}
+        plan = self._plan_with(narrowest if step is None else self._widths(step))
+        edits = Edits(kept_units=first_units(plan.widths), dropped=plan.dropped)
+        return Outcome(replace(self._context, plan=plan), edits)
+
+    def calibrated(self, step: int) -> Outcome:
+        estimates, shrink = self._estimates, self._estimates.shrink
+        if shrink is shrinking.by_reconstruction and len(self._open) > 1:
+            shrink = partial(shrinking.by_reconstruction, costs=estimates.costs)
+        context = replace(self._context, plan=self._plan_with(self._widths(step)))
+        outcome = depth.shrink_with_best_refit(context, shrink, estimates.validation)
+        if isinstance(outcome.context.plan, ShrinkPlan):
+            estimates.refits_later_layers = outcome.context.plan.refits_later_layers
+        return outcome
+
+    def rules(self, step: int) -> list[dict[str, Any]]:
+        recipe, widths = self._plan.recipe, self._plan.widths | self._widths(step)
+        if recipe.shrink != "auto":
+            return []
+        rules = [rule.model_dump(mode="json", exclude_defaults=True) for rule in recipe.rules]
+        rules = [rule for rule in rules if rule.get("skip")]
+        for tied in self._plan.tied(widths):
             names = [group.cuts_that("produces")[0].tensor for group in tied]
             share = round(1 - widths[tied[0]] / tied[0].width, 6)
-            own = self._plan.recipe.rule_for(names[0])
-            step = (own and own.multiple) or self._plan.recipe.multiple
-            multiple = {} if step == Recipe().multiple else {"multiple": step}
+            rule = recipe.rule_for(names[0])
+            multiple = (rule and rule.multiple) or recipe.multiple
             rules.append(
-                {"match": names if len(names) > 1 else names[0], "shrink": share, **multiple}
+                {"match": names if len(names) > 1 else names[0], "shrink": share}
+                | ({} if multiple == Recipe().multiple else {"multiple": multiple})
             )
         return rules
 
-    def shaped(self, settings: Sequence[int]) -> Model:
-        """A model of these widths that is good only for timing."""
-        return self._cut_to(self._widths(settings))
+    @cached_property
+    def _measured(self) -> list[list[Group]]:
+        """The open sets of tied groups whose costs are known. A single one needs no costs."""
+        if len(self._open) <= 1:
+            return self._open
+        return [tied for tied in self._open if self._estimates.costs.keys() >= set(tied)]
 
-    def _widths(self, settings: Sequence[int]) -> dict[Group, int]:
-        chosen = zip(self._tied, self._choices, settings, strict=True)
-        return self._plan.widths | {
-            group: int(choices[at]) for tied, choices, at in chosen if at for group in tied
+    def _curve(self, tied: Sequence[Group]) -> CostCurve:
+        removed = tied[0].width - np.array(self._plan.choices[tied[0]])
+        if len(self._open) == 1:
+            return CostCurve(removed.astype(np.float64), removed.astype(np.float64))
+        gone, costs = self._plan.dropped_tensors, self._estimates.costs
+        saving = sum(self._estimates.saving_per_unit(group, gone) for group in tied)
+        totals = np.sum([np.cumsum([0, *np.sort(costs[group])]) for group in tied], axis=0)
+        return CostCurve(removed * saving, totals[removed])
+
+    def _widths(self, step: int) -> dict[Group, int]:
+        return {
+            group: self._plan.choices[group][amount]
+            for tied, amount in zip(self._measured, self.path.amounts(step), strict=True)
+            for group in tied
+            if amount
         }
 
-    def _cut_to(self, widths: Mapping[Group, int]) -> Model:
-        return self._model.cut({g: np.arange(g.width) < width for g, width in widths.items()})
-
-    def _weights_a_unit(self, tied: Sequence[Group]) -> float:
-        sizes = {info.name: info.size for info in self._plan.tensors}
-        return sum(
-            sizes[cut.tensor] * float(np.mean(cut.owners >= 0)) / group.width
-            for group in tied
-            for cut in group.cuts
+    def _plan_with(self, widths: Mapping[Group, int]) -> ShrinkPlan:
+        spared = [group for group in self._plan.choices if group not in widths]
+        has_costs = any(group in tied for tied in self._open for group in spared)
+        measured = {group for tied in self._measured for group in tied} if has_costs else set()
+        reasons = {group: NOT_WORTH_IT if group in measured else NO_EFFECT for group in spared}
+        return replace(
+            self._plan,
+            widths={**self._plan.widths, **widths},
+            whole=self._plan.whole | reasons,
+            choices={},
+            refits_later_layers=self._estimates.refits_later_layers,
         )
 
-    def _seconds_a_unit(self) -> list[float]:
-        """Time the model with a few neighbouring groups at a time cut to about a quarter."""
-        self._context.progress.begin("Timing widths")
-        quarters = [int(choices[math.ceil(0.75 * (len(choices) - 1))]) for choices in self._choices]
-        bins = np.array_split(range(len(self._tied)), min(len(self._tied), _MOST_TIMED))
-        models = [
-            self._cut_to({group: quarters[at] for at in dials for group in self._tied[at]})
-            for dials in bins
-        ]
-        dense, *times = timing.time_in_turns([self._model, *models], self._context.batches, 30)
-        seconds = []
-        for dials, time in zip(bins, times, strict=True):
-            saved = max(dense - time, _LEAST_SAVING * dense / len(bins))
-            sizes = [self._weights_a_unit(self._tied[at]) for at in dials]
-            removed = [self._choices[at][0] - quarters[at] for at in dials]
-            seconds += [saved * size / np.dot(sizes, removed) for size in sizes]
-        return seconds
 
-    @cached_property
-    def _costs(self) -> Costs:
-        """What removing each unit does to the model's outputs.
-
-        A reader's own error counts by the harm that it does when half of its units are gone.
-        """
-        context, each_readers = self._context, []
-        groups = [*self._plan.widths, *self._plan.choices]
-        for reader in shrinking.dense_readers(context, groups):
-            costs = reader.costs()
-            kept = {group: _better_half(own) for group, own in costs.items()}
-            harm = self._probe.harm_with(reader.refit(kept)[0])
-            error = sum(own[~kept[group]].sum() for group, own in costs.items())
-            each_readers.append({group: own * harm / (error or 1) for group, own in costs.items()})
-        total = shrinking.total_costs(each_readers)
-        return total | {group: self._blind_costs(group) for group in groups if group not in total}
-
-    def _blind_costs(self, group: Group) -> Any:
-        squares = unit_magnitudes(group, self._context.read).numpy() ** 2
-        kept = _better_half(squares)
-        removed = removed_indices({group: kept}, ["reads"])
-        silenced = {
-            name: zero_indices(self._context.tensor(name), at) for name, at in removed.items()
-        }
-        return squares * self._probe.harm_with(silenced) / (squares[~kept].sum() or 1)
-
-
-def _better_half(scores: Any) -> Any:
-    return shrinking.best_units(scores, math.ceil(len(scores) / 2))
+def _better_halves(costs: Mapping[Group, Iterable[float]]) -> KeptUnits:
+    return {
+        group: shrinking.best_units(costs[group], math.ceil(group.width / 2)) for group in costs
+    }

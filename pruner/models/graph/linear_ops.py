@@ -26,7 +26,7 @@ from pruner.models.graph.views import (
     stored_axes,
 )
 from pruner.models.linear import Convolution, LinearForm, Projection
-from pruner.models.protocol import LinearOp
+from pruner.models.protocol import UNREACHED, LinearOp
 
 
 def find_linear_ops(
@@ -60,7 +60,7 @@ class _LinearOpFinder:
             list(consumers_of(self._graph.weight(name))) if name in self._graph.variables else []
         )
         if not consumers:
-            raise ObstacleError("the signature does not use it")
+            raise ObstacleError(UNREACHED)
         self.first_use[name] = min(self._order[op] for op, _ in consumers)
         shape = tuple(self._graph.variables[name].shape)
         products = [self._product(op, kernel, shape) for op, kernel in consumers]
@@ -73,7 +73,10 @@ class _LinearOpFinder:
             bias = None  # Refitting it would also change the other ops that read it.
         output = outputs[0] if len(products) == 1 else None
         return GraphLinearOp(
-            LinearOp(name, bias, form), [product.input for product in products], output
+            LinearOp(name, bias, form),
+            [product.input for product in products],
+            output,
+            products=[product.output for product in products],
         )
 
     def _product(

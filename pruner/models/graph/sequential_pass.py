@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from pruner.data.disk_list import DiskList
+from pruner.models.graph.gradients import OpOutputs, output_gradients
 from pruner.models.graph.graph import Graph
 from pruner.models.graph.padding import without_padding
 from pruner.models.graph.replay import GraphReplay, ReplayStep, downstream, latest_sources
-from pruner.models.protocol import LayerInputs, LinearOp, ParallelOps
+from pruner.models.protocol import Directions, LayerInputs, LinearOp, ParallelOps
 
 SUMS = ("AddV2", "Add", "AddN")
 
@@ -27,6 +28,8 @@ class GraphLinearOp:
     """The product plus the bias, if the kernel is applied once and that tensor is known."""
     masks: Masks = ()
     """If any input has padding, then for each the mask that `without_padding` takes, or None."""
+    products: Sequence[tf.Tensor] = ()
+    """For each input, the result before any activation, if all of those are known."""
 
 
 class GraphPass:
@@ -54,6 +57,7 @@ class GraphPass:
             for ops, inputs in self._tensors.items()
         ]
         self._replay = GraphReplay(graph, steps, batches)
+        self._graph, self._graph_ops, self._batches = graph, graph_ops, batches
         self._batches_to_close = batches if owns_batches else None
 
     def observe(self, ops: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
@@ -74,6 +78,15 @@ class GraphPass:
             masks = [None if mask is None else next(mask_values) for mask in self._masks[ops]]
             inputs = as_layer_inputs(dense, masks)
             yield inputs, inputs if pruned is dense else as_layer_inputs(pruned, masks)
+
+    def output_gradients(self, directions: Directions) -> Iterator[dict[str, tf.Tensor]]:
+        gains = {op: inputs.gain for ops, inputs in self._tensors.items() for op in ops}
+        outputs = {
+            each.linear_op.kernel: OpOutputs(each.products, each.masks, gains[each.linear_op])
+            for each in self._graph_ops
+        }
+        forms = {op.kernel: op.form for op in gains}
+        return output_gradients(self._graph, forms, outputs, self._batches, directions)
 
     def substitute(self, name: str, values: tf.Tensor) -> None:
         self._replay.substitute(name, values)

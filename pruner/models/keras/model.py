@@ -271,7 +271,8 @@ class KerasModel:
         is_linear = weight.layer.activation in (None, keras.activations.linear)
         output = calls.outputs[0] if is_linear and len(calls.outputs) == 1 else None
         has_padding = any(mask is not None for mask in calls.masks)
-        return GraphLinearOp(linear_op, calls.inputs, output, calls.masks if has_padding else ())
+        masks = calls.masks if has_padding else ()
+        return GraphLinearOp(linear_op, calls.inputs, output, masks, calls.products)
 
 
 def _name(tensor: keras.KerasTensor) -> str:

@@ -26,6 +26,8 @@ class KernelCalls:
     """For each input, which positions along its leading axes are not padding, if that is known."""
     outputs: list[tf.Tensor | None] = field(default_factory=list)
     """For each call, the output of the kernel's layer, unless that layer runs in a loop."""
+    products: list[tf.Tensor] = field(default_factory=list)
+    """What the layer passed to its activation in each call. It is empty if that is not known."""
     kernel_reads: set[tf.Operation] = field(default_factory=set)
 
 
@@ -41,10 +43,12 @@ def recording_calls(
     recorded: dict[str, KernelCalls] = {}
     # Now, because a layer whose `call` is replaced no longer has a form.
     forms = {name: (linear_form(each), applying_layer(each)) for name, each in kernels.items()}
+    # And now, because inside a call in mixed precision, a variable's value is a cast of it.
+    handles = {name: graph.capture(each.variable.value.handle) for name, each in kernels.items()}
 
     def record(name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         form, layer = forms[name]
-        kernel = graph.capture(kernels[name].variable.value.handle)
+        kernel = handles[name]
         x, earlier_reads = next(iter((*args, *kwargs.values()))), set(kernel.consumers())
         if not tf.is_symbolic_tensor(x):
             return call(*args, **kwargs)
@@ -59,11 +63,20 @@ def recording_calls(
         calls.kernel_reads |= set(kernel.consumers()) - earlier_reads
         return outputs
 
+    def record_product(name: str, activation: Callable[..., Any], x: Any) -> Any:
+        if tf.is_symbolic_tensor(x):
+            recorded.setdefault(name, KernelCalls()).products.append(x)
+        return activation(x)
+
     with ExitStack() as stack:
         if kernels:
             stack.enter_context(padding.following(model))
         for name, (_, layer) in forms.items():
             stack.enter_context(intercepting(layer, "call", partial(record, name)))
+            if layer is kernels[name].layer and layer.activation:
+                stack.enter_context(
+                    intercepting(layer, "activation", partial(record_product, name))
+                )
         yield recorded
 
 

@@ -13,6 +13,7 @@ from pruner.models.errors import cause_of
 from pruner.models.keras.recording import KernelCalls, recording_calls
 from pruner.models.keras.skipping import SkipSwitches
 from pruner.models.keras.weights import ModelWeight
+from pruner.models.protocol import UNREACHED
 from pruner.ops.pooling import wide_type
 
 
@@ -46,7 +47,7 @@ class KerasTrace:
         kernel = self.function.graph.capture(self._watched[name].variable.value.handle)
         if set(kernel.consumers()) - calls.kernel_reads:
             return "it is used in a loop, a branch, a tf.function or another layer"
-        return None if calls.inputs else "the model does not call it"
+        return None if calls.inputs else UNREACHED
 
     def _forward(self, *inputs: tf.Tensor) -> None:
         self.inputs = list(inputs)

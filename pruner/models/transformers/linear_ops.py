@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from pruner.models.linear import Projection
-from pruner.models.protocol import LinearOp, ParallelOps
+from pruner.models.protocol import UNREACHED, LinearOp, ParallelOps
 from pruner.models.transformers.arguments import Arguments
 from pruner.models.transformers.forms import linear_form
 from pruner.models.transformers.network import Network
 from pruner.models.transformers.padding import TokenLayout, token_layout
 from pruner.models.transformers.residual_paths import ModuleResidualPath, residual_path
-from pruner.models.transformers.tracing import RETURN, ModuleCall, ModuleTrace, TracedTensor
+from pruner.models.transformers.tracing import ModuleCall, ModuleTrace, TracedTensor
 
 
 @dataclass(frozen=True)
@@ -79,25 +78,14 @@ def _linear_op(
         if not any(call.holds(reader) for call in calls):
             return "it is used outside its layer"
     if not calls:
-        return "the samples do not reach it"
+        return UNREACHED
     layouts = [call.input and token_layout(call.input, form, arguments, padded) for call in calls]
     if not all(layouts):
         return "its inputs cannot be told from padding"
     bias = network.name_of.get(f"{path}.bias")
     bias = bias if bias and len(network.paths_of[bias]) == 1 else None
-    parts = _parts_of(calls[0].outputs[0]) if isinstance(form, Projection) else 1
-    op = LinearOp(name, bias, form, parts)
+    op = LinearOp(name, bias, form)
     return ModuleLinearOp(op, path, calls, [layout for layout in layouts if layout])
-
-
-def _parts_of(output: TracedTensor) -> int:
-    """Count the equal parts that the model splits an output into, as for a fused attention."""
-    while [reader.name for reader in output.readers] == [RETURN]:
-        output = output.readers[0].outputs[0]
-    if [reader.name for reader in output.readers] not in (["split"], ["chunk"]):
-        return 1
-    widths = [part.shape[-1] for part in output.readers[0].outputs]
-    return len(widths) if set(widths) == {output.shape[-1] / len(widths)} else 1
 
 
 def _with_residual(traced: ModuleLinearOp, latest: dict[TracedTensor, int]) -> ModuleLinearOp:

@@ -96,7 +96,9 @@ class TransformersModel:
     def sequential_pass(
         self, kernels: Collection[str], batches: DiskList, dropped: Collection[str] = ()
     ) -> SequentialPass:
-        return TransformersPass(self.network, kernels, batches, self._layers_named(dropped))
+        return TransformersPass(
+            self.network, self.readout.outputs, kernels, batches, self._layers_named(dropped)
+        )
 
     def with_values(self, values: Values) -> Self:
         gone = self._dropped_tensors()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,10 @@ import torch
 
 from pruner.data.disk_list import DiskList
 from pruner.data.runnable import Inputs
-from pruner.models.protocol import LayerInputs, ParallelOps
+from pruner.errors import PrunerError
+from pruner.models.protocol import Directions, LayerInputs, ParallelOps
 from pruner.models.transformers.arguments import CANNOT_RUN, Arguments, arguments_for
+from pruner.models.transformers.gradients import ReadOutputs, output_gradients
 from pruner.models.transformers.layer_skipping import ModuleLayer
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.linear_ops import ModuleLinearOp, find_linear_ops, parallel_ops
@@ -26,6 +29,7 @@ class TransformersPass:
     def __init__(
         self,
         network: Network,
+        read_outputs: ReadOutputs,
         kernels: Collection[str],
         batches: DiskList,
         dropped: Collection[ModuleLayer] = (),
@@ -34,7 +38,7 @@ class TransformersPass:
         self._dropped = {layer.path: layer.passthrough for layer in dropped}
         gone = {name for layer in dropped for name in layer.tensors if name in kernels}
         kernels = [name for name in kernels if name not in gone]
-        self._network, self._batches = network, batches
+        self._network, self._read_outputs, self._batches = network, read_outputs, batches
         self._interceptor = Interceptor(network.private_module())
         sample, padded = _tracing_batch(network.module, batches)
         with calling_transformers(CANNOT_RUN):
@@ -43,6 +47,8 @@ class TransformersPass:
         self.obstacles |= dict.fromkeys(gone, "its layer is dropped")
         self._traced_ops = parallel_ops(traced_ops, self._trace)
         self.order = list(self._traced_ops)
+        gains = {op: first.gain for ops, first in self._traced_ops.items() for op in ops}
+        self._each_op = [replace(traced, gain=gains[traced.op]) for traced in traced_ops]
 
         self._substitutes: dict[str, tf.Tensor] = {}
         self._converted: dict[str, torch.Tensor] | None = {}
@@ -73,6 +79,18 @@ class TransformersPass:
         self._caches = caches
         if caches:
             self._finished = finished
+
+    def output_gradients(self, directions: Directions) -> Iterator[dict[str, tf.Tensor]]:
+        for inputs in self._batches:
+            arguments = arguments_for(self._network.module, inputs)
+            try:
+                with calling_transformers(CANNOT_RUN):
+                    gradients = output_gradients(
+                        self._interceptor, self._read_outputs, self._each_op, arguments, directions
+                    )
+            except PrunerError:  # Some op has no gradient, or overwrites what that needs.
+                return
+            yield gradients
 
     def substitute(self, name: str, values: tf.Tensor) -> None:
         self._substitutes[name] = values

@@ -48,17 +48,21 @@ class Interceptor:
                 inner.forward = update_wrapper(partial(self._call, path, forward), forward)
 
     def run(
-        self, handler: Handler, arguments: Arguments, weights: Mapping[str, torch.Tensor]
-    ) -> None:
-        """Run the module without gradients, with `weights`, by path, in place of its own.
+        self,
+        handler: Handler,
+        arguments: Arguments,
+        weights: Mapping[str, torch.Tensor],
+        with_gradients: bool = False,
+    ) -> Any:
+        """Return the module's result, with `weights`, by path, in place of its own.
 
         For each call, `handler` gets its key, a function that makes the call, the submodule's
         `forward` and its first argument. What it returns is the call's result.
         """
         self._handler, self._stack = handler, [((), Counter())]
         try:
-            with torch.no_grad():
-                torch.func.functional_call(
+            with torch.set_grad_enabled(with_gradients):
+                return torch.func.functional_call(
                     self.module, dict(weights), (), arguments, tie_weights=False
                 )
         finally:

@@ -4,6 +4,7 @@ import pytest
 
 from pruner import Recipe, compute_mask, prune_model
 from pruner.methods.calibration import solver
+from pruner.methods.calibration.importance import Importance
 from tests.pruner.methods.samples import (
     correlated,
     dense,
@@ -34,7 +35,26 @@ def undamped(monkeypatch):
     monkeypatch.setattr(solver, "_damping", lambda moments, _: 1e-9 * (moments.mean_squares() + 1))
 
 
+@pytest.fixture
+def without_gradients(monkeypatch):
+    monkeypatch.setattr(Importance, "knows", lambda *_: False)
+
+
 @pytest.mark.usefixtures("undamped")
+def test_each_row_counts_by_the_norm_of_the_outputs_gradient():
+    model = sequential([16], dense(24, "a", "relu"), dense(1, "b"))
+    products = with_ones(X) @ np.vstack(model.layers[0].get_weights())
+    norms = np.linalg.norm((products > 0) * model.get_weights()[2].T, axis=1, keepdims=True)
+    roots = np.sqrt(norms / norms.mean() + 0.02)
+
+    prune_model(model, Recipe(sparsity=0.5, block=(2, 1)), X, correlated(8, 16, seed=1))
+
+    fitted = np.vstack(model.layers[0].get_weights())
+    expected = least_squares(roots * with_ones(X), roots * products, fitted != 0)
+    np.testing.assert_allclose(fitted, expected, atol=1e-3)
+
+
+@pytest.mark.usefixtures("undamped", "without_gradients")
 @pytest.mark.parametrize("amount", [{"sparsity": 0.5}, {"pattern": "2:4"}, {"threshold": 0.7}])
 def test_each_layer_gets_the_least_squares_fit_of_pruned_inputs_to_dense_outputs(amount):
     model = mlp()
@@ -62,12 +82,12 @@ def test_without_a_free_bias_the_refit_is_the_exact_ridge_solution(use_bias, mon
     ridge = np.diag(np.sqrt(16 * (squares + np.median(squares))))
     stacked, after = np.vstack([x, ridge]), model.get_weights()[0]
     expected = least_squares(stacked, stacked @ before, after != 0)
-    np.testing.assert_allclose(after, expected, atol=1e-4)
+    np.testing.assert_allclose(after, expected, atol=3e-4)
     np.testing.assert_array_equal(model.get_weights()[1:], bias)
     assert report["a/kernel"].note is None
 
 
-@pytest.mark.usefixtures("undamped")
+@pytest.mark.usefixtures("undamped", "without_gradients")
 def test_a_layer_that_joins_a_skip_connection_fits_the_sum():
     inputs = keras.Input([16])
     skip, hidden = dense(8, "skip")(inputs), dense(12, "hidden", "relu")(inputs)

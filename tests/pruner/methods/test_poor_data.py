@@ -76,7 +76,7 @@ def test_one_image_has_enough_rows_for_a_convolution():
     model = sequential([16, 16, 4], keras.layers.Conv2D(4, 3, name="conv"))
     report = prune_model(model, HALF, correlated(1, 16, 16, 4))
     assert report["conv/kernel"].method == "reconstruct"
-    assert "Quality was not measured: one sample" in str(report)
+    assert "Quality was not measured: one distinct sample" in str(report)
 
 
 @pytest.fixture

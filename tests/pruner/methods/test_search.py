@@ -9,8 +9,9 @@ from ruamel.yaml import YAML
 from pruner import PrunerError, Recipe, prune_checkpoint, prune_model, shrink_model
 from pruner.evaluation.evaluator import Evaluator
 from pruner.methods import shrinking
-from pruner.methods.search.greedy_path import Dial, Ladder
+from pruner.methods.search.greedy_path import CostCurve, GreedyPath
 from pruner.reporting.html import as_html
+from pruner.reporting.report import Candidate
 from tests.pruner.methods.samples import (
     correlated,
     dense,
@@ -35,24 +36,24 @@ def speed(model, small):
     return (300 + model.count_params()) / (300 + small.count_params())
 
 
-def test_each_rung_has_the_least_damage_for_its_saving():
+def test_each_step_has_the_least_cost_for_its_saving():
     random = np.random.default_rng(0)
-    dials = [
-        Dial(np.arange(4.0) * saving, np.cumsum([0, *np.sort(random.random(3))]))
+    curves = [
+        CostCurve(np.arange(4.0) * saving, np.cumsum([0, *np.sort(random.random(3))]))
         for saving in (1, 2, 5)
     ]
-    ladder = Ladder(dials)
+    path = GreedyPath(curves)
 
     def totals(settings):
         return np.sum(
-            [(d.savings[at], d.damages[at]) for d, at in zip(dials, settings, strict=True)], axis=0
+            [(d.savings[at], d.costs[at]) for d, at in zip(curves, settings, strict=True)], axis=0
         )
 
     every = [totals(settings) for settings in itertools.product(range(4), repeat=3)]
-    for rung in range(ladder.top + 1):
-        saving, damage = totals(ladder.settings(rung))
-        assert saving == ladder.savings[rung]
-        assert damage == pytest.approx(min(own for saved, own in every if saved >= saving))
+    for step in range(path.last_step + 1):
+        saving, cost = totals(path.amounts(step))
+        assert saving == path.savings[step]
+        assert cost == pytest.approx(min(own for saved, own in every if saved >= saving))
 
 
 def test_a_speedup_is_met_where_it_costs_least_and_its_rules_repeat_the_widths():
@@ -67,13 +68,13 @@ def test_a_speedup_is_met_where_it_costs_least_and_its_rules_repeat_the_widths()
     assert speed(model, uniform) <= speed(model, small)
     errors = [relative_error(own(UNSEEN), model(UNSEEN)) for own in (small, uniform)]
     assert errors[0] < errors[1]
-    assert [candidate.chosen for candidate in report.candidates] == [True, False]
+    assert [candidate.chosen for candidate in report.candidates] == [True]
 
     lines = str(report).splitlines()
     pasted = YAML(typ="safe").load("\n".join(lines[lines.index("rules:") :][:2]))
     again, _ = shrink_model(model, Recipe(**pasted), X)
     assert [layer.units for layer in again.layers] == [24, 32, 8]
-    assert as_html(report).count("<circle") == 2
+    assert as_html(report).count("<circle") == 1
 
 
 def test_shrinking_goes_as_far_as_a_drop_allows():
@@ -136,12 +137,12 @@ def test_an_impossible_speedup_is_refused_before_any_calibration(monkeypatch):
 def test_an_interrupt_in_a_later_candidate_changes_nothing(monkeypatch):
     calls = itertools.count()
 
-    def interrupted(self, other):
-        if next(calls) == 4:
+    def interrupted(self, outcome):
+        if next(calls) == 2:
             raise KeyboardInterrupt
-        return 1.0
+        return Candidate(removed=0.5, times_faster=None, drop=0), 0
 
-    monkeypatch.setattr("pruner.methods.search.validation.Probe.harm_of", interrupted)
+    monkeypatch.setattr("pruner.methods.search.search.Search._candidate", interrupted)
     model = network()
     before = weight_bytes(model)
     with pytest.raises(KeyboardInterrupt):
@@ -153,8 +154,14 @@ def test_an_interrupt_in_a_later_candidate_changes_nothing(monkeypatch):
     ("settings", "message"),
     [
         ({"shrink": "auto"}, "auto needs something to search for"),
-        ({"sparsity": "auto", "goal": {"speedup": 2}}, "speedup needs `shrink`"),
-        ({"shrink": 0.5, "goal": {}}, "give a speedup, a max_drop or both"),
+        ({"drop_layers": "auto"}, "auto needs something to search for"),
+        ({"drop_layers": 1, "sparsity": 0.5}, "drop_layers and sparsity exclude each other"),
+        ({"drop_layers": 0}, "a number of layers from 1 up"),
+        ({"drop_layers": [1, 2]}, "names that --dry-run prints"),
+        ({"drop_layers": True}, "a number of layers from 1 up"),
+        ({"shrink": 0.5, "goal": {"max_size": "1,5 MB"}}, "such as 100kB"),
+        ({"shrink": 0.5, "goal": {"max_size": 0}}, "above 0"),
+        ({"shrink": 0.5, "goal": {}}, "give a speedup, a max_drop, a max_size"),
         ({"shrink": 0.5, "sparsity": 0.5}, "exclude each other"),
         ({"shrink": 0.5, "rules": [{"match": "a", "pattern": "2:4"}]}, "shrink first"),
         ({"shrink": 75}, "write 0.75 or 75%"),
@@ -173,11 +180,11 @@ def test_a_search_or_a_gate_without_data_says_what_to_pass():
         shrink_model(network(), Recipe(shrink=0.5, goal={"speedup": 2}))
 
 
-@pytest.mark.parametrize("error", [1.06, 1.15])
+@pytest.mark.parametrize("error", [1.1, 1.2])
 def test_a_reachable_speedup_is_met_although_early_timings_were_too_hopeful(monkeypatch, error):
     model, truly = sequential([16], dense(512, "a", "tanh"), dense(8, "b")), Evaluator.speedup
 
-    def hopeful(evaluator, other, *seconds):
+    def hopeful(evaluator, other, *rest):
         is_calibrated = not np.array_equal(other.read("b/bias"), model.get_weights()[-1])
         true = truly(evaluator, other)
         return true if is_calibrated else replace(true, times_faster=true.times_faster * error)
@@ -186,3 +193,47 @@ def test_a_reachable_speedup_is_met_although_early_timings_were_too_hopeful(monk
     small, report = shrink_model(model, Recipe(shrink="auto", goal={"speedup": 2}), X, UNSEEN)
     assert 2 <= report.comparison.times_faster == speed(model, small) < 2.3
     assert report.candidates[0].times_faster < 2
+
+
+@pytest.mark.parametrize(("text", "size"), [("100kB", 100_000), ("1.5 MiB", 1_572_864), (900, 900)])
+def test_a_size_is_read_as_users_write_it(text, size):
+    assert Recipe(shrink=0.5, goal={"max_size": text}).goal.max_size == size
+
+
+def test_a_search_for_a_size_writes_nearly_the_largest_file_within_it(tmp_path):
+    sequential([16], dense(512, "a", "tanh"), dense(8, "b")).save(tmp_path / "model.keras")
+    np.savez(tmp_path / "x.npz", X)
+    recipe = Recipe(
+        shrink="auto", goal={"max_size": "40kB"}, calibration={"data": tmp_path / "x.npz"}
+    )
+    report = prune_checkpoint(tmp_path / "model.keras", tmp_path / "out.keras", recipe)
+    assert 37_000 < (tmp_path / "out.keras").stat().st_size <= 40_000
+    assert report.comparison.file_size == pytest.approx(40_000, abs=3000)
+
+    recipe = recipe.model_copy(update={"goal": Recipe(goal={"max_size": "1kB"}).goal})
+    with pytest.raises(PrunerError, match=r"max_size: 1\.0 kB is out of reach"):
+        prune_checkpoint(tmp_path / "model.keras", tmp_path / "small.keras", recipe)
+
+
+@pytest.mark.parametrize("amount", [{"sparsity": 0.5}, {"shrink": 0.5}], ids=str)
+def test_a_size_is_a_gate_without_any_samples(tmp_path, amount):
+    network().save(tmp_path / "model.keras")
+    paths = tmp_path / "model.keras", tmp_path / "out.keras"
+    with pytest.raises(PrunerError, match="at most 1,000 bytes was missed"):
+        prune_checkpoint(*paths, Recipe(**amount, goal={"max_size": "1kB"}))
+    assert [path.name for path in tmp_path.iterdir()] == ["model.keras"]
+    prune_checkpoint(*paths, Recipe(**amount, goal={"max_size": "1MB"}))
+    assert paths[1].exists()
+
+
+@pytest.mark.parametrize("amount", [{"shrink": "auto"}, {"sparsity": "auto"}], ids=str)
+def test_layers_without_a_gradient_are_measured_alone_and_still_ranked(amount):
+    inputs = keras.Input([16])
+    model = keras.Model(inputs, keras.ops.stop_gradient(network()(inputs)))
+    expected, recipe = model(UNSEEN), Recipe(**amount, goal={"max_drop": "3%"})
+    if recipe.shrinks:
+        model, report = shrink_model(model, recipe, X, UNSEEN)
+    else:
+        report = prune_model(model, recipe, X, UNSEEN)
+    assert relative_error(model(UNSEEN), expected) <= 0.03
+    assert report.model_sparsity > 0.25

@@ -8,11 +8,13 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from pruner import PrunerError, Recipe, prune_checkpoint, prune_model, shrink_model
+from pruner import PrunerError, PruningWarning, Recipe, prune_checkpoint, prune_model, shrink_model
 from pruner.cli import main
+from pruner.methods import cut_check
 from pruner.methods.calibration import elimination, solver
+from pruner.methods.calibration.importance import OutputMetric
 from pruner.methods.calibration.moments import Moments
-from pruner.models.keras import channels
+from pruner.models.keras.model import KerasModel
 from tests.pruner.methods.samples import (
     correlated,
     dense,
@@ -84,15 +86,17 @@ def test_without_samples_the_units_that_are_smallest_on_both_sides_go():
 def test_greedy_removal_is_that_of_refitting_every_candidate_in_numpy(monkeypatch):
     monkeypatch.setattr(solver, "_damping", lambda moments, _: 1e-9 * moments.mean_squares())
     x, y = (correlated(200, n, seed=n).astype("float64") for n in (13, 5))
-    owners, gain = np.array([0, 1, 2, 0, 3, 4, 4, 4, -1, 1, 5, 2, 3]), np.linspace(0.5, 2, 5)
+    owners, gain = np.array([0, 1, 2, 0, 3, 4, 4, 4, -1, 1, 5, 2, 3]), correlated(5, 5)
     moments = Moments()
-    moments.add(tf.constant(x[None]), tf.constant(y[None]))
+    moments.add(tf.constant(x[None]), tf.constant(y[None]), tf.ones([1, 200, 1], tf.float64))
     problem = solver.LeastSquares.damped(moments.uncentred(), tf.zeros([1, 13, 5], tf.float64))
 
-    costs = elimination.removal_costs(problem, owners, 6, gain)
+    costs = elimination.removal_costs(
+        problem, owners, 6, OutputMetric(1, tf.constant(gain[None], tf.float64))
+    )
 
     def error(gone):
-        return np.linalg.lstsq(x[:, ~np.isin(owners, gone)], y * gain)[1].sum() / len(x)
+        return np.linalg.lstsq(x[:, ~np.isin(owners, gone)], y @ gain)[1].sum() / len(x)
 
     order, steps = [], []
     while len(order) < 6:
@@ -153,15 +157,22 @@ def test_without_a_recipe_only_units_that_nothing_reads_go():
     np.testing.assert_allclose(small(X), model(X), rtol=1e-4, atol=1e-4)
 
 
-def test_a_wrong_cut_is_never_returned(monkeypatch):
-    cut_model = channels.cut_model
+@pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
+def test_a_wrong_cut_is_never_returned(monkeypatch, dtype):
+    cut = KerasModel.cut
 
-    def off_by_one(model, kept, values):
-        return cut_model(model, {group: np.roll(own, 1) for group, own in kept.items()}, values)
+    def off_by_one(model, kept):
+        return cut(model, {group: np.roll(units, 1) for group, units in kept.items()})
 
-    monkeypatch.setattr(channels, "cut_model", off_by_one)
+    monkeypatch.setattr(KerasModel, "cut", off_by_one)
+    layers = [dense(n, f"d{n}", "relu", dtype=dtype) for n in (64, 32, 4)]
     with pytest.raises(PrunerError, match=r"differ by .* with the same units silenced"):
-        shrink_model(network(), Recipe(shrink=0.5))
+        shrink_model(sequential([16], *layers), Recipe(shrink=0.5))
+
+
+def test_outputs_in_bfloat16_are_checked_too():
+    expected = [np.ones((2, 3), tf.bfloat16.as_numpy_dtype)]
+    assert cut_check._largest_relative_error([expected[0] + expected[0]], expected) == 1
 
 
 def test_half_precision_passes_the_check():
@@ -221,3 +232,15 @@ def test_the_command_writes_a_file_that_loads_without_pruner(tmp_path, monkeypat
     outputs = json.loads(subprocess.check_output([sys.executable, "-c", program]))
     expected, _ = shrink_model(network(), Recipe(shrink=0.5), X)
     np.testing.assert_allclose(outputs, expected(X), rtol=1e-4, atol=1e-4)
+
+
+def test_rounding_that_takes_much_more_than_was_asked_for_is_said():
+    model = sequential([16], dense(3, "a", "relu"), dense(4, "b"))
+    with pytest.warns(PruningWarning, match="a loses 33% of its units and not 25%"):
+        shrink_model(model, Recipe(shrink=0.25))
+
+
+def test_a_cut_that_leaves_most_of_the_model_whole_is_said():
+    model = sequential([16], dense(8, "a", "relu"), dense(128, "b", "softmax"), dense(512, "c"))
+    with pytest.warns(PruningWarning, match=r"shrink: 0.5 removes only 0\.\d% of the weights"):
+        shrink_model(model, Recipe(shrink=0.5))

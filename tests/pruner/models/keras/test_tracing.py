@@ -116,7 +116,7 @@ class Doubled(keras.layers.Dense):
     [
         (lambda: Doubled(8, name="odd"), lambda m, x: m.odd(x), "Doubled cannot be"),
         (lambda: dense(8, "odd", lora_rank=2), lambda m, x: m.odd(x), "LoRA"),
-        (lambda: dense(8, "odd"), lambda m, x: x, "does not call it"),
+        (lambda: dense(8, "odd"), lambda m, x: x, "no sample reaches it"),
         (lambda: dense(8, "odd"), lambda m, x: m.odd(x) @ m.odd.kernel, "another layer"),
         (lambda: dense(8, "odd"), lambda m, x: tf.map_fn(m.odd, x), "a loop"),
     ],

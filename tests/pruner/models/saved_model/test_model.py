@@ -180,7 +180,7 @@ def test_anything_else_is_an_obstacle_or_no_bias(tmp_path):
             "tied": "it is applied in different ways",
             "left": "it is multiplied by another weight",
             "right": "it is multiplied by another weight",
-            "unused": "the signature does not use it",
+            "unused": "no sample reaches it",
             "folded": "it is rearranged before it is applied",
         }
     np.testing.assert_allclose(opened(tmp_path).run({"x": x})[0], served(tmp_path, x), atol=1e-5)

@@ -1,0 +1,30 @@
+"""Counts the multiplications that each kernel makes, as an estimate of the time that it takes."""
+
+from collections.abc import Collection
+from contextlib import closing
+
+from pruner.data.disk_list import DiskList
+from pruner.models.protocol import Model
+
+
+def multiplications_per_weight(
+    model: Model, kernels: Collection[str], batches: DiskList
+) -> dict[str, int]:
+    """Return how many rows each kernel multiplies in a typical batch: tokens, pixels or samples.
+
+    A kernel that is not applied as a plain matrix product is left out.
+    """
+    counts: dict[str, int] = {}
+    with closing(DiskList()) as typical:
+        typical.append(batches[len(batches) // 2])
+        with closing(model.sequential_pass(kernels, typical)) as layer_pass:
+            for ops in layer_pass.order:
+                form = ops[0].form
+                rows = sum(
+                    form.rows(x[piece]).shape[1]
+                    for dense, _ in layer_pass.observe(ops)
+                    for x in dense.inputs
+                    for piece in form.pieces(x)
+                )
+                counts |= {op.kernel: rows for op in ops}
+    return counts

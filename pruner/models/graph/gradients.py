@@ -1,0 +1,98 @@
+"""Takes the gradient of a graph's outputs with respect to the output of each linear op."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from pruner.data.runnable import Inputs
+from pruner.models.graph.copying import copy_between
+from pruner.models.graph.graph import Graph
+from pruner.models.graph.padding import without_padding
+from pruner.models.linear import Convolution, LinearForm, gradient_rows
+from pruner.models.protocol import Directions
+
+_NO_GRADIENT = (LookupError, NotImplementedError, TypeError, ValueError, tf.errors.OpError)
+
+
+class OpOutputs(NamedTuple):
+    """The tensors of one linear op in a graph."""
+
+    products: Sequence[tf.Tensor]
+    """For each time that the kernel is applied, the result before any activation."""
+    masks: Sequence[tf.Tensor | None]
+    """Nothing, or for each product the mask that `without_padding` takes."""
+    gain: tf.Tensor | None
+
+
+def output_gradients(
+    graph: Graph,
+    forms: Mapping[str, LinearForm],
+    ops: Mapping[str, OpOutputs],
+    batches: Iterable[Inputs],
+    directions: Directions,
+) -> Iterator[dict[str, tf.Tensor]]:
+    """Implement `SequentialPass.output_gradients`. Both mappings go by kernel name."""
+    usable = {
+        name: op
+        for name, op in ops.items()
+        if op.products and (forms[name].outputs_last or isinstance(forms[name], Convolution))
+    }
+    outputs = [y for y in graph.outputs if y.dtype.is_floating]
+    names: list[str] = []
+
+    def backward(*fed: tf.Tensor) -> list[tf.Tensor]:
+        known = {original.name: x for original, x in zip(graph.inputs, fed, strict=True)}
+        wanted = [x for x in tf.nest.flatten([outputs, usable]) if x is not None]
+        copied = copy_between(known, wanted, graph.captured)
+        copy_of = {x.name: copy for x, copy in zip(wanted, copied, strict=True)}
+        ys, copies = tf.nest.map_structure(
+            lambda x: None if x is None else copy_of[x.name], [outputs, usable]
+        )
+        products = {name: list(op.products) for name, op in copies.items()}
+        flat = tf.gradients(_projected(ys, directions), tf.nest.flatten(products))
+        gradients = tf.nest.pack_sequence_as(products, flat)
+        names.extend(name for name in usable if all(g is not None for g in gradients[name]))
+        return [
+            _as_rows(forms[name], graph.variables[name], copies[name], gradients[name])
+            for name in names
+        ]
+
+    if not (usable and outputs):
+        return
+    try:
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in graph.inputs]
+        run = tf.compat.v1.wrap_function(backward, specs)
+        for batch in batches:
+            rows = run(*map(tf.convert_to_tensor, tf.nest.flatten(batch)))
+            yield dict(zip(names, rows, strict=True))
+    except tf.errors.ResourceExhaustedError:
+        raise
+    except _NO_GRADIENT:  # Some op has no gradient, or none that runs on this device.
+        return
+
+
+def _projected(outputs: Sequence[tf.Tensor], directions: Directions) -> tf.Tensor:
+    """Return `sum(outputs * directions(outputs))`, in which the directions are constants."""
+
+    def from_arrays(*arrays: Any) -> list[Any]:
+        return directions(arrays)
+
+    wide = [tf.cast(y, tf.float32) for y in outputs]
+    drawn = tf.numpy_function(
+        from_arrays, list(map(tf.stop_gradient, wide)), [tf.float32] * len(wide)
+    )
+    pairs = zip(wide, tf.nest.flatten(drawn), strict=True)
+    return tf.add_n([tf.reduce_sum(y * tf.ensure_shape(v, y.shape)) for y, v in pairs])
+
+
+def _as_rows(
+    form: LinearForm, kernel: tf.Variable, op: OpOutputs, gradients: Sequence[tf.Tensor]
+) -> tf.Tensor:
+    rows, outputs = [], kernel.shape.num_elements() // form.features
+    for gradient, mask in zip(gradients, op.masks or [None] * len(gradients), strict=True):
+        real = without_padding(tf.convert_to_tensor(gradient), mask)
+        if not form.outputs_last:
+            real = tf.transpose(real, [0, *range(2, real.shape.rank), 1])
+        rows.append(gradient_rows(real, form.groups, outputs, op.gain))
+    return tf.concat(rows, axis=1)
