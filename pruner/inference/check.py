@@ -15,7 +15,6 @@ from pruner.models.errors import cause_of
 from pruner.models.precision import full_precision
 
 FLOAT_TOLERANCE = 1e-3
-_NOTABLE_INT8_ERROR = 0.05
 _NOTABLE_FLOAT_SHARE = 0.2
 
 
@@ -83,10 +82,10 @@ def check_within(error: float, allowed: float, runtime: str) -> None:
         )
 
 
-def int8_warnings(error: float, int8_share: float) -> list[str]:
+def int8_warnings(error: float, notable_error: float, int8_share: float) -> list[str]:
     """Warn if quantizing changed the outputs much, or left many of the weights in float32."""
     warnings = []
-    if error > _NOTABLE_INT8_ERROR:
+    if error > notable_error:
         warnings.append(f"int8 changes the outputs by {error:.0%}; check the accuracy")
     if 1 - int8_share > _NOTABLE_FLOAT_SHARE:
         warnings.append(

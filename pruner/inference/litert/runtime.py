@@ -27,6 +27,7 @@ from pruner.inference.sources import check_tensorflow_model, tensorflow_source
 from pruner.models.protocol import Model
 
 _CHILD = SharedChild(interpreter.__name__)
+_NOTABLE_INT8_ERROR = 0.05
 _INT8_TOLERANCE = 0.02
 """Runtimes round differently, so one may be this much worse than twice the best."""
 _SMALLEST_QUANTIZED_KERNEL = 1024
@@ -82,7 +83,7 @@ def check(file: ConvertedFile, model: Model, samples: Samples | None) -> CheckRe
 
     warnings = obstacle_warnings(conversion.weights)
     if conversion.quantize:
-        warnings += int8_warnings(worst, _int8_share(conversion))
+        warnings += int8_warnings(worst, _NOTABLE_INT8_ERROR, _int8_share(conversion))
     return CheckResult(worst, warnings)
 
 

@@ -38,7 +38,11 @@ if TYPE_CHECKING:
 
 _CALIBRATION_SAMPLES, _CALIBRATION_BATCH = 128, 8
 _CHECKED_SAMPLES, _CHECKED_LANGUAGE_SAMPLES = 8, 2  # The logits of a long text take 200 MB.
-_LARGEST_INT8_ERROR = 0.5
+# A transformer's outputs can move by a tenth with no loss of accuracy. On random input they lie
+# nearer to zero, so the same change is a larger share of them.
+_NOTABLE_INT8_ERROR, _NOTABLE_INT8_ERROR_ON_RANDOM_INPUT = 0.2, 0.5
+_LARGEST_INT8_ERROR = 0.9
+"""Outputs of all zeros would have an error of 1."""
 _LEAST_INT8_SHARE = 0.5
 _NO_CACHE = (
     "the file has no key-value cache, so it suits scoring text; generating with it computes the "
@@ -118,7 +122,8 @@ def check(file: ConvertedFile, model: Model, samples: Samples | None) -> CheckRe
                 f"int8 changes this model's outputs by {error:.0%}, so the file was not written; "
                 "export it without int8"
             )
-        warnings += int8_warnings(error, file.int8_share)
+        notable = _NOTABLE_INT8_ERROR if samples else _NOTABLE_INT8_ERROR_ON_RANDOM_INPUT
+        warnings += int8_warnings(error, notable, file.int8_share)
     return CheckResult(error, warnings)
 
 

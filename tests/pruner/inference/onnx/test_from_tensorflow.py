@@ -143,7 +143,7 @@ def test_int8_that_costs_much_is_a_warning_and_then_an_error():
     kernel = model.get_weights()[0]
     kernel[0] = 0
     model.set_weights([kernel])
-    x[:, 0] = 100  # An outlier that the model ignores leaves few steps for the other inputs.
+    x[:, 0] = 300  # An outlier that the model ignores leaves few steps for the other inputs.
     with pytest.warns(PruningWarning, match="int8 changes the outputs by"):
         pruner.export_onnx(model, "notable.onnx", int8=True, samples=x)
     x[:, 0] = 1e5
