@@ -21,7 +21,7 @@ from pruner.reporting.build import dry_run_report, warn_of
 from pruner.reporting.model_card import card_note
 from pruner.reporting.progress import Progress, ProgressCallback, progress_or_bar
 from pruner.reporting.report import Report
-from pruner.workflows.run_config import IN_A_RECIPE, RunConfig, plan_cuts
+from pruner.workflows.run_config import IN_A_RECIPE, RunConfig, check_output_fits, plan_cuts
 from pruner.workflows.shards.cluster import ray_workers
 from pruner.workflows.shards.journal import resume_key
 from pruner.workflows.verdict import check_size
@@ -56,7 +56,7 @@ def prune_checkpoint(
     check_is_recipe(recipe)
     config = replace(RunConfig.of(recipe, IN_A_RECIPE), runtime=runtime_for(output or ""))
     # All that can be refused before a download.
-    config.check()
+    check_output_fits(recipe, config.runtime)
     if (missing := config.missing_files()) and not dry_run:
         raise PrunerError(missing[0])
     if output is not None and not dry_run:
@@ -65,6 +65,7 @@ def prune_checkpoint(
     source = locate(input)
     with open_checkpoint(source) as checkpoint:
         kind = kind_of(source, config.model_is_for) if config.model_is_for else None
+        config.check()
         _check_can_export(config, source)
         if ray is not None:
             _check_ray_fits(config, checkpoint, source)

@@ -56,6 +56,9 @@ class Product:
     def observe(self, stage):
         return ((LayerInputs([tf.constant(x)]),) * 2 for x in self.batches)
 
+    def output_gradients(self, directions):
+        return iter(())
+
     def substitute(self, name, values):
         pass
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+import tensorflow as tf
+
+from pruner.data.runnable import Inputs
 from pruner.methods.calibration.statistics import (
     DenseAndPruned,
     LayerStatistics,
@@ -15,6 +18,8 @@ MOST_FEATURES = 16_384
 """A layer's statistics grow with the square of its inputs: 1 GiB a matrix at this size."""
 
 _FEWEST_ROWS, _MOST_FEATURES_A_ROW = 8, 64
+_TOKENS_A_FEATURE = 2
+"""With fewer tokens for each input of the widest layer, the fit learns the samples by heart."""
 
 
 class StatisticsCollector:
@@ -45,6 +50,8 @@ class StatisticsCollector:
         self._order, self._obstacles = affordable_ops(layer_pass)
         self._sizes = {info.name: info.size for info in context.plan.tensors}
         self._short_of_data: dict[str, str] = {}
+        self._most_rows = 0
+        self._is_text = _is_text(context.batches[0])
         self._distinct_share = context.distinct_share  # Now, while nothing else reads the batches.
 
     def __iter__(self) -> Iterator[tuple[str, LayerStatistics | str]]:
@@ -59,6 +66,7 @@ class StatisticsCollector:
             known = importance if self._weighted and importance.knows(ops) else None
             for statistics in collect_statistics(self._context, ops, batches, known):
                 name = statistics.op.kernel
+                self._most_rows = max(self._most_rows, statistics.moments.rows)
                 if reason := _lack_of_data(statistics, self._distinct_share):
                     self._short_of_data[name] = reason
                 yield name, reason or statistics
@@ -67,17 +75,28 @@ class StatisticsCollector:
         self._context.progress.update(total, total)
 
     def warnings(self) -> list[str]:
-        """Return a warning if most of the weights could not be calibrated."""
+        """Return a warning if most of the weights could not be calibrated, or not well."""
         reached = [op.kernel for ops in self._order for op in ops]
         if not reached:
             return ["no layer can be calibrated; all are pruned by magnitude"]
         if 2 * self._size_of(self._short_of_data) < self._size_of(reached):
-            return []
+            return self._warnings_of_few_tokens()
         name, reason = next(iter(self._short_of_data.items()))
         return [
             f"the calibration data is too scarce or too uniform to fit on ({name}: {reason}), so "
             f"{len(self._short_of_data)} of {len(reached)} layers are pruned by magnitude; "
             "give a few hundred different samples"
+        ]
+
+    def _warnings_of_few_tokens(self) -> list[str]:
+        tokens = round(self._most_rows * self._distinct_share)
+        widest = max(ops[0].form.features for ops in self._order)
+        if not self._is_text or tokens >= _TOKENS_A_FEATURE * widest:
+            return []
+        return [
+            f"the calibration data has only {tokens:,} tokens to fit on, few for layers of "
+            f"{widest:,} inputs; with {4 * _TOKENS_A_FEATURE * widest:,} or more, the model will "
+            "keep more of its quality"
         ]
 
     def _with_progress(
@@ -104,6 +123,11 @@ def affordable_ops(layer_pass: SequentialPass) -> tuple[list[ParallelOps], dict[
             reason = f"{form.groups * form.features:,} inputs are too many to calibrate"
             obstacles |= {op.kernel: reason for op in ops}
     return order, obstacles
+
+
+def _is_text(batch: Inputs) -> bool:
+    """Return whether a batch holds token ids: whole numbers of `[samples, tokens]`."""
+    return any(x.dtype.kind in "iu" and x.ndim == 2 for x in tf.nest.flatten(batch))
 
 
 def _lack_of_data(statistics: LayerStatistics, distinct_share: float) -> str | None:
