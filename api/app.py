@@ -2,12 +2,14 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from importlib.metadata import version
 
 import tensorflow as tf
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
+from fastapi_offline import FastAPIOffline
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     CollectorRegistry,
@@ -18,6 +20,8 @@ from prometheus_client import (
 from starlette.requests import ClientDisconnect
 
 from pruner.api import openapi
+from pruner.api.jobs.queue import JobQueue
+from pruner.api.jobs.routes import JobRoutes
 from pruner.api.middleware import (
     HEALTH_PATH,
     DiscardUnreadBody,
@@ -38,9 +42,10 @@ _DIRECT_GRAPHS = 128  # Graphs cached for single input shapes. Each takes about 
 
 
 def create_app(settings: Settings) -> FastAPI:
-    app = FastAPI(
+    """Return the application. Its jobs run from now until `app.state.resources` is closed."""
+    app = FastAPIOffline(  # Serves the scripts of /docs itself, so the page needs no other host.
         title="pruner",
-        summary="Block-sparse masks, volume patches and checkpoint pruning.",
+        summary="Block-sparse masks, volume patches, checkpoint pruning and jobs.",
         version=version("tile-pruner"),
         redoc_url=None,
         exception_handlers={
@@ -53,6 +58,7 @@ def create_app(settings: Settings) -> FastAPI:
     )
     registry = CollectorRegistry()
     _add_computing_routes(app, settings)
+    _add_job_routes(app, settings, registry)
     _add_monitoring_routes(app, registry)
     document = app.openapi()
 
@@ -73,7 +79,8 @@ def run(app: FastAPI, settings: Settings) -> None:
     direct_calls.left = _DIRECT_GRAPHS
     warnings.simplefilter("ignore", PruningWarning)  # They are the client's, and in its report.
     tf.zeros(1)  # Finds the devices now, so that a server that listens is ready.
-    uvicorn.Server(uvicorn_config(app, settings)).run()
+    with app.state.resources:
+        uvicorn.Server(uvicorn_config(app, settings)).run()
 
 
 def uvicorn_config(app: FastAPI, settings: Settings) -> uvicorn.Config:
@@ -91,6 +98,16 @@ def _add_computing_routes(app: FastAPI, settings: Settings) -> None:
     app.post("/v1/prune", **openapi.describe_prune_route())(PruneRoute(settings, pool).answer)
 
 
+def _add_job_routes(app: FastAPI, settings: Settings, registry: CollectorRegistry) -> None:
+    app.state.resources, queue = ExitStack(), None
+    if settings.jobs_dir is not None:
+        queue = JobQueue(settings.jobs_dir, settings, registry)
+        app.state.resources.callback(queue.close)
+    routes = JobRoutes(settings, queue)
+    for name, description in openapi.describe_job_routes().items():
+        app.add_api_route(endpoint=getattr(routes, name), operation_id=name, **description)
+
+
 def _add_monitoring_routes(app: FastAPI, registry: CollectorRegistry) -> None:
     ProcessCollector(registry=registry)
     programs = Gauge("pruner_xla_compilations", "XLA programs held.", registry=registry)
@@ -98,7 +115,7 @@ def _add_monitoring_routes(app: FastAPI, registry: CollectorRegistry) -> None:
 
     @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def index() -> dict[str, str | None]:
-        paths = {"docs": app.docs_url, "openapi": app.openapi_url, "health": HEALTH_PATH}
+        paths = {"docs": "/docs", "openapi": app.openapi_url, "health": HEALTH_PATH}
         return {"name": app.title, "version": app.version, **paths}
 
     @app.head(HEALTH_PATH, include_in_schema=False)

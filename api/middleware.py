@@ -1,6 +1,7 @@
 """ASGI middleware for authentication, limits and metrics. It runs before a body is read."""
 
 import asyncio
+import base64
 import hmac
 import time
 from collections.abc import Collection
@@ -8,8 +9,10 @@ from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.datastructures import Headers
+from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pruner.api.jobs.records import JOBS_PATH
 from pruner.api.replies import error_reply
 
 HEALTH_PATH = "/healthz"
@@ -62,7 +65,7 @@ class RecordMetrics:
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry, paths: Collection[str]) -> None:
         self.app = app
-        self.paths = paths
+        self.patterns = {path: compile_path(path)[0] for path in paths}
         self.requests = Counter(
             "pruner_requests", "Requests answered.", ["route", "status"], registry=registry
         )
@@ -75,7 +78,7 @@ class RecordMetrics:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = scope["path"] if scope["path"] in self.paths else "other"
+        route = next((k for k, v in self.patterns.items() if v.match(scope["path"])), "other")
         start, status = time.perf_counter(), 500
 
         async def tracked_send(message: Message) -> None:
@@ -91,21 +94,29 @@ class RecordMetrics:
 
 
 class RequireToken:
-    """Answers 401 to any request without the bearer token, except for the health check."""
+    """Answers 401 to any request without the bearer token, except for the health check.
+
+    A browser cannot send such a token, so for GET it may give it as the password of basic
+    authentication. Other methods do not take that, as any web page could make a browser resend it.
+    """
 
     def __init__(self, app: ASGIApp, token: str) -> None:
         self.app = app
         self.token = token.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        known = scheme.lower() == "bearer" and hmac.compare_digest(
-            given.strip().encode(), self.token
-        )
+        headers, is_get = Headers(scope=scope), scope["method"] == "GET"
+        scheme, _, credentials = headers.get("authorization", "").partition(" ")
+        given = credentials.strip().encode() if scheme.lower() == "bearer" else b""
+        if scheme.lower() == "basic" and is_get:
+            with suppress(ValueError):
+                given = base64.b64decode(credentials).partition(b":")[2]
         answer = self.app
-        if not (known or scope["path"] == HEALTH_PATH):
+        if not (hmac.compare_digest(given, self.token) or scope["path"] == HEALTH_PATH):
+            is_browser = is_get and "text/html" in headers.get("accept", "")
+            challenge = 'Basic realm="pruner"' if is_browser else "Bearer"
             cause = "the token is missing or wrong; send Authorization: Bearer TOKEN"
-            answer = error_reply(401, cause, {"WWW-Authenticate": "Bearer"})
+            answer = error_reply(401, cause, {"WWW-Authenticate": challenge})
         await answer(scope, receive, send)
 
 
@@ -134,32 +145,44 @@ class LimitRequests:
 
 
 class LimitTransfers:
-    """Limits the time for sending a body and for reading a reply. Computing is not timed."""
+    """Limits the time for sending a body and for reading a reply. Computing is not timed.
+
+    A job's files can be of any size, so on the job routes the time starts again with each chunk.
+    """
 
     def __init__(self, app: ASGIApp, seconds: float) -> None:
         self.app = app
         self.seconds = seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        replying = False
+        replying, per_chunk = False, scope["path"].startswith(JOBS_PATH)
+
+        def restart_clock() -> None:
+            if not clock.expired():
+                clock.reschedule(asyncio.get_running_loop().time() + self.seconds)
 
         async def timed_receive() -> Message:
             message = await receive()
             if not (replying or message.get("more_body") or clock.expired()):
                 clock.reschedule(None)
+            elif per_chunk:
+                restart_clock()
             return message
 
         async def timed_send(message: Message) -> None:
             nonlocal replying
-            if not (replying or clock.expired()):
-                clock.reschedule(asyncio.get_running_loop().time() + self.seconds)
+            if per_chunk or not replying:
+                restart_clock()
             replying = True
             await send(message)
 
         try:
-            async with asyncio.timeout(self.seconds) as clock:
+            async with asyncio.timeout(
+                self.seconds if scope["method"] == "POST" else None
+            ) as clock:
                 await self.app(scope, timed_receive, timed_send)
         except TimeoutError:
             if not replying:
-                cause = f"the body took over {self.seconds:g} s to arrive (--transfer-timeout)"
+                fault = "stalled for {:g} s" if per_chunk else "took over {:g} s to arrive"
+                cause = f"the body {fault.format(self.seconds)} (--transfer-timeout)"
                 await error_reply(408, cause, {"Connection": "close"})(scope, receive, send)

@@ -3,7 +3,9 @@
 import ipaddress
 import math
 import re
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
@@ -12,7 +14,7 @@ from pruner.errors import PrunerError
 from pruner.recipes.validation import StrictModel
 
 Size = Annotated[ByteSize, Field(gt=0)]
-SizeLimit = Literal["max_body", "max_json", "max_output"]
+SizeLimit = Literal["max_body", "max_json", "max_output", "max_upload"]
 
 
 class TooLargeError(PrunerError):
@@ -46,6 +48,26 @@ class Settings(StrictModel):
     """The most axes of a tensor, and so the deepest nesting of its lists."""
     max_compilations: int = Field(default=256, ge=0)
     """XLA programs to keep; further shapes run as a shape-generic graph."""
+    jobs_dir: Path | None = None
+    """The folder in which jobs are kept. Without it, jobs are off."""
+    allow_hub: bool = False
+    """Let a job's input be hf://org/name, which the server then downloads."""
+    ray: str | None = None
+    """Run jobs on the Ray cluster at this HOST:PORT, or `auto`."""
+    ray_cpus: float = Field(default=1, gt=0)
+    """The CPUs that a job asks Ray for."""
+    max_jobs: int | None = Field(default=None, ge=1)
+    """Jobs that run at once. The default is 2, or 256 with --ray."""
+    max_queued_jobs: int = Field(default=1000, ge=1)
+    """Jobs that wait to run; any more get 503."""
+    max_job_minutes: float = Field(default=24 * 60, gt=0)
+    """Minutes for which a job may run."""
+    max_upload: Size = ByteSize(256 << 30)
+    """The size of a job's files together, both as sent and unpacked."""
+    max_upload_files: int = Field(default=100_000, ge=1)
+    """The number of a job's files, including those inside a .zip."""
+    keep_days: float = Field(default=30, gt=0)
+    """Days for which a finished job and its result are kept."""
 
     @field_validator("api_token")
     @classmethod
@@ -63,6 +85,18 @@ class Settings(StrictModel):
                 "set PRUNER_API_TOKEN, or pass --allow-unauthenticated"
             )
         return self
+
+    @model_validator(mode="after")
+    def _jobs_can_run(self) -> Self:
+        if self.jobs_dir is None and (self.ray is not None or self.allow_hub):
+            raise ValueError("--ray and --allow-hub are for jobs, which need --jobs-dir FOLDER")
+        if self.jobs_dir is not None and sys.platform != "linux":
+            raise ValueError("jobs need Linux; on another system, run the container image")
+        return self
+
+    @property
+    def jobs_at_once(self) -> int:
+        return self.max_jobs or (2 if self.ray is None else 256)
 
     def check_size(self, what: str, size: int, *limits: SizeLimit) -> None:
         """Raise TooLargeError if `size`, in bytes, is over any of the named settings."""

@@ -1,13 +1,13 @@
 """Limits on an uploaded checkpoint, checked from its index before any weight is read."""
 
-import io
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
+from zipfile import BadZipFile, ZipFile
 
 from starlette.datastructures import UploadFile
 
+from pruner.api.archives import SAFE_COMPRESSIONS, CheckedReader
 from pruner.api.settings import Settings, TooLargeError
 from pruner.errors import PrunerError
 from pruner.formats import open_checkpoint
@@ -51,20 +51,11 @@ def _inflated_size(path: Path) -> int:
     """Return the total size that an .npz's members declare. `zipfile` inflates no more."""
     members = []
     # Opening a damaged archive as a checkpoint says what is wrong with it.
-    with suppress(BadZipFile, NotImplementedError), _IndexReader(path) as file:
+    with suppress(BadZipFile, NotImplementedError), CheckedReader(path, _check_index) as file:
         members = ZipFile(file).infolist()
-    # Under bzip2 and LZMA, `zipfile` inflates without bound before it compares sizes.
-    if any(member.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for member in members):
+    if any(member.compress_type not in SAFE_COMPRESSIONS for member in members):
         raise PrunerError("an .npz must be stored or deflated, as NumPy writes it")
     return sum(member.file_size for member in members)
-
-
-class _IndexReader(io.FileIO):
-    """A file that refuses large reads, so that `zipfile` cannot load a huge list of members."""
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        _check_index(size or 0)
-        return super().read(size)
 
 
 def _check_index(size: int) -> None:

@@ -23,7 +23,7 @@ ENVIRONMENT = {
 
 
 @contextmanager
-def local_cluster(workers: int, cores: list[int] | None = None) -> Iterator[str]:
+def local_cluster(workers: int, cores: list[int] | None = None, gpus: int = 0) -> Iterator[str]:
     """Yield the address. Clients need `ENVIRONMENT` too. `cores` confines the cluster to those."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -34,6 +34,7 @@ def local_cluster(workers: int, cores: list[int] | None = None) -> Iterator[str]
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
         command += [f"--port={port}", f"--num-cpus={workers}", f"--temp-dir={home}"]
         command += ["--include-dashboard=false", "--object-store-memory=100000000"]
+        command += [f"--num-gpus={gpus}"] if gpus else []  # Ray needs no real ones to count them.
         environment = {**os.environ, **ENVIRONMENT, "HOME": home, "PYTHONUNBUFFERED": "1"}
         with log.open("w") as file:
             head = psutil.Popen(command, env=environment, stdout=file, stderr=file)

@@ -16,3 +16,9 @@ def print_message(kind: str, message: str) -> None:
     label = Text(f"{kind}: ", "bold red" if kind == "error" else "yellow")
     for line in message.split("\n"):
         Console(stderr=True).print(label + printable(line), soft_wrap=True)
+
+
+def print_hint(message: str) -> None:
+    """Print a line for a person to standard error. A log or a pipe does not get it."""
+    if (console := Console(stderr=True)).is_terminal:
+        console.print(Text(printable(message), "dim"), soft_wrap=True)

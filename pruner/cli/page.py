@@ -1,6 +1,6 @@
 """The `--report` flag of `prune` and `inspect`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -19,15 +19,13 @@ Page = Annotated[
 
 
 @contextmanager
-def page_writer(
+def staged_page(
     page: Path | None, inputs: Iterable[str | Path], output: str | None, force: bool
-) -> Iterator[Callable[[Report], object]]:
-    """Check the page's path before any work is done, and yield a function that writes it."""
+) -> Iterator[Path | None]:
+    """Check the page's path before any work is done, and yield the path to write it at."""
     if page is None:
-        yield lambda _: None
+        yield None
         return
-    from pruner.reporting.html import as_html
-
     target = user_path(page).resolve()
     if page.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise PrunerError(f"--report needs a file name that ends in .html, not {page}")
@@ -37,4 +35,11 @@ def page_writer(
             raise PrunerError(f"--report {page} overlaps the output {output}; put it beside that")
     local = [path for path in map(user_path, inputs) if path.exists()]
     with staged_output(page, inputs=local, force=force) as staged:
-        yield lambda report: staged.write_text(as_html(report), "utf-8")
+        yield staged
+
+
+def write_page(report: Report, path: Path | None) -> None:
+    if path is not None:
+        from pruner.reporting.html import as_html
+
+        path.write_text(as_html(report), "utf-8")

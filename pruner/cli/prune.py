@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from pruner.cli.console import show
-from pruner.cli.page import Page, page_writer
+from pruner.cli.page import Page, staged_page, write_page
 from pruner.errors import PrunerError, RecipeError
 from pruner.formats.output import FORMAT_SUFFIXES
 from pruner.recipes.recipe import Recipe
-from pruner.reporting.progress import progress_bar
+from pruner.reporting.progress import Progress, progress_bar
 from pruner.reporting.report import Report
 from pruner.reporting.terminal import render
 from pruner.workflows.process import infrequent_garbage_collection
@@ -35,10 +35,16 @@ def prune(
         str | None,
         typer.Option(metavar="ADDRESS", help="Prune safetensors shards on this Ray cluster."),
     ] = None,
+    server: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Run it as a job on this `pruner serve`."),
+    ] = None,
 ) -> None:
     """Write a copy of a checkpoint with whole blocks set to zero, or whole units cut out."""
     from pruner.workflows.checkpoint import prune_checkpoint
 
+    if server is not None and ray is not None:
+        raise PrunerError("--ray cannot go with --server: the server chooses where a job runs")
     if recipe_file.is_dir() or recipe_file.suffix.lower() in FORMAT_SUFFIXES - {".json"}:
         raise PrunerError(
             f"{recipe_file} is not a recipe. Write `sparsity: 0.8` in recipe.yaml, and run: "
@@ -52,14 +58,22 @@ def prune(
         raise PrunerError(f"{recipe_file}: no output; add `output: PATH` or pass --output")
     try:
         with (
-            page_writer(page, [recipe_file, source], output, force) as write_page,
+            staged_page(page, [recipe_file, source], output, force) as staged,
             progress_bar("Pruning") as advance,
             infrequent_garbage_collection(),
         ):
-            report = prune_checkpoint(
-                source, output, recipe, force=force, dry_run=dry_run, progress=advance, ray=ray
-            )
-            write_page(report)
+            if server is None:
+                report = prune_checkpoint(
+                    source, output, recipe, force=force, dry_run=dry_run, progress=advance, ray=ray
+                )
+                write_page(report, staged)
+            else:
+                from pruner.cli.remote import prune_on_server
+
+                recipe = recipe.model_copy(update={"input": source, "output": output})
+                report = prune_on_server(
+                    server, recipe_file, recipe, force, dry_run, staged, Progress(advance)
+                )
     except RecipeError as error:
         raise PrunerError(f"{recipe_file}: {error}") from None
     wrote = f"Wrote {output} and {page}" if page else f"Wrote {output}"
@@ -78,7 +92,7 @@ def inspect(
 
     rows = []
     with (
-        page_writer(page, [path], None, force) as write_page,
+        staged_page(page, [path], None, force) as staged,
         open_checkpoint(path) as checkpoint,
         progress_bar("Reading") as advance,
     ):
@@ -86,7 +100,7 @@ def inspect(
             rows.append(row)
             advance(len(rows), len(checkpoint.tensors), "Reading")
         report = Report(tensors=tuple(rows))
-        write_page(report)
+        write_page(report, staged)
     _print(report, as_json, every_tensor=True)
 
 

@@ -13,6 +13,7 @@ from pruner.errors import PrunerError
 
 _SERVE_EXTRA = (
     "fastapi",
+    "fastapi_offline",
     "mimeparse",
     "orjson",
     "prometheus_client",
@@ -22,7 +23,7 @@ _SERVE_EXTRA = (
 
 
 def serve(**options: Any) -> None:
-    """Serve masks, patches and pruning over HTTP. Set PRUNER_API_TOKEN to require a token."""
+    """Serve masks, patches and jobs over HTTP. Set PRUNER_API_TOKEN to require a token."""
     token = os.environ.get("PRUNER_API_TOKEN")
     settings = Settings.checked({**options, "api_token": token}, context="serve")
     if missing := [module for module in _SERVE_EXTRA if find_spec(module) is None]:
@@ -51,6 +52,8 @@ def _as_parameter(name: str) -> inspect.Parameter:
         kind, default, reading = str, default.human_readable(), {"metavar": "SIZE"}
     elif name == "port":
         reading = {"metavar": "PORT", "parser": _port}
+    elif name in ("jobs_dir", "ray"):
+        reading = {"metavar": "ADDRESS" if name == "ray" else "FOLDER"}
     option = typer.Option(
         default, envvar=f"PRUNER_{name.upper()}", help=field.description, **reading
     )

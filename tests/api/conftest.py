@@ -5,9 +5,9 @@ from tests.api.servers import client_for, serving_in_thread
 
 
 @pytest.fixture(scope="session")
-def server():
-    """One `pruner serve` process, with its default settings."""
-    with serving(*SERVE) as running:
+def server(tmp_path_factory):
+    """One `pruner serve` process, with jobs and otherwise its default settings."""
+    with serving(*SERVE, "--jobs-dir", str(tmp_path_factory.mktemp("jobs"))) as running:
         yield running
 
 

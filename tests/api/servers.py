@@ -24,7 +24,8 @@ def client_for(port):
 def serving_in_thread(**options):
     """Run uvicorn in this process, so that a test's own settings cost no TensorFlow import."""
     settings = Settings(port=0, **options)
-    server = uvicorn.Server(uvicorn_config(create_app(settings), settings))
+    app = create_app(settings)
+    server = uvicorn.Server(uvicorn_config(app, settings))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:
@@ -34,6 +35,7 @@ def serving_in_thread(**options):
     finally:
         server.should_exit = True
         thread.join()
+        app.state.resources.close()
 
 
 def wait_until(condition):

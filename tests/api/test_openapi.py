@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -34,4 +35,11 @@ def test_schemathesis_finds_no_server_error(client, tmp_path):
     ]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Tested: 9" in result.stdout
+    assert "Tested: 15" in result.stdout
+
+
+def test_the_docs_page_needs_no_other_host(client):
+    links = re.findall(r'(?:src|href)="(.*?)"', client.get("/docs").text)
+    assert links
+    assert all(link.startswith("/") and not link.startswith("//") for link in links)
+    assert {client.get(link).status_code for link in links} == {200}

@@ -1,0 +1,3 @@
+input: model.safetensors
+output: pruned.safetensors
+sparsity: 0.5
