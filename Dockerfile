@@ -1,7 +1,8 @@
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
-# For NVIDIA GPUs: --build-arg EXTRAS=serve,cuda
+# `serve` is enough for jobs on Keras models. Add `hf` for Hugging Face models, `onnx` and `litert`
+# for those outputs, `ray` for --ray, and `cuda` for NVIDIA GPUs: --build-arg EXTRAS=serve,hf,onnx
 ARG EXTRAS=serve
 WORKDIR /src
 COPY . .
@@ -10,7 +11,9 @@ RUN /opt/pruner/bin/pip install --no-cache-dir --constraint constraints.txt ".[$
 
 FROM ${BASE}
 COPY --from=build /opt/pruner /opt/pruner
-RUN useradd --uid 10001 --create-home pruner
+RUN useradd --uid 10001 --create-home pruner && install -d -o pruner /jobs
+# To turn jobs on: -v pruner-jobs:/jobs -e PRUNER_JOBS_DIR=/jobs
+VOLUME /jobs
 USER 10001
 WORKDIR /home/pruner
 # On this host the server starts only with PRUNER_API_TOKEN or PRUNER_ALLOW_UNAUTHENTICATED.

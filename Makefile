@@ -27,7 +27,7 @@ schema: .venv/with-dev
 	$(BIN)/python -c "import json, pruner; print(json.dumps(pruner.Recipe.model_json_schema(), indent=2))" > configs/recipe.schema.json
 
 # Every figure in the docs, a page at a time. Run them one after another, on an idle machine.
-BENCHMARKS := masks data formats roles scale packing ops window training calibration shrinking goals inference api
+BENCHMARKS := masks data formats roles scale packing ops window training calibration shrinking goals inference api jobs
 GPT2 := hf://openai-community/gpt2
 SMOLLM2 := hf://HuggingFaceTB/SmolLM2-135M-Instruct
 FASHION := $(if $(DATA),--data "$(DATA)")
@@ -106,6 +106,11 @@ bench-inference: .venv/with-dev fashion-mnist
 bench-api: .venv/with-dev
 	$(BIN)/python -m benchmarks.api
 	$(BIN)/python -m benchmarks.api_load
+
+bench-jobs: .venv/with-dev
+	$(BIN)/python -m benchmarks.jobs
+	$(BIN)/python -m benchmarks.jobs_faults
+	$(BIN)/python -m benchmarks.jobs_ray
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -13,6 +13,7 @@ from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 from typing import NamedTuple
 
+import httpx
 import numpy as np
 
 HOST = "127.0.0.1"
@@ -48,6 +49,14 @@ def serving(*module_and_arguments: str, **variables: str) -> Iterator[Server]:
         finally:
             process.kill()
             process.wait()
+
+
+def client_for(port: int) -> httpx.Client:
+    # Idle connections go well before the server would close them under a request.
+    limits = httpx.Limits(keepalive_expiry=1)
+    return httpx.Client(
+        base_url=f"http://{HOST}:{port}", timeout=600, limits=limits, trust_env=False
+    )
 
 
 def connect(port: int) -> HTTPConnection:

@@ -20,7 +20,7 @@ from pruner.api.jobs.store import JobStore, sync_tree
 from pruner.api.settings import Settings
 from pruner.workflows.shards.cluster import ray_workers
 
-MAX_CRASHES = 3
+MAX_CRASHES = 5
 MAX_INTERRUPTIONS = 10  # A job that exhausts a container's memory takes the server with it.
 _DAY = 24 * 60 * 60
 _NO_SANDBOX = (

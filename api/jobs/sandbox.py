@@ -22,7 +22,7 @@ _BIND_AND_CONNECT_TCP = 0b11
 
 _SYSTEM = (
     *("/bin", "/lib", "/lib64", "/nix/store", "/opt/cuda", "/proc", "/sbin", "/sys", "/usr"),
-    *(f"/etc/{name}" for name in ("ld.so.cache", "localtime", "mime.types", "os-release")),
+    *(f"/etc/{name}" for name in ("fonts", "ld.so.cache", "localtime", "mime.types", "os-release")),
 )
 _DEVICES = ("null", "zero", "random", "urandom", "shm", "nvidia*", "dxg")
 

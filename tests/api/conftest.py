@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.api_client import SERVE, serving
-from tests.api.servers import client_for, serving_in_thread
+from benchmarks.api_client import SERVE, client_for, serving
+from tests.api.servers import serving_in_thread
 
 
 @pytest.fixture(scope="session")

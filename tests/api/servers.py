@@ -4,26 +4,17 @@ import threading
 import time
 from contextlib import closing, contextmanager
 
-import httpx
 import uvicorn
 
-from benchmarks.api_client import HOST, NPY, connect, to_npy
+from benchmarks.api_client import NPY, client_for, connect, to_npy
 from pruner.api.app import create_app, uvicorn_config
 from pruner.api.settings import Settings
-
-
-def client_for(port):
-    # Idle connections go well before the server would close them under a request.
-    limits = httpx.Limits(keepalive_expiry=1)
-    return httpx.Client(
-        base_url=f"http://{HOST}:{port}", timeout=600, limits=limits, trust_env=False
-    )
 
 
 @contextmanager
 def serving_in_thread(**options):
     """Run uvicorn in this process, so that a test's own settings cost no TensorFlow import."""
-    settings = Settings(port=0, **options)
+    settings = Settings(**{"port": 0, **options})
     app = create_app(settings)
     server = uvicorn.Server(uvicorn_config(app, settings))
     thread = threading.Thread(target=server.run, daemon=True)

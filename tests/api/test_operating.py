@@ -10,12 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from benchmarks.api_client import NPY, SERVE, from_npy, serving, to_npy
+from benchmarks.api_client import NPY, SERVE, client_for, from_npy, serving, to_npy
 from pruner import cli
 from pruner.api import app, operations
 from tests.api.servers import (
     assert_refused,
-    client_for,
     metric,
     post_npy,
     serving_in_thread,

@@ -68,7 +68,7 @@ def test_a_killed_worker_is_replaced_but_not_for_ever(serve, folder):
         worker, child = started(client, folder, unlucky)["pids"]
         deadly = finished(client, submit(client, plan="crash"))
         assert deadly["state"] == "failed"
-        assert "died 3 times; the last time, it was killed" in deadly["error"]
+        assert "died 5 times; the last time, it was killed" in deadly["error"]
         assert is_alive(worker)
 
         os.kill(worker, signal.SIGKILL)
@@ -76,7 +76,7 @@ def test_a_killed_worker_is_replaced_but_not_for_ever(serve, folder):
         (folder_of(folder, unlucky) / "go").touch()
         job = finished(client, unlucky)
         assert (job["state"], job["crashes"]) == ("succeeded", 1)
-        assert metric(client, "pruner_worker_crashes_total") == 4
+        assert metric(client, "pruner_worker_crashes_total") == 6
 
 
 def test_a_job_that_fails_or_hangs_is_not_run_again(serve, folder):

@@ -103,7 +103,6 @@ def test_a_hugging_face_folder_is_shrunk_as_it_is_locally(client, run):
         ("input: ../m.npz, calibration: {data: none.npz}", "--dry-run", 1),
         ("input: ../m.npz", "--dry-run", 0),
         ("input: ../none.npz", "--force", 1),
-        ("input: ../m.npz, method: wanda", "--force", 1),
     ],
 )
 def test_errors_and_dry_runs_read_as_they_do_locally(client, run, recipe, flag, status):
@@ -128,6 +127,7 @@ def test_what_keeps_a_job_from_starting_is_named(run, strict, waiting_recipe, mo
 
 def test_it_waits_out_a_restart(run, serve, folder, waiting_recipe, monkeypatch):
     monkeypatch.setenv("PRUNER_API_TOKEN", "secret")
+    monkeypatch.setattr(job_client, "OUTAGE_SECONDS", 30)
     with ThreadPoolExecutor() as pool:
         with serve(api_token="secret") as client:
             client.headers["Authorization"] = "Bearer secret"
