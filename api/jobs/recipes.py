@@ -58,7 +58,7 @@ def check_recipe(recipe: Recipe, *, allow_hub: bool, dry_run: bool) -> None:
                 f"{_dotted(key)}: {shorten(path)} leads out of the job's folder, which holds the "
                 "uploads under their own names"
             )
-    RunConfig.of(recipe, IN_A_RECIPE).function()
+    RunConfig.of(recipe, IN_A_RECIPE).check()
 
 
 def check_uploaded(recipe: Recipe, uploads: Path) -> None:

@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import closing, contextmanager
+from unittest import mock
 
 import uvicorn
 
@@ -16,7 +17,9 @@ def serving_in_thread(**options):
     """Run uvicorn in this process, so that a test's own settings cost no TensorFlow import."""
     settings = Settings(**{"port": 0, **options})
     app = create_app(settings)
-    server = uvicorn.Server(uvicorn_config(app, settings))
+    # Configuring logging closes absl's handler, and with it the stream that pytest captures.
+    with mock.patch.object(uvicorn.Config, "configure_logging"):
+        server = uvicorn.Server(uvicorn_config(app, settings))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:
@@ -30,10 +33,11 @@ def serving_in_thread(**options):
 
 
 def wait_until(condition):
-    for _ in range(6000):
+    deadline, pause = time.monotonic() + 200, 0.01
+    while time.monotonic() < deadline:
         if condition():
             return
-        time.sleep(0.01)
+        time.sleep(pause := min(1.1 * pause, 0.2))  # Polling should not slow what it waits for.
     raise TimeoutError
 
 
