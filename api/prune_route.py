@@ -27,7 +27,6 @@ from pruner.workflows.checkpoint import prune_checkpoint
 FORM = "multipart/form-data"
 FILE = "application/octet-stream"
 MAX_GLOBS = 1000
-_PATH_KEYS = ("input", "output", "calibration", "evaluation")
 TOTALS = {
     "weights": "All of the model's weights.",
     "selected": "The weights in the tensors that are pruned.",
@@ -96,7 +95,7 @@ class PruneRoute:
 def _read_recipe(part: UploadFile | str) -> Recipe:
     content = part.encode() if isinstance(part, str) else part.file.read(MOST_BYTES + 1)
     recipe = Recipe.checked(parse_yaml(content, "recipe"), context="recipe")
-    if paths := [key for key in _PATH_KEYS if getattr(recipe, key)]:
+    if paths := [str(key[0]) for key, _ in locations(recipe)]:
         raise PrunerError(f"recipe: remove {', '.join(paths)}; the server opens no path or URL")
     needs = {key: getattr(recipe, key) for key in ("drop_layers", "quantize", "recover", "goal")}
     needs = {"shrink": recipe.cuts_units, **needs}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import get_type_hints
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 
 from pruner.errors import RecipeError
 from pruner.formats import HUB_SCHEME
+from pruner.inference.runtimes import runtime_for
 from pruner.recipes.data import Location
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.validation import shorten
@@ -58,7 +60,11 @@ def check_recipe(recipe: Recipe, *, allow_hub: bool, dry_run: bool) -> None:
                 f"{_dotted(key)}: {shorten(path)} leads out of the job's folder, which holds the "
                 "uploads under their own names"
             )
-    RunConfig.of(recipe, IN_A_RECIPE).check()
+    runtime = runtime_for(recipe.output or "")
+    replace(RunConfig.of(recipe, IN_A_RECIPE), runtime=runtime).check()
+    if runtime:
+        has_samples = recipe.calibration is not None
+        runtime.check_request(recipe.quantize, source=None, has_samples=has_samples)
 
 
 def check_uploaded(recipe: Recipe, uploads: Path) -> None:
