@@ -14,6 +14,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from pruner.api.body import content_type, read_body
+from pruner.api.jobs.recipes import locations
 from pruner.api.json_format import JSON
 from pruner.api.replies import as_headers
 from pruner.api.settings import Settings, TooLargeError

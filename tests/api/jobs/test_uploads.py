@@ -78,11 +78,18 @@ def test_without_a_folder_the_routes_name_the_flag(strict):
         ("input: plan, output: ./plan, sparsity: 0.5", "would replace an upload"),
         ("input: plan, output: o, sparsity: 0.5, method: wanda", "needs sample input"),
         ("input: plan, output: o, shrink: 0.5, evaluation: {data: x}", "evaluation.data: 'x'"),
+        ("input: plan, output: o, shrink: 0.5, quantize: int8", "must end in .onnx or .tflite"),
+        ("input: plan, output: o.onnx, shrink: 0.5, quantize: sparse-int8", "only for .tflite"),
         ("input: 'hf://org/name', output: o, sparsity: 0.5", "--allow-hub"),
     ],
 )
 def test_a_mistake_in_the_recipe_is_refused_when_it_is_posted(client, recipe, cause):
     assert_refused(post(client, f"{{{recipe}}}"), 422, cause)
+
+
+def test_keys_that_depend_on_the_output_are_accepted(client):
+    job = submit(client, "{input: plan, output: o.tflite, sparsity: 0.5, quantize: int8}")
+    assert finished(client, job)["output"] == "o.tflite"
 
 
 @pytest.mark.parametrize("path", ["{folder}/x", "../x", "a/../../x", "~/x", "file://x"])
