@@ -18,6 +18,7 @@ from pruner.inference.exported_file import ExportedFile
 from pruner.inference.runtimes import runtime_for
 from pruner.models import KINDS, kind_of
 from pruner.models.keras.model import KerasModel
+from pruner.models.precision import PROCESS_SETTINGS
 from pruner.models.protocol import Model
 from pruner.recipes.data import Columns, data_file_problem
 from pruner.recipes.paths import user_path
@@ -82,6 +83,7 @@ def _exported_file(given: object, like: Model) -> ExportedFile | None:
 
 def _opened(given: object, stack: ExitStack) -> Model:
     if isinstance(given, keras.Layer):
+        stack.enter_context(PROCESS_SETTINGS)  # Another thread may be pruning the same model.
         return KerasModel(given)
     if not isinstance(given, str | os.PathLike):
         raise PrunerError(

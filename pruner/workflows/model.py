@@ -16,6 +16,7 @@ from pruner.methods.shrinking import plan_dead_units
 from pruner.models.keras.model import KerasModel
 from pruner.models.keras.parts import optimizers_in
 from pruner.models.keras.planning import plan_model
+from pruner.models.precision import PROCESS_SETTINGS
 from pruner.recipes.plan import Plan
 from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.recipes.shrinking import ShrinkPlan
@@ -52,10 +53,11 @@ def prune_model(
             "shrink makes a new model with narrower layers; "
             "call small, report = pruner.shrink_model(model, recipe)"
         )
-    live, config = KerasModel(model), RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
-    outcome, report = _run(config, plan_model(recipe, live.weights), live, progress)
-    warn_of(report)  # First, because a warning can be set to raise.
-    _apply(outcome.edits, live)
+    with PROCESS_SETTINGS:  # Another thread may be pruning the same model.
+        live, config = KerasModel(model), RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
+        outcome, report = _run(config, plan_model(recipe, live.weights), live, progress)
+        warn_of(report)  # First, because a warning can be set to raise.
+        _apply(outcome.edits, live)
     return report
 
 
@@ -87,21 +89,24 @@ def shrink_model(
             f"expected a Keras 3 model, not {type(model).__name__}; for a file or a Hugging Face "
             "folder, call pruner.prune_checkpoint(input, output, recipe)"
         )
-    live = KerasModel(model)
-    tensors = [weight.info for weight in live.weights.values()]
-    if recipe is None:
-        # Dead units are those of least magnitude, and cutting them leaves nothing to refit.
-        recipe = Recipe(shrink=0, method="magnitude")
-        config = RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
-        plan = plan_dead_units(recipe, tensors, live.groups(), live.read)
-    else:
-        check_is_recipe(recipe)
-        if not recipe.shrinks:
-            raise RecipeError("give the recipe a `shrink`, or call prune_model to remove blocks")
-        config = RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
-        plan = plan_cuts(config, tensors, live)
-    outcome, report = _run(config, plan, live, progress)
-    return outcome.applied_to(live).built(), warn_of(report)
+    with PROCESS_SETTINGS:  # Another thread may be pruning the same model.
+        live = KerasModel(model)
+        tensors = [weight.info for weight in live.weights.values()]
+        if recipe is None:
+            # Dead units are those of least magnitude, and cutting them leaves nothing to refit.
+            recipe = Recipe(shrink=0, method="magnitude")
+            config = RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
+            plan = plan_dead_units(recipe, tensors, live.groups(), live.read)
+        else:
+            check_is_recipe(recipe)
+            if not recipe.shrinks:
+                raise RecipeError(
+                    "give the recipe a `shrink`, or call prune_model to remove blocks"
+                )
+            config = RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
+            plan = plan_cuts(config, tensors, live)
+        outcome, report = _run(config, plan, live, progress)
+        return outcome.applied_to(live).built(), warn_of(report)
 
 
 def _run(
