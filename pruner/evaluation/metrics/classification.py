@@ -73,7 +73,7 @@ class RareAccuracy(Accuracy):
     """Accuracy or agreement on only those decisions for which the commonest answer is wrong."""
 
     def _is_scored(self, right: Array) -> Array:
-        return np.asarray(super()._is_scored(right) & (right != self.true_counts.argmax(-1)))
+        return np.asarray((right != UNSCORED) & (right != self.true_counts.argmax(-1)))
 
 
 class F1(Accuracy):
@@ -118,10 +118,9 @@ class F1(Accuracy):
         samples = np.concatenate([rows[:, 0] + starts[i] for i, (_, rows) in enumerate(batches)])
         _, classes, hits, mentions = np.concatenate([rows for _, rows in batches]).T
         present, columns = np.unique(classes, return_inverse=True)
-        counts = np.zeros((units.count, 2, len(present)))
-        np.add.at(counts, (units.of_sample[samples], 0, columns), hits)
-        np.add.at(counts, (units.of_sample[samples], 1, columns), mentions)
-        totals = np.hstack([counts.reshape(units.count, -1), units.totals(sample_rows[:, 1:])])
+        counts = np.zeros((units.count, len(present), 2))
+        np.add.at(counts, (units.of_sample[samples], columns), np.column_stack([hits, mentions]))
+        totals = np.hstack([counts[..., 0], counts[..., 1], units.totals(sample_rows[:, 1:])])
         value = np.nan if np.isnan(sample_rows).any() else float(self.value(totals.sum(0)))
         return Score(value, int(np.count_nonzero(sample_rows[:, 1])), totals)
 

@@ -40,11 +40,13 @@ class Error(Metric):
         """Return each output's squared change and squared norm, and a last column of ones."""
         columns = []
         for old, new in zip(dense.outputs, summary.outputs, strict=True):
-            old, new = old.astype(float), new.astype(float)
             is_impossible_in_both = (old == -np.inf) & (new == -np.inf)
             counts = dense.is_real(old, old.shape) & ~is_impossible_in_both
-            for values in (new - old, old):
-                columns.append(dense.sum_by_sample(np.square(np.where(counts, values, 0))))
+            # One buffer serves all steps, because a language model's logits are large.
+            squares = np.zeros(old.shape)
+            for values in (new, 0):
+                np.subtract(values, old, out=squares, where=counts, dtype=float)
+                columns.append(dense.sum_by_sample(np.square(squares, out=squares)))
         return np.column_stack([*columns, np.ones(dense.batch.size)])
 
     def value(self, sums: Array) -> Array:
