@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=recipe.schema.json
 #
-# Smaller and faster on LiteRT, with float32 weights (docs/inference.md):
+# Smaller and faster on LiteRT, with float32 weights (docs/litert.md):
 #
 #   pruner prune configs/litert-float.yaml --input model.keras --output pruned.keras
 #   pruner export pruned.keras model.tflite

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=recipe.schema.json
 #
-# Smallest on LiteRT, with 8-bit weights (docs/inference.md):
+# Smallest on LiteRT, with 8-bit weights (docs/litert.md):
 #
 #   pruner prune configs/litert-int8.yaml --input model.keras --output pruned.keras
 #   pruner export pruned.keras model.tflite --sparse-int8
