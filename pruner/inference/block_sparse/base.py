@@ -10,8 +10,8 @@ from keras.dtype_policies import DTypePolicyMap
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
+from pruner.inference.block_sparse import product_by_columns, product_by_tokens
 from pruner.inference.block_sparse.groups import group_columns
-from pruner.inference.block_sparse.product import multiply
 from pruner.packing.blocks import find_tiling
 from pruner.recipes.options import MaskDefaults
 from pruner.weights.layout import Grid
@@ -133,24 +133,31 @@ class BlockSparseLayer(keras.Layer):
         self._order = add("order", (math.ceil(self.units / width),), **index)
         self.bias = add("bias", bias_shape) if self.use_bias else None
 
-    def _product(self, x: tf.Tensor) -> tf.Tensor:
-        """Take any shape whose last axes hold the inputs, and return `[units, tokens]`."""
-        x = tf.transpose(tf.reshape(tf.cast(x, self.compute_dtype), [-1, self._inputs]))
+    def _product(self, x: tf.Tensor, add_bias: bool = False, activate: bool = False) -> tf.Tensor:
+        """Take any shape whose last axes hold the inputs, and return `[tokens, units]`."""
+        x = tf.reshape(tf.cast(x, self.compute_dtype), [-1, self._inputs])
         groups = [
-            (tf.cast(blocks, x.dtype), tf.convert_to_tensor(rows))
+            (tf.cast(tf.convert_to_tensor(blocks), x.dtype), tf.convert_to_tensor(rows))
             for blocks, rows in zip(self._kernels, self._rows, strict=True)
         ]
-        return multiply(x, groups, tf.convert_to_tensor(self._order), self.block[0])[: self.units]
+        bias = tf.cast(tf.convert_to_tensor(self.bias), x.dtype) if add_bias else None
+
+        def finish(y: tf.Tensor, axis: int) -> tf.Tensor:
+            if self.units % self.block[1]:
+                y = y[:, : self.units] if axis else y[: self.units]
+            if add_bias:
+                y += tf.reshape(bias, [1, -1] if axis else [-1, 1])
+            return self.activation(y) if activate else y
+
+        height = self.block[0]
+        way = product_by_tokens if product_by_tokens.suits(groups, height) else product_by_columns
+        return way.multiply(x, groups, tf.convert_to_tensor(self._order), height, finish)
 
     def _apply(self, x: tf.Tensor, output_shape: Sequence[Any]) -> tf.Tensor:
         """Return `activation(x @ matrix + bias)` in `output_shape`, with a bias for each unit."""
-        y = self._product(x)
-        if self.use_bias:
-            y += tf.reshape(tf.cast(self.bias, y.dtype), [self.units, 1])
-        if self.activation in _ELEMENTWISE_ACTIVATIONS:
-            # With the transpose last, it cancels against that of a following block-sparse layer.
-            return tf.reshape(tf.transpose(self.activation(y)), output_shape)
-        return self.activation(tf.reshape(tf.transpose(y), output_shape))
+        is_elementwise = self.activation in _ELEMENTWISE_ACTIVATIONS
+        y = tf.reshape(self._product(x, self.use_bias, is_elementwise), output_shape)
+        return y if is_elementwise else self.activation(y)
 
     def _matrix(self) -> tf.Tensor:
         """Put the `[inputs, units]` matrix together again, zeros included."""

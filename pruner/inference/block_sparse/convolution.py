@@ -50,7 +50,7 @@ class BlockSparseConv(BlockSparseLayer):
         shape = [*keras.ops.shape(x)[:-1], self.units]
         if self._channel_axis == -1:
             return self._apply(x, shape)
-        y = tf.reshape(tf.transpose(self._product(x)), shape)
+        y = tf.reshape(self._product(x), shape)
         # As in Keras, an activation such as softmax acts on the last axis of the final layout.
         return self.activation(keras.ops.moveaxis(y + self.bias if self.use_bias else y, -1, 1))
 

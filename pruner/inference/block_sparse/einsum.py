@@ -110,7 +110,7 @@ class BlockSparseEinsumDense(BlockSparseLayer):
         has_bias_for_each_unit = list(self.bias_shape) == self._sizes(axes.new)
         if axes.output == axes.carried + axes.new and (has_bias_for_each_unit or not self.use_bias):
             return self._apply(x, shape)
-        y = tf.reshape(tf.transpose(self._product(x)), shape)
+        y = tf.reshape(self._product(x), shape)
         y = _transpose(y, axes.carried + axes.new, axes.output)
         return self.activation(y + self.bias if self.use_bias else y)
 

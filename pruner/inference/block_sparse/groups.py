@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 
 from pruner.packing.blocks import Tiling
 
-_GROUP_COST = 0.06
+Group = tuple[Any, Any]
+"""Blocks as `[columns, width, blocks × height]`, and the row of each as `[columns, blocks]`."""
+
+_GROUP_COST = 0.04
 """One more group takes about as long as multiplying this share of the kept blocks."""
 
 

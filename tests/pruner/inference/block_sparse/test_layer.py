@@ -31,10 +31,10 @@ def by_numpy(dense, x):
 
 @settings(max_examples=25)
 @given(
-    shape=st.tuples(st.integers(1, 24), st.integers(1, 24)),
-    block=st.tuples(st.integers(1, 8), st.integers(1, 8)),
+    shape=st.tuples(st.sampled_from([50, 32, 7, 1]), st.integers(1, 24)),
+    block=st.tuples(st.sampled_from([16, 17, 1, 3, 8]), st.integers(1, 8)),
     sparsity=st.sampled_from([0.5, 0.8, 0, 1]),
-    leading=st.sampled_from([(1,), (3,), (2, 3), (0,)]),
+    leading=st.sampled_from([(1,), (3,), (2, 3), (0,), (301,)]),
     told=st.booleans(),
 )
 def test_outputs_equal_numpys(shape, block, sparsity, leading, told):
@@ -58,12 +58,13 @@ def test_an_unbalanced_mask_is_found_and_stored_in_a_few_groups_with_little_padd
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("known_batch", [False, True])
-def test_compiled_for_small_and_large_batches(jit_compile, known_batch):
-    dense = dense_model(62, 163, (32, 4), 0.3).layers[0]
+@pytest.mark.parametrize("height", [8, 32], ids=["by columns", "by tokens"])
+def test_compiled_for_small_and_large_batches(jit_compile, known_batch, height):
+    dense = dense_model(62, 283, (height, 4), 0.5).layers[0]
     layer = BlockSparseDense.from_dense(dense)
     signature = None if known_batch else [tf.TensorSpec((None, None, 62))]
     run = tf.function(layer.__call__, input_signature=signature, jit_compile=jit_compile)
-    for x in (random_input(1, 2, 62), random_input(50, 50, 62)):
+    for x in (random_input(1, 2, 62), random_input(7, 143, 62)):
         assert_close(run(x), by_numpy(dense, x))
 
 
@@ -77,13 +78,17 @@ def test_a_prime_count_of_columns_takes_no_more_steps_than_the_next_round_one():
     assert 1 < products(47) <= products(48) < 24
 
 
-def test_the_input_gradient_equals_the_dense_layers():
-    dense = ragged_dense()
-    layer, x = BlockSparseDense.from_dense(dense), tf.constant(random_input(1, 22))
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        y = layer(x)
-    assert_close(tape.gradient(y, x)[0], dense.kernel.numpy().sum(axis=1))
+@pytest.mark.parametrize("height", [4, 16])
+def test_the_input_gradient_equals_the_dense_layers(height):
+    dense = dense_model(40, 19, (height, 3), 0.7).layers[0]
+    layer = BlockSparseDense.from_dense(dense, (height, 3))
+
+    @tf.function(input_signature=[tf.TensorSpec((None, 40))])
+    def gradient(x):
+        return tf.convert_to_tensor(tf.gradients(layer(x), x)[0])
+
+    for tokens in (1, 301):
+        assert_close(gradient(random_input(tokens, 40))[-1], dense.kernel.numpy().sum(axis=1))
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "bfloat16", "float64"])

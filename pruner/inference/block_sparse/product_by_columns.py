@@ -1,24 +1,34 @@
-"""Multiplies by a block-sparse matrix, with one gather and one batched product per group.
+"""Multiplies by a block-sparse matrix a few columns of blocks at a time.
 
-A group is a stack of columns of blocks, each with the same number of blocks.
-The tokens lie on the last axis here, so that the inputs which one block reads are contiguous.
+The input is transposed first, so that all that one block reads is contiguous. That costs two
+passes, which very wide layers and low blocks repay, since they copy each input many times.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-Group = tuple[tf.Tensor, tf.Tensor]
-"""Blocks as `[columns, width, blocks × height]`, and the row of each as `[columns, blocks]`."""
+from pruner.inference.block_sparse.groups import Group
 
 # Gathering copies each input once for every column that reads it. Past this many values the
 # copies would leave the cache, so they are made for a few columns at a time.
-_MAX_GATHERED = 1 << 18
-_COLUMNS_PER_STEP = 4
+_MAX_GATHERED = 1 << 19
+_COLUMNS_PER_STEP = 8
 
 
-def multiply(x: tf.Tensor, groups: Sequence[Group], order: tf.Tensor, height: int) -> tf.Tensor:
-    """Take `[inputs, tokens]`, and return `[outputs padded to whole blocks, tokens]`."""
+def multiply(
+    x: tf.Tensor,
+    groups: Sequence[Group],
+    order: tf.Tensor,
+    height: int,
+    finish: Callable[[tf.Tensor, int], tf.Tensor],
+) -> tf.Tensor:
+    """Take `[tokens, inputs]`, and return `[tokens, outputs]`.
+
+    `finish(y, axis)` gets the product, whose outputs lie on `axis` and are padded to whole blocks.
+    It removes that padding, and adds the bias.
+    """
+    x = tf.transpose(x)
     inputs, tokens = x.shape[0], _token_count(x)
     if overhang := -inputs % height:
         x = tf.pad(x, [[0, overhang], [0, 0]])
@@ -38,7 +48,9 @@ def multiply(x: tf.Tensor, groups: Sequence[Group], order: tf.Tensor, height: in
         columns = at_once() if fits else in_steps()
     if len(groups) > 1:
         columns = tf.gather(columns, order)
-    return tf.reshape(columns, [order.shape[0] * groups[0][0].shape[1], tokens])
+    y = tf.reshape(columns, [order.shape[0] * groups[0][0].shape[1], tokens])
+    # With the transpose last, it cancels against that of a following layer of this kind.
+    return tf.transpose(finish(y, 0))
 
 
 def _multiply_columns(group: Group, x: tf.Tensor) -> tf.Tensor:
