@@ -21,12 +21,17 @@ CASES = {  # By model: (sparsity, balanced, batch sizes)
     "vit": [(0.9, True, (1,))],
     "mobilenet": [(0.9, True, (1,))],
 }
+LEFT_DENSE = {  # These have too few inputs for such blocks.
+    "vit": ["patches"],
+    "mobilenet": ["conv1", *(f"conv_pw_{number}" for number in range(1, 6))],
+}
 
 
 def make_model(name, sparsity, balanced):
     keras.utils.set_random_seed(0)
     model = getattr(architectures, name)()
-    recipe = pruner.Recipe(sparsity=sparsity, block=(32, 32), balanced=balanced)
+    rules = [{"match": f"{layer}/*", "skip": True} for layer in LEFT_DENSE.get(name, [])]
+    recipe = pruner.Recipe(sparsity=sparsity, block=(32, 32), balanced=balanced, rules=rules)
     pruner.prune_model(model, recipe)
     if name == "mobilenet":  # With the initial statistics, its activations would die away to zero.
         for layer in model.layers:

@@ -62,7 +62,8 @@ def train(images, labels, options, callbacks=()):
     rate = keras.optimizers.schedules.CosineDecay(
         0.0, options.steps - warm_up, warmup_target=1e-3, warmup_steps=warm_up
     )
-    model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy")
+    # Without XLA, TensorFlow multiplies each of these short sequences on its own, which is slow.
+    model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", jit_compile=True)
     model.fit(images[chosen], labels[chosen], BATCH, verbose=0, callbacks=list(callbacks))
     return model
 
@@ -76,7 +77,7 @@ def parse(arguments):
     parser.add_argument("--data", type=Path, default=fashion_mnist.DEBIAN_FOLDER, help="IDX files")
     parser.add_argument("--out", type=Path, default=Path("out/block-sparse-transformer.keras"))
     parser.add_argument("--width", type=int, default=512)
-    parser.add_argument("--depth", type=int, default=2)
+    parser.add_argument("--depth", type=int, default=1)
     parser.add_argument("--block", type=int, default=32)
     parser.add_argument("--sparsity", type=float, default=0.9)
     parser.add_argument("--steps", type=int, default=300, help="for each of the two models")

@@ -25,7 +25,7 @@ def test_a_small_transformer_is_trained_converted_and_timed(tmp_path, monkeypatc
     monkeypatch.setattr(gain, "time_layers", lambda *_: gain.Timing(dense=(2, 2), sparse=(1, 1)))
     write_noisy_patterns(tmp_path)
     out = tmp_path / "fast.keras"
-    sizes = ["--width=32", "--depth=1", "--block=4", "--steps=50", "--batches=2"]
+    sizes = ["--width=32", "--block=4", "--steps=50", "--batches=2"]
     block_sparse_transformer.main([f"--data={tmp_path}", f"--out={out}", *sizes])
 
     printed = capsys.readouterr().out

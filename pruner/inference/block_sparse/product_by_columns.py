@@ -73,7 +73,7 @@ def _multiply_in_steps(group: Group, x: tf.Tensor) -> list[tf.Tensor]:
         lambda step: _multiply_columns(step, x),
         tuple(tf.reshape(t[:looped], [steps, _COLUMNS_PER_STEP, *t.shape[1:]]) for t in group),
         fn_output_signature=x.dtype,
-        parallel_iterations=2,
+        parallel_iterations=1 if tf.executing_eagerly() else 2,
     )
     parts = [tf.reshape(products, [looped, width, _token_count(x)])]
     if left_over:

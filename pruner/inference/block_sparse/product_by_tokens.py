@@ -70,7 +70,9 @@ def multiply(
         size = (tokens + steps - 1) // steps
         padded = tf.pad(x, [[0, steps * size - tokens], [0, overhang]])
         parts = tf.reshape(padded, [steps, size, row_count * height])
-        y = tf.map_fn(make_step(size, True), parts, parallel_iterations=2)
+        y = tf.map_fn(
+            make_step(size, True), parts, parallel_iterations=1 if tf.executing_eagerly() else 2
+        )
         return tf.reshape(y, [steps * size, -1])[:tokens]
 
     if tf.is_tensor(tokens):

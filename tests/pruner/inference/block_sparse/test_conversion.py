@@ -50,6 +50,7 @@ def pruned(model, x=None):
 
 def assert_close(actual, expected):
     for new, old in zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True):
+        assert np.any(old)
         np.testing.assert_allclose(new, old, rtol=1e-3, atol=1e-4 * np.abs(old).max())
 
 
