@@ -1,6 +1,6 @@
 """Time `sliding_window` beside MONAI's `sliding_window_inference`, and check that they agree.
 
-python -m benchmarks.sliding_window [--rounds 3] [--memory] [--shape 512 512 300] [--window 96]
+python -m benchmarks.sliding_window [--rounds 3] [--memory] [--channels 1 4] [--only U-Net]
 
 --memory needs an allocator that keeps nothing for reuse, as `make bench-window` sets up.
 """
@@ -9,6 +9,7 @@ import argparse
 import functools
 import gc
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -37,7 +38,8 @@ class Case(NamedTuple):
     theirs: Callable  # The same model, with channels first.
     channels: int
     as_array: bool = False
-    in_graph: bool = False
+    wrap: Callable = lambda run: run
+    """Makes a graph of the whole call, or leaves it eager."""
 
 
 def scaling(channels: int) -> tuple[Callable, Callable]:
@@ -91,19 +93,26 @@ def unet(channels: int, width: int = 8) -> tuple[keras.Model, Callable]:
     return model, theirs
 
 
-def cases(shape: list[int], window: int) -> Iterator[Case]:
+def cases(shape: list[int], window: int, output_channels: list[int]) -> Iterator[Case]:
     rng = np.random.default_rng(0)
     scan = rng.random([1, *shape, 1], np.float32)
-    for channels in (1, 4):
-        yield Case("Scaling", scan, *scaling(channels), channels)
-        yield Case("Scaling, from an array", scan, *scaling(channels), channels, as_array=True)
-        yield Case("Scaling, in `tf.function`", scan, *scaling(channels), channels, in_graph=True)
-        yield Case("NumPy function", scan, *in_numpy(channels, window), channels)
+    any_size = functools.partial(tf.function, input_signature=[tf.TensorSpec([None] * 4 + [1])])
+    graphs = {
+        "in `tf.function`": tf.function,
+        "in `tf.function` for any size": any_size,
+        "under XLA": functools.partial(tf.function, jit_compile=True),
+    }
     eight_windows = rng.random([1, *[window * 3 // 2] * 3, 1], np.float32)
     model, twin = unet(4)
     yield Case("U-Net, 8 windows", eight_windows, model, twin, 4)
-    compiled = tf.function(model, jit_compile=True)
-    yield Case("U-Net under XLA, 8 windows", eight_windows, compiled, twin, 4)
+    for name, wrap in graphs.items():
+        yield Case(f"U-Net, 8 windows, {name}", eight_windows, model, twin, 4, wrap=wrap)
+    for channels in output_channels:
+        yield Case("NumPy function", scan, *in_numpy(channels, window), channels)
+        yield Case("Scaling", scan, *scaling(channels), channels)
+        yield Case("Scaling, from an array", scan, *scaling(channels), channels, as_array=True)
+        for name, wrap in graphs.items():
+            yield Case(f"Scaling, {name}", scan, *scaling(channels), channels, wrap=wrap)
 
 
 def our_call(case: Case, window: int) -> Callable:
@@ -111,7 +120,7 @@ def our_call(case: Case, window: int) -> Callable:
         return ops.sliding_window(case.ours, scan, window, window // 2)
 
     scan = case.scan if case.as_array else tf.constant(case.scan)
-    return functools.partial(tf.function(run) if case.in_graph else run, scan)
+    return functools.partial(case.wrap(run), scan)
 
 
 def monai_calls(case: Case, window: int) -> list[Callable]:
@@ -169,9 +178,13 @@ def main() -> None:
     parser.add_argument("--memory", action="store_true", help="measure the peak instead")
     parser.add_argument("--shape", type=int, nargs=3, default=[512, 512, 300])
     parser.add_argument("--window", type=int, default=96, help="an even number")
+    parser.add_argument("--channels", type=int, nargs="*", default=[1], help="of the output")
+    parser.add_argument("--only", default="", help="a regular expression for the rows to run")
     arguments = parser.parse_args()
     tf.config.set_visible_devices([], "GPU")  # The peer runs on the CPU.
-    window, every_case = arguments.window, cases(arguments.shape, arguments.window)
+    window = arguments.window
+    every_case = cases(arguments.shape, window, arguments.channels)
+    every_case = (case for case in every_case if re.search(arguments.only, case.name))
     print("Half overlap and Gaussian blending; each arrow leads from MONAI to pruner.ops.\n")
     if arguments.memory:
         header = ["Model", "Channels", "Output MiB", "One channel", "Peak MiB"]

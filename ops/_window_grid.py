@@ -67,21 +67,17 @@ class WindowGrid:
     def __init__(self, sizes: Sequence[Size], windows: Windows, blend: str) -> None:
         self.batch, *self.lengths, self.channels = sizes
         self.axes = [Axis(n, w.size, w.stride) for n, w in zip(self.lengths, windows, strict=True)]
-        self.blend = blend
+        self._blend = blend
         self.ksizes = [window.size for window in windows]
         self.extents = [axis.extent for axis in self.axes]
         self._counts = [axis.count for axis in self.axes]
-        exact = [axis.weights(blend) for axis in self.axes]
-        # Cast here, or XLA would do so in its innermost loop, with narrower vectors.
-        self._weights = {tf.float64: exact, tf.float32: [tf.cast(w, tf.float32) for w in exact]}
         self._padded = known(self.extents) != self.ksizes
         self.empty = 0 in known(sizes)
         self.count = 0 if self.empty else self.batch * math.prod(self._counts)
 
-    @property
-    def key(self) -> tuple[Any, ...]:
-        """Equal for equal covers, if their sizes are known."""
-        return self.batch, *self.axes, self.channels, self.blend
+    def weights(self, dtype: tf.DType) -> list[tf.Tensor]:
+        """For each of the three axes, the weights of its windows: `[count, extent]`."""
+        return [tf.cast(axis.weights(self._blend), dtype) for axis in self.axes]
 
     def corner(self, index: Size) -> list[Size]:
         """Where a window begins, on all five axes."""
@@ -103,15 +99,22 @@ class WindowGrid:
         window.set_shape([1, *self.ksizes, *known([self.channels])])
         return window
 
-    def weigh(self, result: tf.Tensor, index: Size) -> tf.Tensor:
-        """A window's share of the blend: its result without the padding, times its weights."""
+    def weigh(self, result: tf.Tensor, index: Size, weights: list[tf.Tensor]) -> tf.Tensor:
+        """Crop the padding from a window's result, and multiply it by the window's weights."""
         if self._padded:
             start = [0, *(axis.padding[0] for axis in self.axes), 0]
             result = tf.slice(
                 result, as_sizes(start), as_sizes([1, *self.extents, result.shape[4]])
             )
-        planes, rows, columns = map(tf.gather, self._weights[result.dtype], self._steps(index)[1:])
-        return result * (planes[:, None, None] * rows[:, None] * columns)[None, ..., None]
+        planes, rows, columns = map(tf.gather, weights, self._steps(index)[1:])
+        if tracing_for_xla():
+            return result * (planes[:, None, None] * rows[:, None] * columns)[None, ..., None]
+        # TensorFlow's own kernels broadcast fastest over the rows or the columns of a matrix.
+        (depth, height, width), channels = self.extents, result.shape[4]
+        matrix = tf.reshape(result, as_sizes([depth * height, width * channels]))
+        matrix *= tf.reshape(planes[:, None] * rows, [-1, 1])
+        matrix *= tf.reshape(tf.tile(columns[:, None], [1, channels]), [1, -1])
+        return tf.reshape(matrix, tf.shape(result))
 
     def _steps(self, index: Size) -> list[Size]:
         """Which volume of the batch a window is in, and which window it is along each axis."""

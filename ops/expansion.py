@@ -39,7 +39,10 @@ def kronecker_product(a: Any, b: Any) -> tf.Tensor:
     check_numbers(op, "a and b", a)
     check_indexable(op, got, [*a.shape, *b.shape])
     (m, n), (p, q) = sizes_of(a), sizes_of(b)
+    shape = [0 if 0 in known(pair) else pair[0] * pair[1] for pair in ((m, p), (n, q))]
+    if 0 in known(shape):
+        # TensorFlow's graph optimiser kills the process on a broadcast product of empty tensors.
+        return tf.reshape(tf.concat([a[:0, :0], b[:0, :0]], axis=0), shape)
     # Wide, for the sums in the gradient; the product of two halves rounds the same either way.
     blocks = tf.reshape(widened(a), [m, 1, n, 1]) * tf.reshape(widened(b), [1, p, 1, q])
-    shape = [0 if 0 in known(pair) else pair[0] * pair[1] for pair in ((m, p), (n, q))]
     return tf.cast(tf.reshape(blocks, shape), a.dtype)

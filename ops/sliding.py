@@ -1,19 +1,18 @@
 """Runs a model over a volume that is too large for it, a few windows at a time."""
 
-import functools
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from pruner.ops._arguments import as_tensor, check_indexable, from_numpy, read_size
-from pruner.ops._blending import EagerTotal, add_window, finished, zeros_for
-from pruner.ops._model_graphs import Graph, Model, fingerprint, is_light, trace, try_to_trace
+from pruner.ops._blending import Blender, make_blender
 from pruner.ops._window_grid import WindowGrid
-from pruner.ops.dispatch import SMALLEST_COMPILED, compilations
 from pruner.ops.shapes import Size, known, sizes_of
 from pruner.ops.windows import Sizes, read_windows
+
+Model: TypeAlias = Callable[[tf.Tensor], Any]
 
 _OP = "sliding_window"
 
@@ -49,11 +48,8 @@ def sliding_window(
         volume = _tensor(volume)
     grid = _read_grid(volume, ksizes, strides, blend)
     windows = _read_batch(volume, grid, batch_size)
-    if tf.executing_eagerly():
-        return _run_eagerly(model, volume, grid, windows)
-    graph = trace(model, windows, autograph=True)
-    totals = _graph_loop(graph, grid, windows, volume)
-    return tf.nest.pack_sequence_as(graph.structured_outputs, totals)
+    loop = _python_loop if tf.executing_eagerly() else _graph_loop
+    return loop(model, grid, windows, volume)
 
 
 def _tensor(volume: Any) -> tf.Tensor:
@@ -80,7 +76,7 @@ def _read_grid(volume: Any, ksizes: Sizes, strides: Sizes, blend: str) -> Window
 
 
 def _read_batch(volume: Any, grid: WindowGrid, batch_size: Any) -> tf.TensorSpec:
-    """What the model is given."""
+    """The shape and type of the batch of windows that the model is given."""
     count = read_size(_OP, "batch_size", batch_size)
     if tf.is_tensor(count) or count < 1:
         raise ValueError(f"{_OP}: batch_size must be a constant of at least 1, got {batch_size!r}")
@@ -89,100 +85,83 @@ def _read_batch(volume: Any, grid: WindowGrid, batch_size: Any) -> tf.TensorSpec
     return tf.TensorSpec(shape, (volume if tf.is_tensor(volume) else from_numpy(volume[:0])).dtype)
 
 
-def _run_eagerly(model: Model, volume: Any, grid: WindowGrid, windows: tf.TensorSpec) -> Any:
-    """Compile a light model with the blend. Run a Keras model as a graph, and others as given."""
-    large = np.prod(volume.shape) >= SMALLEST_COMPILED
-    # An array would have to be copied whole, for which there is room if it has one channel.
-    fusible = large and (tf.is_tensor(volume) or grid.channels == 1)
-    is_keras = isinstance(model, keras.Layer)
-    graph = try_to_trace(model, windows) if fusible or is_keras else None
-    if graph is not None and fusible and is_light(graph):
-        totals = _compiled_loop(graph, grid, windows, _tensor(volume))
-        if totals is not None:
-            return tf.nest.pack_sequence_as(graph.structured_outputs, totals)
-    if graph is not None and is_keras:
-        model = graph
-    return _python_loop(model, grid, windows, volume, use_xla=bool(large))
-
-
-def _compiled_loop(
-    graph: Graph, grid: WindowGrid, windows: tf.TensorSpec, volume: tf.Tensor
-) -> list[tf.Tensor] | None:
-    """Run the model and the blend as one XLA program, or return None if that cannot be."""
-    if not all(output.shape.is_fully_defined() for output in graph.outputs):
-        return None
-    name = (_graph_loop, fingerprint(graph), grid.key)
-    loop = functools.partial(_graph_loop, graph, grid, windows)
-    program = compilations.get(name, loop, (volume,))
-    try:
-        return None if program is None else program(volume)
-    except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
-        return None
-
-
-def _graph_loop(
-    graph: Graph, grid: WindowGrid, windows: tf.TensorSpec, volume: tf.Tensor
-) -> list[tf.Tensor]:
+def _graph_loop(model: Model, grid: WindowGrid, windows: tf.TensorSpec, volume: tf.Tensor) -> Any:
     batch_size = windows.shape[0]
+    graph = tf.function(lambda batch: model(batch)).get_concrete_function(windows)
     outputs = tf.nest.flatten(graph.structured_outputs)
     _check_outputs(outputs, windows)
+    blenders = [
+        make_blender(grid, tf.TensorSpec([*windows.shape[:4], output.shape[4]], output.dtype))
+        for output in outputs
+    ]
 
     def cut(index: tf.Tensor) -> tf.Tensor:
         return grid.cut(volume, tf.minimum(index, grid.count - 1))
 
-    def add_batch(first: tf.Tensor, totals: list[tf.Tensor]) -> list[tf.Tensor]:
+    def add_batch(number: tf.Tensor, totals: list[tf.Tensor]) -> list[tf.Tensor]:
+        first = number * batch_size
         if batch_size == 1:
             batch = cut(first)
         else:
             indices = first + tf.range(batch_size, dtype=tf.int64)
             batch = tf.map_fn(lambda i: cut(i)[0], indices, fn_output_signature=windows.dtype)
         results = [
-            tf.stop_gradient(tf.ensure_shape(output, [*windows.shape[:4], None]))
-            for output in tf.nest.flatten(graph(batch))
+            tf.stop_gradient(tf.ensure_shape(output, blender.output.shape))
+            for blender, output in zip(blenders, tf.nest.flatten(graph(batch)), strict=True)
         ]
 
         def add(slot: Size, totals: list[tf.Tensor]) -> list[tf.Tensor]:
-            pairs = zip(totals, results, strict=True)
-            return [add_window(grid, total, result, slot, first + slot) for total, result in pairs]
+            return [
+                blender.add(total, result, slot, first + slot)
+                for blender, total, result in zip(blenders, totals, results, strict=True)
+            ]
 
         if batch_size == 1:  # With no inner loop, XLA fuses the model into the sum.
             return add(0, totals)
-        return _repeat(add, totals, tf.minimum(grid.count - first, batch_size), 1)
+        return _repeat(add, totals, tf.minimum(grid.count - first, batch_size))
 
-    totals = [zeros_for(grid, output) for output in outputs]
+    totals = [blender.zeros() for blender in blenders]
     if not grid.empty:
-        totals = _repeat(add_batch, totals, grid.count, batch_size)
-    return [finished(total, output) for total, output in zip(totals, outputs, strict=True)]
+        totals = _repeat(add_batch, totals, (grid.count + batch_size - 1) // batch_size)
+    return _results(graph.structured_outputs, blenders, totals)
 
 
-def _repeat(body: Any, totals: list[tf.Tensor], stop: Size, step: int) -> list[tf.Tensor]:
+def _repeat(body: Any, totals: list[tf.Tensor], count: Size) -> list[tf.Tensor]:
+    """Replace `totals` by `body(i, totals)` for each `i` in `range(count)`."""
+    # The step must be 1: XLA drops a loop from 0 to 1 that has a larger step.
     _, totals = tf.while_loop(
-        lambda i, _: i < stop,
-        lambda i, totals: (i + step, body(i, totals)),
+        lambda i, _: i < count,
+        lambda i, totals: (i + 1, body(i, totals)),
         (tf.constant(0, tf.int64), totals),
         parallel_iterations=1,  # Or later batches would be cut and run ahead of the sum.
     )
     return totals
 
 
-def _python_loop(
-    model: Model, grid: WindowGrid, windows: tf.TensorSpec, volume: Any, use_xla: bool
-) -> Any:
+def _python_loop(model: Model, grid: WindowGrid, windows: tf.TensorSpec, volume: Any) -> Any:
     batch_size = windows.shape[0]
-    totals: list[EagerTotal] = []
     # An empty volume needs one call too, to learn what the model returns.
     for first in range(0, max(grid.count, 1), batch_size):
         indices = range(first, min(first + batch_size, grid.count))
         outputs = model(_cut_batch(grid, volume, indices, windows))
         results = [_read_output(output) for output in tf.nest.flatten(outputs)]
-        _check_outputs(results, windows)
-        totals = totals or [EagerTotal(grid, result, use_xla) for result in results]
-        if [total.spec for total in totals] != list(map(tf.TensorSpec.from_tensor, results)):
+        if first == 0:
+            _check_outputs(results, windows)
+            blenders = [make_blender(grid, tf.TensorSpec.from_tensor(r)) for r in results]
+            totals = [blender.zeros() for blender in blenders]
+        elif list(map(_shape_and_type, results)) != [_shape_and_type(b.output) for b in blenders]:
             raise ValueError(f"{_OP}: the model's outputs changed shape or type between batches")
-        for total, result in zip(totals, results, strict=True):
-            for slot, index in enumerate(indices):
-                total.add(result, slot, index)
-    return tf.nest.pack_sequence_as(outputs, [total.result() for total in totals])
+        for slot, index in enumerate(indices):
+            totals = [
+                blender.add(total, result, slot, index)
+                for blender, total, result in zip(blenders, totals, results, strict=True)
+            ]
+    return _results(outputs, blenders, totals)
+
+
+def _results(structure: Any, blenders: list[Blender], totals: list[tf.Tensor]) -> Any:
+    volumes = [blender.result(total) for blender, total in zip(blenders, totals, strict=True)]
+    return tf.nest.pack_sequence_as(structure, volumes)
 
 
 def _cut_batch(grid: WindowGrid, volume: Any, indices: range, windows: tf.TensorSpec) -> tf.Tensor:
@@ -194,7 +173,13 @@ def _cut_batch(grid: WindowGrid, volume: Any, indices: range, windows: tf.Tensor
 
 
 def _read_output(output: Any) -> Any:
+    if isinstance(output, np.ndarray):
+        return from_numpy(output)
     return None if output is None else tf.stop_gradient(output)
+
+
+def _shape_and_type(output: Any) -> Any:
+    return None if output is None else (output.shape, output.dtype)
 
 
 def _check_outputs(outputs: list[Any], windows: tf.TensorSpec) -> None:

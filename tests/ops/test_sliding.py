@@ -1,5 +1,6 @@
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import ml_dtypes
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pruner import ops
-from pruner.ops import _blending, _window_grid, dispatch, sliding
+from pruner.ops import _blending, _window_grid, dispatch
 from pruner.ops.windows import read_windows
 from tests.ops import oracles
 from tests.ops.helpers import needs_cuda_build, nodes_without_gpu_kernel, random, trace, traced
@@ -43,9 +44,8 @@ def assert_blends(actual, model, volume=VOLUME):
 def programs(monkeypatch):
     """Makes every volume count as large, and counts compilations from 0."""
     compilations = dispatch.Compilations(limit=512)
-    monkeypatch.setattr(sliding, "SMALLEST_COMPILED", 1)
-    for module in (sliding, _blending):
-        monkeypatch.setattr(module, "compilations", compilations)
+    monkeypatch.setattr(_blending, "SMALLEST_COMPILED", 1)
+    monkeypatch.setattr(_blending, "compilations", compilations)
     return compilations
 
 
@@ -112,18 +112,43 @@ def test_works_past_the_cap_on_compilations(programs, model):
     assert len(programs) == 0
 
 
-@pytest.mark.parametrize("use_xla", [False, True])
-def test_a_python_loop_adds_in_place(use_xla):
-    windows = read_windows("test", KSIZES, STRIDES, "VALID", 1)
+@pytest.mark.parametrize("kind", [_blending.Blender, _blending.CompiledBlender])
+def test_a_python_loop_adds_in_place(kind):
+    grid = _window_grid.WindowGrid(VOLUME.shape, read_windows("", KSIZES, STRIDES, "VALID", 1), "")
     results = tf.ones([1, *KSIZES, 2])
-    total = _blending.EagerTotal(
-        _window_grid.WindowGrid(VOLUME.shape, windows, "mean"), results, use_xla
-    )
-    addresses = set()
+    blender = kind(grid, tf.TensorSpec.from_tensor(results))
+    total, addresses = blender.zeros(), set()
     for index in range(3):
-        addresses.add(np.from_dlpack(total.result()).ctypes.data)
-        total.add(results, 0, index)
+        addresses.add(np.from_dlpack(blender.result(total)).ctypes.data)
+        total = blender.add(total, results, 0, index)
     assert len(addresses) == 1
+
+
+@pytest.mark.parametrize("columns", [96, 97, 120])
+def test_a_wide_volume_is_added_in_runs_of_columns(columns):
+    volume = random((1, 2, 3, columns, 2), np.float32)
+    expected = oracles.sliding_window(contextual, volume, (2, 2, 20), (1, 1, 13))
+    actual = ops.sliding_window(contextual, volume, (2, 2, 20), (1, 1, 13))
+    np.testing.assert_allclose(actual, expected, atol=2e-6)
+
+
+def test_one_large_window_in_a_larger_batch():
+    def double(volume):
+        return ops.sliding_window(lambda windows: windows * 2, volume, 64, 32, batch_size=4)
+
+    for function in (double, tf.function(double, jit_compile=True)):
+        np.testing.assert_allclose(function(tf.ones((1, 64, 64, 64, 1))), 2, rtol=1e-6)
+
+
+def test_runs_of_a_graph_at_the_same_time_share_no_sum(programs, tmp_path):
+    module = tf.Module()
+    module.run = tf.function(lambda x: run(contextual, x), [tf.TensorSpec(VOLUME.shape)])
+    tf.saved_model.save(module, tmp_path)
+    volumes = [VOLUME * scale for scale in (1, -1, 0.5, 0.25)]
+    for graph in (module.run, tf.saved_model.load(tmp_path).run):
+        with ThreadPoolExecutor(4) as pool:
+            for volume, actual in zip(volumes, list(pool.map(graph, volumes)), strict=True):
+                assert_blends(actual, contextual, volume)
 
 
 @pytest.mark.parametrize("blend", ["gaussian", "mean"])
@@ -133,39 +158,25 @@ def test_a_pointwise_model_gives_what_one_call_gives(blend):
     np.testing.assert_allclose(actual, tf.sigmoid(volume), rtol=1e-6)
 
 
-def test_a_compiled_model_reads_its_current_weights(programs):
-    variable, other, array = tf.Variable(2.0), tf.Variable(7.0), np.ones(1, np.float32)
+def test_each_call_runs_the_model_as_it_is_then(network):
+    def add_lora():
+        network.layers[0].enable_lora(2)
+        network.layers[0].lora_kernel_b.assign(tf.ones([2, 2]))
 
-    def model(windows):
-        return tf.nn.silu(windows) * variable + array
-
-    assert_blends(run(model), model)
-    variable.assign(3.0)
-    assert_blends(run(model), model)
-    assert len(programs) == 1
-    array += 1
-    assert_blends(run(model), model)
-    variable = other
-    assert_blends(run(model), model)
-
-
-def test_a_keras_model_is_traced_once_and_left_to_its_own_kernels(programs, network, monkeypatch):
-    assert_blends(run(network, batch_size=4), network)
-    network.set_weights([2 * weight for weight in network.get_weights()])
-    with monkeypatch.context() as patch:
-        patch.setattr(network.layers[0], "call", None)
-        actual = run(network, batch_size=4)
-    assert_blends(actual, network)
-    # A NumPy model finds its program compiled already, so that one holds only the blend.
-    run(in_numpy, batch_size=4)
-    assert len(programs) == 1
+    assert_blends(run(network, batch_size=6), network)
+    for change in (
+        lambda: network.set_weights([2 * weight for weight in network.get_weights()]),
+        lambda: setattr(network.layers[0], "activation", keras.activations.tanh),
+        lambda: network.add(keras.layers.Softmax()),
+        add_lora,
+    ):
+        change()
+        assert_blends(run(network, batch_size=6), network)
 
 
-def test_a_keras_model_that_gains_weights_is_traced_again(network):
-    run(network)
-    network.layers[0].enable_lora(2)
-    network.layers[0].lora_kernel_b.assign(tf.ones([2, 2]))
-    assert_blends(run(network), network)
+def test_a_model_may_reuse_the_array_that_it_returns():
+    buffer = np.empty([1, *KSIZES, 2], np.float32)
+    assert_blends(run(lambda windows: np.add(in_numpy(windows), 0, out=buffer)), contextual)
 
 
 def test_a_keras_model_is_not_kept_alive():
