@@ -65,7 +65,7 @@ bench-ops: .venv/with-dev
 	TF_ENABLE_ONEDNN_OPTS=0 MALLOC_MMAP_THRESHOLD_=65536 $(BIN)/python -m benchmarks.ops --memory
 
 bench-window: .venv-peers/ready
-	$(PEERS)/python -m benchmarks.sliding_window
+	$(PEERS)/python -m benchmarks.sliding_window --channels 1 4
 	TF_ENABLE_ONEDNN_OPTS=0 MALLOC_MMAP_THRESHOLD_=65536 $(PEERS)/python -m benchmarks.sliding_window --memory
 
 bench-training: .venv-peers/ready .venv/with-dev
