@@ -107,7 +107,8 @@ def test_unrun_commands_name_what_exists(command):
 @pytest.mark.parametrize("text", [text for page in PAGES for text in examples(page, "yaml")])
 def test_recipes_are_valid(text, tmp_path):
     (tmp_path / "recipe.yaml").write_text(text)
-    assert Recipe.from_yaml(tmp_path / "recipe.yaml").amount
+    recipe = Recipe.from_yaml(tmp_path / "recipe.yaml")
+    assert recipe.amount or recipe.shrinks
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
