@@ -15,7 +15,7 @@ import keras
 from benchmarks import calibration_images, fashion_mnist
 from benchmarks.timing import print_table
 from pruner import Recipe, prune_checkpoint, prune_model, shrink_model
-from pruner.methods.calibration.importance import Importance
+from pruner.methods.importance import Importance
 
 
 def both_ways(name, run):

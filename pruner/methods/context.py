@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from pruner.data.disk_list import DiskList
 from pruner.masks.arrays import as_tensor
-from pruner.methods.calibration.importance import Importance
+from pruner.methods.importance import Importance
 from pruner.models.protocol import Model
 from pruner.recipes.plan import BasePlan
 from pruner.reporting.progress import Progress

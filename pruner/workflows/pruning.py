@@ -9,8 +9,8 @@ from pruner.data.disk_list import DiskList
 from pruner.data.splits import Splits
 from pruner.evaluation.evaluator import Evaluator
 from pruner.methods import depth
-from pruner.methods.calibration.importance import Importance
 from pruner.methods.context import CalibrationContext, Context
+from pruner.methods.importance import Importance
 from pruner.methods.outcome import Outcome
 from pruner.methods.recovery import recover
 from pruner.methods.search import Search

@@ -10,8 +10,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.masks.units import select_units
-from pruner.methods.calibration.importance import OutputMetric
 from pruner.methods.calibration.solver import LeastSquares
+from pruner.methods.importance import OutputMetric
 from pruner.weights.groups import Indices
 
 _ROUNDS_TO_HALVE = 12

@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from pruner.errors import PrunerError
 from pruner.methods.calibration.dtypes import widened
-from pruner.methods.calibration.importance import Importance, OutputMetric
 from pruner.methods.calibration.moments import Moments
 from pruner.methods.context import Context
+from pruner.methods.importance import Importance, OutputMetric
 from pruner.models.linear import LinearForm
 from pruner.models.protocol import LayerInputs, LinearOp, ParallelOps, SequentialPass
 from pruner.recipes.plan import BasePlan

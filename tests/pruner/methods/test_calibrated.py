@@ -4,7 +4,7 @@ import pytest
 
 from pruner import Recipe, compute_mask, prune_model
 from pruner.methods.calibration import solver
-from pruner.methods.calibration.importance import Importance
+from pruner.methods.importance import Importance
 from tests.pruner.methods.samples import (
     correlated,
     dense,

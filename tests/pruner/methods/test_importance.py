@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from pruner import Recipe, prune_model, shrink_model
 from pruner.data.disk_list import DiskList
-from pruner.methods.calibration.importance import Importance
 from pruner.methods.calibration.moments import Moments
 from pruner.methods.divergence import RandomDirections
+from pruner.methods.importance import Importance
 from pruner.models.keras.model import KerasModel
 from tests.pruner.methods.samples import correlated, dense, relative_error, sequential
 

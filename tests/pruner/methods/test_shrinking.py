@@ -12,8 +12,8 @@ from pruner import PrunerError, PruningWarning, Recipe, prune_checkpoint, prune_
 from pruner.cli import main
 from pruner.methods import cut_check
 from pruner.methods.calibration import elimination, solver
-from pruner.methods.calibration.importance import OutputMetric
 from pruner.methods.calibration.moments import Moments
+from pruner.methods.importance import OutputMetric
 from pruner.models.keras.model import KerasModel
 from tests.pruner.methods.samples import (
     correlated,
