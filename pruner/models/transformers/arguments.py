@@ -26,12 +26,14 @@ _NO_TOKEN = -1
 _CHARACTERS = 256  # For a model without a vocabulary, which reads code points.
 _TRIAL_SAMPLES, _TRIAL_TOKENS, _TRIAL_CHOICES = 2, 8, 2
 
+_signature = cache(inspect.signature)
+
 
 def accepted_names(module: Any) -> list[str]:
     """Return the names of the arrays that the model takes, from the signature of its `forward`."""
-    parameters = dict(_parameters(type(module)))
+    parameters = dict(_parameters(module))
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        parameters |= _parameters(type(module.base_model))  # A head hands these on.
+        parameters |= _parameters(module.base_model)  # A head hands these on.
     return [
         name
         for name, parameter in parameters.items()
@@ -42,6 +44,7 @@ def accepted_names(module: Any) -> list[str]:
 
 
 def required_names(module: Any) -> list[str]:
+    """Return the names of the arrays that every batch must hold."""
     if has_two_towers(module):
         return ["input_ids", "pixel_values"]
     names = [module.main_input_name]
@@ -51,17 +54,17 @@ def required_names(module: Any) -> list[str]:
 
 
 def has_decoder(module: Any) -> bool:
-    return "decoder_input_ids" in _parameters(type(module))
+    """Whether the model is an encoder-decoder."""
+    return "decoder_input_ids" in _parameters(module)
 
 
 def has_two_towers(module: Any) -> bool:
-    """It compares texts with images, as CLIP does."""
-    return {"input_ids", "pixel_values"} <= {
-        *_parameters(type(module))
-    } and not module.can_generate()
+    """Whether the model compares texts with images, as CLIP does."""
+    return {"input_ids", "pixel_values"} <= {*_parameters(module)} and not module.can_generate()
 
 
 def arguments_for(module: Any, inputs: Inputs) -> Arguments:
+    """Convert a batch of arrays to the keyword arguments of the module's `forward`."""
     batch = inputs if isinstance(inputs, Mapping) else {module.main_input_name: inputs}
     if missing := [name for name in required_names(module) if name not in batch]:
         raise PrunerError(f"{type(module).__name__} needs an input named {missing[0]}")
@@ -81,7 +84,7 @@ def completed_arguments(module: Any, tensors: Mapping[str, torch.Tensor]) -> Arg
         )
     if has_decoder(module) and "decoder_input_ids" not in arguments:
         arguments |= _teacher_forcing(module, arguments)
-    if "use_cache" in _parameters(type(module)):
+    if "use_cache" in _parameters(module):
         arguments["use_cache"] = False
     return arguments | {"return_dict": True}
 
@@ -142,9 +145,9 @@ def _argument(name: str, values: NDArray[Any]) -> torch.Tensor:
     return to_torch(values).to(device())
 
 
-@cache
-def _parameters(module_class: Any) -> dict[str, inspect.Parameter]:
-    return dict(list(inspect.signature(module_class.forward).parameters.items())[1:])
+def _parameters(module: Any) -> dict[str, inspect.Parameter]:
+    """Return the parameters of the module's `forward`, without `self`."""
+    return dict(list(_signature(type(module).forward).parameters.items())[1:])
 
 
 def _reads_last_token(module: Any) -> bool:

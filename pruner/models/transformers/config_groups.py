@@ -29,13 +29,15 @@ def config_groups(network: Network) -> ConfigGroups:
             continue
         # Head counts must often divide another value, so each is tried.
         trials = range(1, setting.steps) if setting.counts_heads else [setting.steps - 1]
-        followers = {steps: axes for steps in trials if (axes := probe.followers(setting, steps))}
-        axes = next(iter(followers.values()), [])
+        axes_at = {
+            steps: axes for steps in trials if (axes := probe.following_axes(setting, steps))
+        }
+        axes = next(iter(axes_at.values()), [])
         if taken_axes.intersection(axes):  # A head's size moves the same axes as their count.
             continue
         if any(path not in network.name_of for path, _ in axes):
             found.uncuttable.append(Group(setting.name, setting.steps, (), _CONVERTED))
-        elif candidates := _candidates(network, probe, setting, axes, list(followers)):
+        elif candidates := _candidates(network, probe, setting, axes, list(axes_at)):
             found.candidates.append(candidates)
         elif setting.counts_heads and not axes:
             found.unstated_heads.append(setting)

@@ -16,7 +16,7 @@ Axis = tuple[str, int]
 """The path of a tensor in the module, and one of its axes."""
 
 _HEADS = re.compile(r"heads|n_head$")
-# Each of these would cost a build to rule out.
+# These never state an inner width, and trying each would mean building the model once more.
 _NO_WIDTH = re.compile(r"_id$|layers?$|blocks$|vocab_size|position|labels|^(hidden_size|d_model)$")
 _RATIO = re.compile(r"ratio$")
 _RATIO_STEPS = 4  # for each whole of a ratio that may be a fraction; quarters are exact in floats
@@ -51,12 +51,13 @@ class WidthSetting:
         return bool(_HEADS.search(self.name))
 
     def changes(self, share: Fraction) -> dict[str, float]:
+        """Return the config values for this share of the width."""
         scaled = {key: type(value)(Fraction(value) * share) for key, value in self.values.items()}
         return {**scaled, **self.pinned}
 
 
 class ConfigProbe:
-    """Builds a model on the meta device, where that takes no memory."""
+    """Builds the model without weights, with changed config values, to see which shapes change."""
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
@@ -75,7 +76,7 @@ class ConfigProbe:
         ]
         return [*pairs, *heads, *(setting for setting in found if not setting.counts_heads)]
 
-    def followers(self, setting: WidthSetting, steps: int) -> list[Axis] | None:
+    def following_axes(self, setting: WidthSetting, steps: int) -> list[Axis] | None:
         """The axes that change with that many steps, or None unless all do so in proportion."""
         share = Fraction(steps, setting.steps)
         ratios = self._ratios(setting.changes(share))
@@ -95,13 +96,14 @@ class ConfigProbe:
             elif not (_NO_WIDTH.search(key) or key.startswith("_")):
                 value = self._default_of(prefix + key) if value is None else value
                 is_ratio = type(value) is float and _RATIO.search(key) and value % 0.25 == 0
-                if (type(value) is int or is_ratio) and value > 1:
+                if value is not None and (type(value) is int or is_ratio) and value > 1:
                     pinned = _head_size(config, stated) if _HEADS.search(key) else {}
                     yield WidthSetting(
                         {prefix + key: value}, {prefix + k: v for k, v in pinned.items()}
                     )
 
     def _default_of(self, key: str) -> int | None:
+        """Return the width that the model works out for a value of None, if it is a width."""
         ratios = set((self._ratios({key: _UNSET_TRIAL}) or {}).values())
         return int(_UNSET_TRIAL / ratios.pop()) if len(ratios) == 1 else None
 
@@ -126,9 +128,9 @@ def _ranks(shapes: Mapping[str, torch.Size]) -> dict[str, int]:
 
 
 def _is_key_value_count(fewer: WidthSetting, more: WidthSetting) -> bool:
-    (home, _, key), other_home = fewer.name.rpartition("."), more.name.rpartition(".")[0]
+    (parent, _, key), other_parent = fewer.name.rpartition("."), more.name.rpartition(".")[0]
     is_named_so = "key_value" in key or "kv" in key
-    return is_named_so and home == other_home and more.steps % fewer.steps == 0
+    return is_named_so and parent == other_parent and more.steps % fewer.steps == 0
 
 
 def _head_size(config: Any, stated: Mapping[str, Any]) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""A torch module made from stored tensors, which knows where each of them went."""
+"""Builds a torch module from stored tensors, and maps their stored names to their paths."""
 
 import copy
 import itertools
@@ -190,7 +190,7 @@ def integer_attributes(module: Any, parent: str = "") -> dict[Attribute, int]:
 
     Layers with a `weight` are left out: their sizes are read from that weight.
     """
-    found = {}
+    found: dict[Attribute, int] = {}
     for path, inner in module.get_submodule(parent).named_modules(prefix=parent):
         config = vars(inner).get("config")
         settings = {CONFIG_PREFIX + k: v for k, v in getattr(config, "__dict__", {}).items()}

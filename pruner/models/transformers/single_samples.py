@@ -53,7 +53,7 @@ def _padded_rows(inputs: Inputs) -> list[int]:
 
 
 def _alone(inputs: Inputs, row: int) -> Inputs:
-    """Return one sample as a batch of its own, without its padding."""
+    """Return one sample as a batch of one, without its padding."""
     real = inputs[MASK][row] != 0
     return {
         name: x[row, real][None]
@@ -64,7 +64,7 @@ def _alone(inputs: Inputs, row: int) -> Inputs:
 
 
 def _index_of(alone: NDArray[Any], batch: NDArray[Any], mask: NDArray[Any], row: int) -> Any:
-    """Return where a sample's output lies in its batch's, or None if it has no place of its own."""
+    """Return where a sample's output lies in its batch's, or None if it is not per sample."""
     if batch.shape[:1] != mask.shape[:1]:
         return None
     if alone.shape[1:] == batch.shape[1:]:
@@ -78,4 +78,6 @@ def is_close(found: NDArray[Any], expected: NDArray[Any]) -> bool:
     if found.shape != expected.shape:
         return False
     # The small constant is for an output of one value, which may be near zero.
-    return bool(np.linalg.norm(found - expected) <= _TOLERANCE * (np.linalg.norm(expected) + 0.1))
+    in_total = np.linalg.norm(found - expected) <= _TOLERANCE * (np.linalg.norm(expected) + 0.1)
+    # A few huge values, such as masked logits, must not hide a change in the others.
+    return bool(in_total) and np.allclose(found, expected, rtol=1e-3, atol=1e-3)

@@ -171,8 +171,10 @@ class ModuleTrace(TorchFunctionMode):
     def _record_call(self, key: CallKey, proceed: Forward, _: Any, first: Any) -> Any:
         given = self._values.get(first) if isinstance(first, torch.Tensor) else None
         call = ModuleCall(key, len(self.operations), given)
-        arguments = [*enumerate(proceed.args), *proceed.keywords.items()]
-        call.arguments = {k: self._values.get(x) for k, x in arguments if torch.is_tensor(x)}
+        arguments: dict[Any, Any] = {**dict(enumerate(proceed.args)), **proceed.keywords}
+        call.arguments = {
+            k: self._values.get(x) for k, x in arguments.items() if torch.is_tensor(x)
+        }
         self._stack[-1].inner.append(call)
         self.calls_of.setdefault(key[-1][0], []).append(call)
         self._stack.append(call)

@@ -1,10 +1,12 @@
 """Each sample's output in a batch, against its output alone in stock transformers."""
 
+import copy
 from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from pruner.data import load_samples
 from tests.pruner.models.transformers.folders import (
@@ -33,6 +35,8 @@ TEXT_MODELS = [
     ("encoder", "BertForMaskedLM", {}, "logits"),
     ("encoder", "BertForNextSentencePrediction", {}, "logits"),
     ("encoder", "BertForPreTraining", {}, "prediction_logits"),
+    ("encoder", "LayoutLMForQuestionAnswering", {}, "start_logits"),
+    ("encoder", "ElectraForPreTraining", {}, "logits"),
     ("gpt2", "GPT2LMHeadModel", {}, "logits"),
     ("t5", "T5ForConditionalGeneration", {}, "logits"),
     ("t5", "MBartForConditionalGeneration", BART, "logits"),
@@ -56,6 +60,7 @@ OTHER_MODELS = [
     ("encoder", "Wav2Vec2ForCTC", AUDIO, "logits"),
     ("encoder", "Wav2Vec2ForSequenceClassification", AUDIO, "logits"),
     ("encoder", "Wav2Vec2ForAudioFrameClassification", AUDIO, "logits"),
+    ("encoder", "Wav2Vec2ForXVector", {**AUDIO, "tdnn_dim": (4,) * 5}, "logits"),
     ("t5", "WhisperForConditionalGeneration", WHISPER, "logits"),
 ]
 STAGES = {"hidden_sizes": (8, 8), "depths": (1, 1), "num_attention_heads": (1, 1)}
@@ -106,6 +111,33 @@ def test_a_model_of_arrays_gives_its_main_output(folder_of, kind, architecture, 
     model = open_folder(folder)
     batch = model.random_inputs()
     assert_equals_alone(model.run(batch)[0], stock_module(folder), batch, output)
+
+
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+TOWERS = {
+    "text_config": {**TOWER, "vocab_size": VOCABULARY, "num_key_value_heads": 1},
+    "vision_config": {**TOWER, "image_size": 8, "patch_size": 4},
+}
+SERIES = {"context_length": 8, "prediction_length": 2, "d_model": 8, "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "output"),
+    [
+        ("CLIPModel", TOWERS, "logits_per_image"),
+        ("LlavaForConditionalGeneration", TOWERS, "logits"),
+        ("PatchTSTForPrediction", SERIES, "prediction_outputs"),
+    ],
+)
+def test_a_model_of_other_media_gives_its_main_output(tmp_path, architecture, settings, output):
+    module_class = getattr(transformers, architecture)
+    module_class(module_class.config_class(**copy.deepcopy(settings))).save_pretrained(tmp_path)
+    model = open_folder(tmp_path)
+    series = {"past_values": np.random.default_rng(0).random((2, 8, 1), np.float32)}
+    batch = series if settings is SERIES else model.random_inputs()
+    module = stock_module(tmp_path).requires_grad_(False)
+    expected = module(**{name: torch.tensor(x) for name, x in batch.items()})[output]
+    np.testing.assert_allclose(model.run(batch)[0], expected, atol=2e-5)
 
 
 def test_inputs_are_those_of_the_signature(folder_of, tmp_path):
