@@ -71,27 +71,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=4096)
     parser.add_argument("--peer-rounds", type=int, default=3)
+    parser.add_argument("--no-peers", action="store_true", help="time only pruner and the copy")
     options = parser.parse_args()
+    maskers = {"TF Model Optimization": tfmot_masker, "torch.ao": torch_masker}
+    maskers = {} if options.no_peers else maskers
     # A process each: importing TF Model Optimization switches a process to Keras 2.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         ours = pool.apply(time_pruner, [options.size])
         peers = [
             pool.apply(time_peer, [masker, options.size, options.peer_rounds])
-            for masker in (tfmot_masker, torch_masker)
+            for masker in maskers.values()
         ]
 
     def row(block: Block) -> list[str]:
-        own, theirs = ours[block], [peer[block]["peer"] for peer in peers]
+        mine, theirs = ours[block], [peer[block]["peer"] for peer in peers]
         return [
             "×".join(map(str, block)),
-            f"{own['tensor'] * 1e3:.0f} ms",
-            *(f"{time * 1e3:.0f} ms ({time / own['tensor']:.0f}×)" for time in theirs),
-            f"{own['tensor'] / own['copy']:.2f}",
-            f"{own['array'] * 1e3:.0f} ms",
-            f"{own['first'] * 1e3:.0f} ms",
+            f"{mine['tensor'] * 1e3:.0f} ms",
+            *(f"{time * 1e3:.0f} ms ({time / mine['tensor']:.0f}×)" for time in theirs),
+            f"{mine['tensor'] / mine['copy']:.2f}",
+            f"{mine['array'] * 1e3:.0f} ms",
+            f"{mine['first'] * 1e3:.0f} ms",
         ]
 
-    header = ["Block", "pruner", "TF Model Optimization", "torch.ao", "pruner ÷ copy"]
+    header = ["Block", "pruner", *maskers, "pruner ÷ copy"]
     print_table([*header, "From NumPy", "First call"], map(row, BLOCKS))
 
 

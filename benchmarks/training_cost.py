@@ -56,13 +56,26 @@ def recipe(schedule):
     return pruner.Recipe(sparsity=0.9, block=(4, 4), rules=setup.SKIP_HEAD, schedule=schedule)
 
 
-def time_of_fits(train, seed, jit_compile, schedule, epochs):
+def deep_network(keras, seed, jit_compile):
+    """100 small layers, where the cost of each op outweighs the cost of its arithmetic."""
+    keras.utils.set_random_seed(seed)
+    images = keras.Input(setup.WIDTHS[:1])
+    features = keras.layers.Dense(32)(images)
+    for _ in range(98):
+        features += keras.layers.Dense(32, "tanh")(features)
+    model = keras.Model(images, keras.layers.Dense(10, name="head")(features))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("adam", loss, jit_compile=jit_compile)
+    return model
+
+
+def time_of_fits(network, train, seed, jit_compile, schedule, epochs):
     """The seconds of a whole dense and a whole pruned fit, with tracing and compiling."""
     dense, pruned = TakeTurns(), TakeTurns()
     dense.other, pruned.other = pruned, dense
     threads = []
     for clock, callbacks in (dense, []), (pruned, [pruner.PruningCallback(recipe(schedule))]):
-        model = setup.network(keras, seed, jit_compile=jit_compile)
+        model = network(keras, seed, jit_compile=jit_compile)
         arguments = (model, setup.batches(*train, seed), callbacks, epochs)
         threads.append(threading.Thread(target=clock.fit, args=arguments))
         threads[-1].start()
@@ -96,12 +109,20 @@ def main():
     warm_up.fit(setup.batches(*train, 0).take(2), shuffle=False, verbose=0)
 
     rows = []
-    # The ramp comes first, so that it pays for whatever a process compiles only once.
-    for name, schedule in {"Ramp": setup.RAMP, "One update": {"end_step": 0}}.items():
-        clocks = time_of_fits(train, 0, arguments.jit, schedule, arguments.epochs)
-        dense, pruned = (clock.seconds for clock in clocks)
-        rows.append([name, f"{dense:.1f}", f"{pruned:.1f}", f"{pruned / dense - 1:+.1%}"])
-    print_table(["Schedule", "Dense fit, s", "Pruned fit, s", "Overhead"], rows)
+    models = [
+        ("784-512-256-10", setup.network, arguments.epochs),
+        ("100 small layers", deep_network, max(1, arguments.epochs // 5)),
+    ]
+    for model, network, epochs in models:
+        ramp = {key: setup.RAMP[key] * epochs // setup.EPOCHS for key in ("begin_step", "end_step")}
+        # The ramp comes first, so that it pays for whatever a process compiles only once.
+        for name, schedule in {"Ramp": setup.RAMP | ramp, "One update": {"end_step": 0}}.items():
+            clocks = time_of_fits(network, train, 0, arguments.jit, schedule, epochs)
+            dense, pruned = (clock.seconds for clock in clocks)
+            rows.append(
+                [model, name, f"{dense:.1f}", f"{pruned:.1f}", f"{pruned / dense - 1:+.1%}"]
+            )
+    print_table(["Model", "Schedule", "Dense fit, s", "Pruned fit, s", "Overhead"], rows)
     resident = memory_by_update(train)
     updates = range(10, 61, 10)
     print_table(

@@ -3,6 +3,7 @@
 GPT-2 is timed beside a torch.ao script, and a bfloat16 file beside a bare `import tensorflow`.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -28,23 +29,37 @@ def row(name, source, recipe, peer_name, peer, folder):
     file, output = folder / "recipe.yaml", folder / "pruned.safetensors"
     file.write_text(json.dumps({"sparsity": SPARSITY, "block": BLOCK, **recipe}))
     own = process(PRUNER, "prune", file, "--input", source, "--output", output, "--force")
-    ours, theirs = median_seconds({"ours": own, "theirs": peer}, rounds=5).values()
+    ours, theirs = median_seconds({"ours": own, "theirs": peer}, rounds=3).values()
     return name, f"{ours:.2f}", peer_name, f"{theirs:.2f}", f"{ours / theirs:.2f}"
 
 
-def rows(folder):
+def gpt2_row(folder):
     gpt2 = locate("hf://openai-community/gpt2") / "model.safetensors"
     script = process(sys.executable, "-m", "benchmarks.torch_ao", gpt2, folder / "peer.safetensors")
-    yield row("GPT-2", gpt2, {}, "A torch.ao script", script, folder)
+    return row("GPT-2", gpt2, {}, "A torch.ao script", script, folder)
+
+
+def rows(folder, with_gpt2):
+    if with_gpt2:
+        yield gpt2_row(folder)
     sample = write_sample(folder / "random.safetensors", 0.3, dtype="bfloat16")
     bare = process(sys.executable, "-c", "import tensorflow")
-    name = "300 MB of bfloat16, `allocation: global`"
-    yield row(name, sample, {"allocation": "global"}, "`import tensorflow`", bare, folder)
+    for block in ("4x4", "4x1", "1x1"):
+        name, recipe = (
+            f"300 MB of bfloat16, global, {block}",
+            {"allocation": "global", "block": block},
+        )
+        yield row(name, sample, recipe, "`import tensorflow`", bare, folder)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-gpt2", action="store_true", help="time only the bfloat16 file")
+    with_gpt2 = not parser.parse_args().no_gpt2
     with tempfile.TemporaryDirectory() as folder:
-        print_table(["Input", "Seconds", "Peer", "Its seconds", "Ratio"], rows(Path(folder)))
+        print_table(
+            ["Input", "Seconds", "Peer", "Its seconds", "Ratio"], rows(Path(folder), with_gpt2)
+        )
 
 
 if __name__ == "__main__":

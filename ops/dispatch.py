@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
+from pruner.ops._internals import tracing_for_xla as tracing_for_xla
+
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 # Below this many elements, fusing saves less than a millisecond and compiling costs a hundred.

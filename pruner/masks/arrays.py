@@ -1,6 +1,7 @@
-"""Moves weights between NumPy and TensorFlow without copying them, where that is possible."""
+"""Where tensors lie, and how they move between NumPy and TensorFlow without a copy."""
 
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +16,9 @@ from pruner.weights.tensors import FLOAT_TYPES
 def as_tensor(values: Any) -> tf.Tensor:
     """Convert anything array-like. The result may share memory with a NumPy array."""
     if not isinstance(values, np.ndarray):
-        return tf.convert_to_tensor(values)
+        stored = values if hasattr(values, "device") else getattr(values, "value", None)  # Keras
+        with on_device_of(stored):  # Reading a variable would move it to the default device.
+            return tf.convert_to_tensor(values)
     if not values.dtype.isnative:
         values = aligned_copy(values)
     shareable = values.size >= SMALLEST_COMPILED and values.dtype.name in (*FLOAT_TYPES, "bool")
@@ -29,8 +32,28 @@ def as_tensor(values: Any) -> tf.Tensor:
     return tf.experimental.dlpack.from_dlpack(values.__dlpack__())
 
 
+def is_on_host(tensor: tf.Tensor) -> bool:
+    """Whether this is an eager tensor on the first CPU device, where NumPy may work on it."""
+    return bool(tf.executing_eagerly() and tensor.device.endswith("/device:CPU:0"))
+
+
+def on_device_of(tensor: tf.Tensor) -> AbstractContextManager[Any]:
+    """Run eager ops on the device that holds `tensor`. In a graph, the caller places them."""
+    if tf.executing_eagerly() and isinstance(tensor, tf.Tensor | tf.Variable):
+        return cast(AbstractContextManager[Any], tf.device(tensor.device))
+    return nullcontext()
+
+
+def count_true(flags: tf.Tensor) -> int:
+    """Count the True values of an eager tensor, on its own device."""
+    if is_on_host(flags):
+        return int(np.count_nonzero(on_host(flags)))
+    with on_device_of(flags):
+        return int(tf.math.count_nonzero(flags))
+
+
 def on_host(tensor: tf.Tensor) -> NDArray[Any]:
-    """A read-only view of an eager tensor; `Tensor.numpy()` would copy it."""
+    """An eager tensor as a read-only array, which is a copy only if it lies on another device."""
     if tensor.dtype != tf.bfloat16:
         return np.asarray(tensor)
     return np.ndarray(tensor.shape, ml_dtypes.bfloat16, on_host(bits(tensor)))

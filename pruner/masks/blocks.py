@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from pruner.errors import PrunerError
 from pruner.masks import host
-from pruner.masks.arrays import bits, on_host
+from pruner.masks.arrays import bits, is_on_host, on_device_of, on_host
 from pruner.ops import expand_tensor
 from pruner.ops.dispatch import fused
 from pruner.ops.pooling import Pooling, reduce_blocks, wide_type
@@ -15,6 +15,7 @@ from pruner.ops.shapes import sizes_of
 from pruner.weights.layout import CANONICAL, Grid, axes_in_order, view_shape
 
 _MOST_SELECTED_AXES = 8  # The limit of `tf.where`.
+_NOT_FINITE = "{} holds NaN or infinity, so it cannot be pruned"
 
 
 def score_blocks(weights: tf.Tensor, grid: Grid, pooling: Pooling, name: str) -> tf.Tensor:
@@ -22,23 +23,32 @@ def score_blocks(weights: tf.Tensor, grid: Grid, pooling: Pooling, name: str) ->
 
     Blocks of one weight keep its type, which holds their scores exactly in less memory.
     """
-    scores = _score(weights, layout=grid.layout, block=grid.block, pooling=pooling)
-    message = f"{name} holds NaN or infinity, so it cannot be pruned"
-    if not tf.executing_eagerly():
-        return tf.debugging.check_numerics(scores, message)
-    if not math.isfinite(host.highest(on_host(scores))):
-        raise PrunerError(message)
+    with on_device_of(weights):
+        scores = _score(weights, layout=grid.layout, block=grid.block, pooling=pooling)
+        if not tf.executing_eagerly():
+            return tf.debugging.check_numerics(scores, _NOT_FINITE.format(name))
+        if is_on_host(scores):
+            check_finite(host.highest(on_host(scores)), name)
+        elif not tf.reduce_all(tf.math.is_finite(scores)):
+            raise PrunerError(_NOT_FINITE.format(name))
     return scores
+
+
+def check_finite(highest_score: float, name: str) -> None:
+    if not math.isfinite(highest_score):
+        raise PrunerError(_NOT_FINITE.format(name))
 
 
 def expand_blocks(kept: tf.Tensor, weights: tf.Tensor, grid: Grid) -> tf.Tensor:
     """Turn a flag per block into a mask in the shape of `weights`."""
-    return _expand(kept, weights, layout=grid.layout, block=grid.block)
+    with on_device_of(weights):
+        return _expand(kept, weights, layout=grid.layout, block=grid.block)
 
 
 def zero_blocks(kept: tf.Tensor, weights: tf.Tensor, grid: Grid) -> tf.Tensor:
     """Return `weights` with +0.0 in each removed block, and the same bits in each kept one."""
-    return _zero(kept, weights, layout=grid.layout, block=grid.block)
+    with on_device_of(weights):
+        return _zero(kept, weights, layout=grid.layout, block=grid.block)
 
 
 def to_view(x: tf.Tensor, layout: str, letters: str = CANONICAL) -> tf.Tensor:

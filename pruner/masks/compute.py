@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from pruner.errors import PrunerError
-from pruner.masks.arrays import as_tensor
+from pruner.masks.arrays import as_tensor, on_device_of
 from pruner.masks.blocks import expand_blocks, score_blocks
 from pruner.masks.selection import select_blocks
+from pruner.masks.single_weights import select_single_weights
 from pruner.recipes.options import MaskOptions
 from pruner.weights.layout import Grid
 from pruner.weights.tensors import FLOAT_TYPES
@@ -58,18 +59,28 @@ def compute_mask(
         "balanced": balanced,
         "layout": layout,
     }
-    return mask_weights(weights, MaskOptions.checked(given, context="compute_mask")).mask
+    options = MaskOptions.checked(given, context="compute_mask")
+    weights, grid = _checked_weights(weights, options)
+    if selection := select_single_weights(weights, grid, options, name="weights"):
+        return as_tensor(selection.kept)
+    return mask_weights(weights, options).mask
 
 
 def mask_weights(weights: Any, options: MaskOptions) -> Masked:
-    weights = as_tensor(weights)
+    """Compute a mask, and return the scores and the kept blocks with it."""
+    weights, grid = _checked_weights(weights, options)
+    scores = score_blocks(weights, grid, options.pooling, name="weights")
+    kept = select_blocks(scores, options)
+    return Masked(grid, scores, kept, expand_blocks(kept, weights, grid))
+
+
+def _checked_weights(values: Any, options: MaskOptions) -> tuple[tf.Tensor, Grid]:
+    weights = as_tensor(values)
     if weights.dtype.is_integer:
-        weights = tf.cast(weights, tf.float64)
+        with on_device_of(weights):
+            weights = tf.cast(weights, tf.float64)
     if weights.dtype.name not in FLOAT_TYPES:
         raise PrunerError(f"weights must be real numbers, got {weights.dtype.name}")
     if not weights.shape.is_fully_defined():
         raise PrunerError(f"the shape of weights must be known, got {weights.shape}")
-    grid = Grid.over(tuple(weights.shape), options.layout, options.block)
-    scores = score_blocks(weights, grid, options.pooling, name="weights")
-    kept = select_blocks(scores, options)
-    return Masked(grid, scores, kept, expand_blocks(kept, weights, grid))
+    return weights, Grid.over(tuple(weights.shape), options.layout, options.block)

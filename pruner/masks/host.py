@@ -1,87 +1,157 @@
-"""Selection among block scores in NumPy, for eager calls: two passes, and no compilation."""
+"""Selection in NumPy, for eager tensors that are already in the host's memory.
+
+Everything here works on keys. A key is the bit pattern of a float without its sign, as an unsigned
+integer. Keys sort as magnitudes do, and NumPy compares them far faster than half-precision floats.
+"""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pruner.weights.memory import aligned_empty
+from pruner.weights.memory import aligned_copy, aligned_empty
 
-_CHUNK = 1 << 17  # scores that fit the cache
-_MARGIN = 3.5  # standard deviations of the cut's rank in the sample; a miss only costs time
+DIGIT_BITS = 16
+"""Keys are counted by this many bits at a time."""
+
+_CHUNK = 1 << 17  # keys that fit the cache
+_MARGIN = 3.5  # standard deviations of the cutoff's rank in the sample; a miss only costs time
+_WIDEST_RANGE = 1 / 8  # of all keys, since each key in the sampled range is copied
 
 Keys = NDArray[np.unsignedinteger[Any]]
-Cutoff = tuple[Any, int]
-"""The highest key that goes, and how many blocks with that key go."""
 
 
-def remove_lowest(scores: NDArray[Any], sparsity: float) -> NDArray[np.bool_]:
-    keys, count = _keys(scores), round(sparsity * scores.size)
-    if count == 0:
-        return np.ones(scores.shape, np.bool_)
-    cutoff, ties_to_remove = _sampled_cutoff(keys, count) or _cutoff(keys, count)
-    kept = aligned_empty(keys.shape, np.bool_)
-    for part in _chunks(keys):
-        np.greater_equal(keys[part], cutoff, out=kept[part])
-        if ties_to_remove:
-            ties = np.flatnonzero(keys[part] == cutoff)[:ties_to_remove]
-            kept[part][ties] = False
-            ties_to_remove -= len(ties)
-    return kept.reshape(scores.shape)
+class Selection(NamedTuple):
+    kept: NDArray[np.bool_]
+    """True for each kept value, in the shape of the values."""
+    lowest_kept: float
+    """The smallest kept magnitude, or infinity if nothing is kept."""
+    highest: float
+    """The largest magnitude, or NaN if there is one."""
+
+
+def remove_lowest(
+    values: NDArray[Any], sparsity: float, axes: Sequence[int] | None = None
+) -> Selection:
+    """Remove the `round(sparsity * values.size)` values of the smallest magnitude.
+
+    Among equal ones, the first in `values.transpose(axes)` goes first.
+    """
+    count, order = round(sparsity * values.size), list(axes or range(values.ndim))
+    return _select_by_sample(values, count, order) or _select_by_partition(values, count, order)
 
 
 def lowest_kept(scores: NDArray[Any], kept: NDArray[np.bool_]) -> float:
-    keys, flags = _keys(scores), kept.ravel()
+    """The lowest kept score, or infinity if nothing is kept. Scores are never negative."""
+    keys, flags = _bits(scores), kept.ravel()
     # False minus 1 has every bit set, which hides a key several times faster than `np.where`.
     lowest = min((keys[part] | flags[part].astype(keys.dtype) - 1).min() for part in _chunks(keys))
     return float(np.fmin(lowest.view(scores.dtype), math.inf))
 
 
 def highest(scores: NDArray[Any]) -> float:
-    """NaN if there is one. NumPy compares integers far faster than half-precision floats."""
-    return float(_keys(scores).max().view(scores.dtype))
+    """The highest score, or NaN if there is one."""
+    return float(_bits(scores).max().view(scores.dtype))
 
 
-def _cutoff(keys: Keys, count: int) -> Cutoff:
-    key = np.partition(keys, count - 1)[count - 1]
-    return key, count - int(np.count_nonzero(keys < key))
+def zero_removed(values: NDArray[Any], kept: NDArray[np.bool_]) -> NDArray[Any]:
+    """Return `values` with +0.0 where `kept` is False, and the same bits elsewhere."""
+    return (_bits(values) * kept.ravel()).view(values.dtype).reshape(values.shape)
 
 
-def _sampled_cutoff(keys: Keys, count: int) -> Cutoff | None:
-    """Bracket the cut with a sample (Floyd and Rivest), so that few keys need copying."""
-    if keys.size <= _CHUNK:
+def count_digits(scores: NDArray[Any], prefix: int, shift: int) -> NDArray[np.int64]:
+    """Count the keys by their 16 bits from bit `shift` up, among those with `prefix` above that."""
+    keys, counts = _bits(scores), np.zeros(1 << DIGIT_BITS, np.int64)
+    for part in _chunks(keys, 4 * _CHUNK):
+        digits = keys[part] >> shift if shift else keys[part]
+        if shift + DIGIT_BITS < 8 * keys.itemsize:
+            digits = digits.compress(digits >> DIGIT_BITS == prefix) % len(counts)
+        found = np.bincount(digits.astype(np.intp))
+        counts[: len(found)] += found
+    return counts
+
+
+def _select_by_sample(values: NDArray[Any], count: int, axes: list[int]) -> Selection | None:
+    """Select in one pass, or return None if the sample was misleading or the values are few.
+
+    A random sample gives a narrow range that should hold the cutoff (Floyd and Rivest). The pass
+    decides for the values outside that range, and collects those inside it to be ranked exactly.
+    """
+    bits = _bits(values)
+    if bits.size <= _CHUNK or not 0 < count < bits.size:
         return None
-    size, share = round(keys.size ** (2 / 3)), count / keys.size
-    sample = np.sort(keys[np.random.default_rng(0).integers(keys.size, size=size)])
+    if (bounds := _likely_range(bits, count / bits.size)) is None:
+        return None
+    low, high = bounds
+    kept = aligned_empty(bits.shape, np.bool_)
+    places, candidates, largest = [], [], []
+    for part in _chunks(bits):
+        keys = _keys(bits[part])
+        in_range = keys >= low
+        count -= keys.size - int(np.count_nonzero(in_range))
+        in_range ^= np.greater(keys, high, out=kept[part])
+        (found,) = in_range.nonzero()
+        places.append(found + part.start)
+        candidates.append(keys.take(found))
+        largest.append(keys.max())
+    at, keys = np.concatenate(places), np.concatenate(candidates)
+    if not 0 <= count < len(keys):
+        return None
+
+    lowest = np.partition(keys, count)[count]
+    kept[at] = keys >= lowest
+    if ties_to_remove := count - int(np.count_nonzero(keys < lowest)):
+        ties = at[keys == lowest]
+        index = np.unravel_index(ties, values.shape)
+        ranks = np.ravel_multi_index([index[a] for a in axes], [values.shape[a] for a in axes])
+        kept[ties[np.argpartition(ranks, ties_to_remove)[:ties_to_remove]]] = False
+    magnitudes = (float(key.view(values.dtype)) for key in (lowest, max(largest)))
+    return Selection(kept.reshape(values.shape), *magnitudes)
+
+
+def _likely_range(bits: Keys, share: float) -> tuple[int, int] | None:
+    """The least and the greatest key between which the quantile `share` very likely lies."""
+    size = round(bits.size ** (2 / 3) / 2)
+    sample = np.sort(_keys(bits.take(np.random.default_rng(0).integers(bits.size, size=size))))
     middle = round(share * size)
     margin = math.ceil(_MARGIN * (1 + math.sqrt(size * share * (1 - share))))
-    low = sample[middle - margin] if middle >= margin else 0
-    high = sample[middle + margin] if middle + margin < size else keys.max()
-
-    # Ties at either end are only counted: an already pruned weight is mostly ties.
-    at_low = at_high = 0
-    between = []
-    for part in _chunks(keys):
-        chunk = keys[part]
-        from_low = chunk >= low
-        count -= chunk.size - int(np.count_nonzero(from_low))
-        near = chunk.compress(from_low & (chunk <= high))
-        between.append(near[(near > low) & (near < high)])
-        at_low += int(np.count_nonzero(near == low))
-        at_high += int(np.count_nonzero(near == high)) if high > low else 0
-    inner = np.concatenate(between)
-    below_high = at_low + len(inner)
-    if not 0 < count <= below_high + at_high:
-        return None
-    if count <= at_low:
-        return low, count
-    return _cutoff(inner, count - at_low) if count <= below_high else (high, count - below_high)
+    low = int(sample[middle - margin]) if middle >= margin else 0
+    high = int(sample[middle + margin]) if middle + margin < size else np.iinfo(bits.dtype).max
+    # In a weight that is already pruned, `low` may be the zeros, which are too many to collect.
+    for least in (low, low + 1):
+        if least <= high and np.mean((sample >= least) & (sample <= high)) <= _WIDEST_RANGE:
+            return least, high
+    return None
 
 
-def _keys(scores: NDArray[Any]) -> Keys:
-    return scores.ravel().view(f"u{scores.itemsize}")
+def _select_by_partition(values: NDArray[Any], count: int, axes: list[int]) -> Selection:
+    ordered = values.transpose(axes)
+    keys = _keys(_bits(ordered))
+    if count == keys.size:
+        kept, lowest = np.zeros(keys.shape, np.bool_), math.inf
+    else:
+        key = np.partition(keys, count)[count] if count else keys.min()
+        kept, lowest = keys >= key, float(key.view(values.dtype))
+        ties_to_remove = count - (keys.size - int(np.count_nonzero(kept)))
+        for part in _chunks(keys):
+            if not ties_to_remove:
+                break
+            ties = np.flatnonzero(keys[part] == key)[:ties_to_remove]
+            kept[part][ties] = False
+            ties_to_remove -= len(ties)
+    kept = aligned_copy(kept.reshape(ordered.shape).transpose(np.argsort(axes)))
+    return Selection(kept, lowest, float(keys.max().view(values.dtype)))
 
 
-def _chunks(keys: Keys) -> list[slice]:
-    return [slice(start, start + _CHUNK) for start in range(0, keys.size, _CHUNK)]
+def _bits(values: NDArray[Any]) -> Keys:
+    return values.ravel().view(f"u{values.itemsize}")
+
+
+def _keys(bits: Keys) -> Keys:
+    return bits & bits.dtype.type((1 << (8 * bits.itemsize - 1)) - 1)
+
+
+def _chunks(keys: Keys, size: int = _CHUNK) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, keys.size, size)]

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.masks import host
-from pruner.masks.arrays import as_tensor, bits, on_host
+from pruner.masks.arrays import as_tensor, bits, is_on_host, on_device_of, on_host
 from pruner.ops.dispatch import fused
 from pruner.ops.pooling import wide_type
 from pruner.ops.shapes import sizes_of
@@ -19,29 +19,31 @@ def select_blocks(scores: tf.Tensor, options: MaskOptions, amount: Any = None) -
 
     `amount`, a number or a scalar tensor, takes the place of the options' sparsity or threshold.
     """
-    if options.pattern:
-        kept, group = options.kept_and_group
-        group = min(group, scores.shape[1] or group)  # The rest of a group would be all padding.
-        return _best_of_each_group(scores, kept=kept, group=group)
-    if options.threshold is not None:
-        threshold = options.threshold if amount is None else amount
-        return _at_least(scores, as_float64(threshold))
-    sparsity: Any = options.sparsity if amount is None else amount
-    if tf.executing_eagerly() and not options.balanced:
-        return as_tensor(host.remove_lowest(on_host(scores), float(sparsity)))
-    return _remove_lowest(scores, as_float64(sparsity), balanced=options.balanced)
+    with on_device_of(scores):
+        if options.pattern:
+            kept, group = options.kept_and_group
+            group = min(group, scores.shape[1] or group)  # The rest of it would be all padding.
+            return _best_of_each_group(scores, kept=kept, group=group)
+        if options.threshold is not None:
+            threshold = options.threshold if amount is None else amount
+            return _at_least(scores, as_float64(threshold))
+        sparsity: Any = options.sparsity if amount is None else amount
+        if is_on_host(scores) and not options.balanced:
+            return as_tensor(host.remove_lowest(on_host(scores), float(sparsity)).kept)
+        return _remove_lowest(scores, as_float64(sparsity), balanced=options.balanced)
 
 
 def lowest_kept(scores: tf.Tensor, kept: tf.Tensor) -> Any:
-    """The threshold that a selection amounts to; infinity if it keeps nothing."""
-    if not tf.executing_eagerly():
+    """The lowest kept score, as a number or a scalar tensor. Infinity if nothing is kept."""
+    if is_on_host(scores):
+        return host.lowest_kept(on_host(scores), on_host(kept))
+    with on_device_of(scores):
         return tf.reduce_min(tf.where(kept, scores, tf.constant(math.inf, scores.dtype)))
-    return host.lowest_kept(on_host(scores), on_host(kept))
 
 
 def threshold_of(scores: tf.Tensor, kept: tf.Tensor) -> float | None:
-    """`lowest_kept` as reports give it: eagerly, and None if nothing is kept."""
-    lowest: float = lowest_kept(scores, kept)
+    """The lowest kept score of eager tensors, for a report. None if nothing is kept."""
+    lowest = float(lowest_kept(scores, kept))
     return lowest if math.isfinite(lowest) else None
 
 

@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from pruner.masks.allocation import allocate
 from pruner.masks.arrays import as_tensor, on_host
-from pruner.masks.blocks import score_blocks
+from pruner.masks.blocks import score_blocks, zero_blocks
+from pruner.masks.host import zero_removed
 from pruner.masks.protection import protected_blocks
 from pruner.masks.ranking import ScoreFunction, local_mapper
 from pruner.masks.selection import select_blocks, threshold_of
+from pruner.masks.single_weights import select_single_weights
 from pruner.ops.dispatch import expecting
 from pruner.recipes.plan import Plan, Target
+from pruner.weights.layout import Grid, axes_in_order
 
 
 def select_by_importance(
@@ -31,13 +35,32 @@ def select_by_importance(
     return kept, threshold_of(scores, kept)
 
 
+def prune_by_magnitude(
+    target: Target, weights: tf.Tensor, share: Any, follower: tf.Tensor | None = None
+) -> tuple[NDArray[Any], NDArray[np.bool_], float | None]:
+    """Return the pruned values, the kept blocks and the lowest kept score, all on the host.
+
+    With `follower`, a tensor of the same shape, the values are that tensor's under the same mask.
+    """
+    grid, values = target.grid, weights if follower is None else follower
+    if target.info.norm_axes is None and (
+        selection := select_single_weights(weights, grid, target.options, target.name, share)
+    ):
+        kept = selection.kept.transpose(axes_in_order(grid.layout)).reshape(grid.shape)
+        lowest = selection.lowest_kept if selection.lowest_kept < np.inf else None
+        return zero_removed(on_host(values), selection.kept), kept, lowest
+    blocks, lowest = select_by_importance(target, weights, share)
+    return on_host(zero_blocks(blocks, values, grid)), on_host(blocks), lowest
+
+
 def score_target(target: Target, weights: tf.Tensor) -> tf.Tensor:
     """The scores by which a target's blocks compete, with each other and with other targets'."""
     return _with_protection(target, weights, _pooled(target, weights))
 
 
 def scores_from(read: Callable[[str], Any]) -> ScoreFunction:
-    return lambda target: score_target(target, as_tensor(read(target.name)))
+    """Return the function that scores a target for allocation, given how to read its weights."""
+    return lambda target: _allocation_scores(target, as_tensor(read(target.name)))
 
 
 def allocate_by_magnitude(plan: Plan, read: Callable[[str], Any]) -> dict[str, Any]:
@@ -47,7 +70,7 @@ def allocate_by_magnitude(plan: Plan, read: Callable[[str], Any]) -> dict[str, A
     def scores_of(name: str) -> tf.Tensor:
         target = plan.targets[name]
         with expecting(totals[target.info.shape]):
-            return score_target(target, as_tensor(read(name)))
+            return _allocation_scores(target, as_tensor(read(name)))
 
     blocks = sum(target.grid.blocks for target in plan.budget)
     fits = any(blocks <= info.size for info in plan.tensors)
@@ -60,6 +83,15 @@ def weights_by_shape(plan: Plan) -> Counter[tuple[int, ...]]:
     for target in plan.targets.values():
         totals[target.info.shape] += target.info.size
     return totals
+
+
+def _allocation_scores(target: Target, weights: tf.Tensor) -> tf.Tensor:
+    """As `score_target`, but single weights stay in storage order, which spares a transpose."""
+    if target.grid.blocks < target.grid.weights or target.info.norm_axes is not None:
+        return score_target(target, weights)
+    as_stored = Grid.over(target.info.shape, "o" * len(target.info.shape), (1, 1))
+    with expecting(0):  # Compiling gains nothing for a single op.
+        return score_blocks(weights, as_stored, "max", target.name)
 
 
 def _pooled(target: Target, weights: tf.Tensor) -> tf.Tensor:

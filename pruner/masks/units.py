@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from pruner.masks.arrays import as_tensor
+from pruner.masks.arrays import as_tensor, on_device_of
 from pruner.masks.blocks import score_blocks
 from pruner.masks.selection import as_float64, select_blocks
 from pruner.recipes.options import MaskOptions
@@ -27,7 +27,7 @@ def unit_magnitudes(group: Group, read: Callable[[str], Any]) -> tf.Tensor:
     for cuts in filter(None, [group.cuts_that("produces"), group.cuts_that("reads")]):
         squares = [unit_squares(cut, group.width, as_tensor(read(cut.tensor))) for cut in cuts]
         # Layers differ in scale, so a unit counts by its share of each.
-        scores *= tf.sqrt(sum(tf.math.divide_no_nan(own, tf.reduce_sum(own)) for own in squares))
+        scores *= tf.sqrt(sum(tf.math.divide_no_nan(x, tf.reduce_sum(x)) for x in squares))
     return tf.where(units_in_use(group, read), scores + _LEAST_SCORE, 0)
 
 
@@ -44,7 +44,9 @@ def unit_squares(cut: Cut, width: int, weights: tf.Tensor) -> tf.Tensor:
     shape = tuple(weights.shape)
     layout = "".join("i" if axis == cut.axis else "o" for axis in range(len(shape)))
     sizes = score_blocks(weights, Grid.over(shape, layout, (1, -1)), "l2", cut.tensor)
-    return tf.math.unsorted_segment_sum(tf.square(as_float64(sizes[0, :, 0])), cut.owners, width)
+    with on_device_of(sizes):
+        squares = tf.square(as_float64(sizes[0, :, 0]))
+        return tf.math.unsorted_segment_sum(squares, cut.owners, width)
 
 
 def select_units(scores: tf.Tensor, width: Any) -> tf.Tensor:

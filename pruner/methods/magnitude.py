@@ -5,9 +5,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from pruner.masks import zero_blocks
-from pruner.masks.arrays import as_tensor, on_host
-from pruner.masks.targets import allocate_by_magnitude, select_by_importance, weights_by_shape
+from pruner.masks.arrays import as_tensor
+from pruner.masks.targets import (
+    allocate_by_magnitude,
+    prune_by_magnitude,
+    select_by_importance,
+    weights_by_shape,
+)
 from pruner.methods.calibration.layerwise import Choice, Layer, prune_layerwise
 from pruner.methods.context import CalibrationContext, Context, Read
 from pruner.methods.edits import BlockMask, Edits
@@ -61,13 +65,10 @@ class StreamingMagnitudePruning:
         target = self._plan.targets[self._plan.followers.get(name, name)]
         weights = as_tensor(self._read(target.name))
         sparsity = self._sparsities.get(target.name)
+        follower = None if name == target.name else as_tensor(self._read(name))
         with expecting(self._weights_by_shape[target.info.shape]):
-            kept, threshold = select_by_importance(target, weights, sparsity)
-            row = describe(target, on_host(kept), threshold=threshold, method="magnitude")
-            self.rows[target.name] = row
-            if name != target.name:
-                weights = as_tensor(self._read(name))
-            values = on_host(zero_blocks(kept, weights, target.grid))
+            values, kept, threshold = prune_by_magnitude(target, weights, sparsity, follower)
+        self.rows[target.name] = describe(target, kept, threshold=threshold, method="magnitude")
         if self._on_pruned:
             self._on_pruned(name)
         return values

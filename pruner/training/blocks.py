@@ -36,18 +36,8 @@ class BlockMasking(Masking):
     def update(self, step: Any, already_masked: bool = False) -> None:
         scores = {name: self._scores(name, already_masked) for name in self._targets}
         for name, kept in self._select(scores, step).items():
-            threshold = self._targets[name].options.threshold
-            if threshold is None:
-                threshold = lowest_kept(scores[name], kept)
-            threshold = as_float64(threshold)
-            if self.schedule.options.threshold_decay:
-                decay = self.schedule.decay_at(step)
-                previous = tf.math.multiply_no_nan(self.thresholds[name].read_value(), decay)
-                threshold = previous + (1 - decay) * threshold
-                kept = tf.where(
-                    decay > 0, select_blocks(scores[name], _BY_THRESHOLD, threshold), kept
-                )
-            self._keep(name, kept, threshold)
+            with self.planned.on_device(name):
+                self._keep(name, *self._with_threshold(name, scores[name], kept, step))
 
     def restore(self, update: int) -> bool:
         schedule, budget = self.schedule, self._plan.budget
@@ -78,21 +68,37 @@ class BlockMasking(Masking):
     def _select(self, scores: dict[str, tf.Tensor], step: Any) -> dict[str, tf.Tensor]:
         """The blocks that the schedule keeps at `step`, before any threshold decay."""
         ramp = self.schedule.sparsity_at(step)
-        shares = allocate(self._plan, local_mapper(lambda target: scores[target.name]), ramp)
-        return {
-            name: select_blocks(scores[name], target.options, shares.get(name))
-            for name, target in self._targets.items()
-        }
+        with self.planned.on_device():
+            shares = allocate(self._plan, local_mapper(lambda target: scores[target.name]), ramp)
+        kept = {}
+        for name, target in self._targets.items():
+            with self.planned.on_device(name):
+                kept[name] = select_blocks(scores[name], target.options, shares.get(name))
+        return kept
+
+    def _with_threshold(
+        self, name: str, scores: tf.Tensor, kept: tf.Tensor, step: Any
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return the kept blocks and their threshold, after any threshold decay."""
+        fixed = self._targets[name].options.threshold
+        threshold = as_float64(lowest_kept(scores, kept) if fixed is None else fixed)
+        if self.schedule.options.threshold_decay:
+            decay = self.schedule.decay_at(step)
+            previous = tf.math.multiply_no_nan(self.thresholds[name].read_value(), decay)
+            threshold = previous + (1 - decay) * threshold
+            kept = tf.where(decay > 0, select_blocks(scores, _BY_THRESHOLD, threshold), kept)
+        return kept, threshold
 
     def _keep(self, name: str, kept: tf.Tensor, threshold: Any) -> None:
         mask = expand_blocks(kept, self.weights(name), self._targets[name].grid)
         self._set_mask(name, mask)
-        self.thresholds[name].assign(threshold)
+        self.thresholds[name].assign(as_float64(threshold))
 
     def _scores(self, name: str, already_masked: bool = False) -> tf.Tensor:
         target = self._targets[name]
         weights = self._scored_weights(name, already_masked)
-        return score_blocks(weights, target.grid, target.options.pooling, name)
+        with self.planned.on_device(name):
+            return score_blocks(weights, target.grid, target.options.pooling, name)
 
     def _report(self, warnings: tuple[str, ...]) -> Report:
         plan = replace(self._plan, warnings=warnings)

@@ -130,3 +130,4 @@ class _Header(tf.train.experimental.PythonState):
             )
         keep_zeros = self._masking.planned.plan.recipe.keep_zeros
         self._masking.holds_zeros.assign(keep_zeros or saved.get("holds_zeros", False))
+        self._masking.is_active.assign(True)  # The restored masks may remove weights.

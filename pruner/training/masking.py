@@ -5,14 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from pruner.masks.arrays import on_host
+from pruner.masks.arrays import count_true, on_host
+from pruner.ops.dispatch import tracing_for_xla
 from pruner.reporting.report import Report
 from pruner.training.existing_zeros import is_already_pruned
 from pruner.training.schedule import ResolvedSchedule
 from pruner.training.variables import PlannedVariables
+
+# A kernel with fewer weights is masked in less time than a branch around the mask would take.
+_SMALLEST_SKIPPED = 1 << 15
 
 
 class Masking(ABC):
@@ -26,16 +29,20 @@ class Masking(ABC):
     ) -> None:
         """`thresholded` names the tensors or groups that each have a threshold."""
         self.planned, self.schedule = planned, schedule
-        with planned.strategy.scope():
-            self.masks = {
-                name: tf.Variable(tf.ones(variable.shape, tf.bool), trainable=False)
-                for name, variable in planned.by_name.items()
-            }
+        self.masks: dict[str, tf.Variable] = {}
+        with planned.strategy.scope(), planned.on_device():
+            for name, variable in planned.by_name.items():
+                with planned.on_device(name):
+                    self.masks[name] = tf.Variable(
+                        tf.ones(variable.shape, tf.bool), trainable=False
+                    )
             self.thresholds = {
                 name: tf.Variable(0, dtype=tf.float64, trainable=False) for name in thresholded
             }
             self.holds_zeros = tf.Variable(False, trainable=False)
             """The model came in pruned, so no update may bring a weight back."""
+            self.is_active = tf.Variable(False, trainable=False)
+            """False while every mask is known to keep everything, so that masking is skipped."""
         self.reset()
 
     def reset(self) -> None:
@@ -44,11 +51,13 @@ class Masking(ABC):
         for name, variable in self.planned.by_name.items():
             weights = self.weights(name)
             pruned = is_already_pruned(variable, on_host(weights), keep_zeros)
-            self.masks[name].assign(weights != 0 if pruned else tf.ones(weights.shape, tf.bool))
+            with self.planned.on_device(name):
+                self.masks[name].assign(weights != 0 if pruned else tf.ones(weights.shape, tf.bool))
             held |= pruned
         for threshold in self.thresholds.values():
             threshold.assign(0)
         self.holds_zeros.assign(held or keep_zeros)
+        self.is_active.assign(held)
 
     @abstractmethod
     def update(self, step: Any, already_masked: bool = False) -> None:
@@ -65,37 +74,53 @@ class Masking(ABC):
         """Stop counting removed weights that are no longer zero, and say whether there were any."""
         before = self.sparsity()
         for name, mask in self.masks.items():
-            mask.assign(mask.read_value() | tf.not_equal(self.weights(name), 0))
+            with self.planned.on_device(name):
+                mask.assign(mask.read_value() | tf.not_equal(self.weights(name), 0))
         return self.sparsity() < before
 
     def apply(self, name: str) -> None:
         """Zero the removed weights of a variable, and of its moving averages."""
-        self.planned.storage(name).assign(self.masked(name, self.weights(name)))
+        with self.planned.on_device(name):
+            self.planned.storage(name).assign(self.masked(name, self.weights(name)))
         self.apply_to_averages(name)
 
     def apply_to_averages(self, name: str) -> None:
         for average in self.planned.averages(name):
-            average.assign(self.masked(name, average.read_value()))
+            with self.planned.on_device(name):
+                average.assign(self.masked(name, average.read_value()))
 
     def apply_all(self) -> None:
         for name in self.masks:
             self.apply(name)
 
     def masked(self, name: str, values: tf.Tensor) -> tf.Tensor:
-        return tf.where(self.masks[name].read_value(), values, tf.zeros([], values.dtype))
+        """Return `values` with zeros where the mask of `name` removes a weight."""
+
+        def with_zeros() -> tf.Tensor:
+            return tf.where(self.masks[name].read_value(), values, tf.zeros([], values.dtype))
+
+        with self.planned.on_device(name):
+            # XLA fuses the mask into the optimizer's update, which a branch would prevent.
+            if math.prod(self.masks[name].shape) < _SMALLEST_SKIPPED or tracing_for_xla():
+                return with_zeros()
+            return tf.cond(self.is_active, with_zeros, lambda: values)
 
     def weights(self, name: str) -> tf.Tensor:
-        return self.planned.storage(name).read_value()
+        with self.planned.on_device(name):
+            return self.planned.storage(name).read_value()
+
+    def mask(self, name: str) -> tf.Tensor:
+        with self.planned.on_device(name):
+            return self.masks[name].read_value()
 
     def current_masks(self) -> dict[str, tf.Tensor]:
-        return {name: mask.read_value() for name, mask in self.masks.items()}
+        return {name: self.mask(name) for name in self.masks}
 
     def current_thresholds(self) -> dict[str, float]:
         return {name: float(threshold.numpy()) for name, threshold in self.thresholds.items()}
 
     def removed(self, name: str) -> int:
-        mask = on_host(self.masks[name].read_value())
-        return mask.size - int(np.count_nonzero(mask))
+        return int(math.prod(self.masks[name].shape)) - count_true(self.mask(name))
 
     def sparsity(self) -> float:
         selected = sum(math.prod(mask.shape) for mask in self.masks.values())
@@ -131,8 +156,10 @@ class Masking(ABC):
 
     def _set_mask(self, name: str, mask: tf.Tensor) -> None:
         present = self.masks[name]
-        present.assign(tf.cond(self.holds_zeros, lambda: mask & present.read_value(), lambda: mask))
+        with self.planned.on_device(name):
+            present.assign(tf.cond(self.holds_zeros, lambda: mask & self.mask(name), lambda: mask))
+        self.is_active.assign(True)
 
     def _stop_holding_zeros(self) -> None:
-        """For a resumed run that finds no zeros but its own, and so goes on as an unbroken one."""
+        """For a resumed run that finds only the zeros that it made, and goes on as if unbroken."""
         self.holds_zeros.assign(self.planned.plan.recipe.keep_zeros)

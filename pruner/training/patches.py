@@ -1,13 +1,13 @@
 """Every change that the callback makes to the user's objects, and its undoing.
 
-Keras calls callbacks in the user's order and not at all inside an execution of several steps, so
-each of these stands in for a hook that it lacks. None is part of a saved model.
+Keras calls callbacks in the user's order, and not at all inside an execution of several steps. Each
+change does what a callback therefore cannot. None is part of a saved model.
 
     What                     Why                                       Until
     model.train_function     update masks before any callback looks    `fit` ends
     the model's epoch logs   `sparsity` reaches earlier callbacks      `fit` ends
     model.train_step         mask weights that skip their constraint   the function is made
-    each variable.constraint mask after each change by an optimizer    the batch ends
+    each variable.constraint mask after each change by an optimizer    the step is traced
     history.on_train_end     see what later callbacks have restored    it is called
 """
 
@@ -80,34 +80,50 @@ class FitPatches:
 
 
 class _MaskConstraint(keras.constraints.Constraint):
+    """Masks one variable and its moving averages, together with the user's constraint on it."""
+
     def __init__(self, masking: Masking, name: str) -> None:
         self._masking, self._name = masking, name
         self.variable = masking.planned.by_name[name]
-        self._own = self.variable.constraint
+        self._users_constraint = self.variable.constraint
+        self._installations = 0
         self.was_applied = False
 
     def __call__(self, weights: Any) -> tf.Tensor:
         self.was_applied = True
         self._masking.apply_to_averages(self._name)
         masked = self._masking.masked(self._name, tf.convert_to_tensor(weights))
+        if self._users_constraint is None:
+            return masked
         # Twice, so that a norm is that of the kept weights, and no constraint revives one.
-        return masked if self._own is None else self._masking.masked(self._name, self._own(masked))
+        return self._masking.masked(self._name, self._users_constraint(masked))
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
+        """Make this the variable's constraint. The replicas of a strategy overlap in here."""
         self.variable.constraint = self
+        self._installations += 1
         try:
             yield
         finally:
-            self.variable.constraint = self._own
+            self._installations -= 1
+            if not self._installations:
+                self.variable.constraint = self._users_constraint
 
 
 def _make_masked_function(model: keras.Model, masking: Masking) -> TrainFunction:
+    """Make the model's train function again, around a step that keeps removed weights at zero."""
     train_step = model.train_step
     constraints = {name: _MaskConstraint(masking, name) for name in masking.planned.by_name}
+    # A step that is a `tf.function` keeps its trace, and would keep the constraints after `fit`.
+    keeps_its_trace = isinstance(train_step, tf.types.experimental.PolymorphicFunction)
 
     def masked_step(data: Any) -> Any:
-        logs = train_step(data)
+        # This runs only while Keras traces the step, unless the model runs eagerly.
+        with ExitStack() as stack:
+            for constraint in () if keeps_its_trace else constraints.values():
+                stack.enter_context(constraint.installed())
+            logs = train_step(data)
         # A custom step can go round the constraints, such as by updating raw tf.Variables.
         for name, constraint in constraints.items():
             if constraint.variable.trainable and not constraint.was_applied:
@@ -117,28 +133,18 @@ def _make_masked_function(model: keras.Model, masking: Masking) -> TrainFunction
     with _overridden(model, "train_step", masked_step):
         model.make_train_function(force=True)
     train_function: TrainFunction = model.train_function
-    if isinstance(train_step, tf.types.experimental.PolymorphicFunction):
-        return train_function  # A step with a trace of its own would keep the constraints for good.
-
-    def constrained(iterator: Any) -> Any:
-        # Keras reads constraints while it traces, which any call may do.
-        with ExitStack() as stack:
-            for constraint in constraints.values():
-                stack.enter_context(constraint.in_place())
-            return train_function(iterator)
-
-    return constrained
+    return train_function
 
 
 @contextmanager
 def _overridden(owner: object, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Replace a method of one object, which may already have one of its own."""
+    """Replace a method of one object, and put back any earlier replacement afterwards."""
     attributes = vars(owner)
-    own = attributes.get(method)
+    previous = attributes.get(method)
     attributes[method] = replacement
     try:
         yield
     finally:
         del attributes[method]
-        if own is not None:
-            attributes[method] = own
+        if previous is not None:
+            attributes[method] = previous

@@ -26,7 +26,7 @@ _RESOLUTION = 2.0**40
 
 @dataclass(frozen=True)
 class ResolvedSchedule:
-    """A schedule with nothing left open."""
+    """A schedule whose first step, last step and frequency are all known."""
 
     options: Schedule
     begin: int
@@ -54,8 +54,8 @@ class ResolvedSchedule:
         return cls(schedule, begin, LAST_STEP if end is None else end, frequency, ramp)
 
     def is_update(self, step: Any) -> Any:
-        on_the_beat = (step - self.begin) % self.frequency == 0
-        return ((step >= self.begin) & (step < self.end) & on_the_beat) | (step == self.end)
+        at_interval = (step - self.begin) % self.frequency == 0
+        return ((step >= self.begin) & (step < self.end) & at_interval) | (step == self.end)
 
     def last_update(self, step: int) -> int:
         """The latest update at or before `step`, or -1."""

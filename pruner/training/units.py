@@ -30,8 +30,9 @@ class UnitMasking(Masking):
         super().__init__(planned, schedule, thresholded=(group.name for group in self._widths))
 
     def update(self, step: Any, already_masked: bool = False) -> None:
-        scores = self._scores(already_masked)
-        self._keep(self._select(scores, step), scores)
+        with self.planned.on_device():
+            scores = self._scores(already_masked)
+            self._keep(self._select(scores, step), scores)
 
     def restore(self, update: int) -> bool:
         scores = self._scores(already_masked=True)

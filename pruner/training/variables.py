@@ -1,8 +1,9 @@
 """The variables that training prunes, from a Keras model or bare, with the plan for them."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import keras
 import tensorflow as tf
@@ -61,6 +62,16 @@ class PlannedVariables:
         variable = self.by_name[name]
         return variable.value if isinstance(variable, keras.Variable) else variable
 
+    def on_device(self, name: str | None = None) -> AbstractContextManager[Any]:
+        """Place ops and new variables on the device of a variable, by default the first one.
+
+        A distributed variable has several devices, so its strategy is left to place them.
+        """
+        variable = self.storage(name or next(iter(self.by_name)))
+        if hasattr(variable, "distribute_strategy") or not variable.device:
+            return nullcontext()
+        return cast(AbstractContextManager[Any], tf.device(variable.device))
+
     @property
     def strategy(self) -> tf.distribute.Strategy:
         """The strategy under which the variables were made."""
@@ -98,7 +109,7 @@ def _masked_tensors(plan: Plan | ShrinkPlan) -> list[str]:
 def _groups_within(student: keras.Layer, weights: Mapping[str, ModelWeight]) -> Iterator[Group]:
     """The student's groups, under the names that its weights have in the model around it."""
     outer_names = {id(weight.variable): name for name, weight in weights.items()}
-    names = {own.info.name: outer_names[id(own.variable)] for own in model_weights(student)}
+    names = {w.info.name: outer_names[id(w.variable)] for w in model_weights(student)}
     for group in find_groups(student):
         cuts = tuple(replace(cut, tensor=names[cut.tensor]) for cut in group.cuts)
         yield replace(group, name=f"{student.name}/{group.name}", cuts=cuts)

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -52,17 +54,22 @@ def test_global_removes_the_nearest_prefix_of_one_sorted_list(seed, levels, spar
     for _, name, _, members in ranked[: np.abs(totals - sparsity * totals[-1]).argmin()]:
         expected[name][members] = False
 
-    masks = masks_for(arrays, sparsity=sparsity, block=block, pooling="max", allocation="global")
+    recipe = {"sparsity": sparsity, "block": block, "pooling": "max", "allocation": "global"}
+    # Scores are counted in histograms for all the tensors, for some, or for none.
+    with mock.patch.object(ranking, "_FEWEST_COUNTED", [0, 0, 16, 999][seed % 4]):
+        masks = masks_for(arrays, **recipe)
     for name, mask in masks.items():
         np.testing.assert_array_equal(mask.ravel(), expected[name])
 
 
-def test_global_is_the_same_in_pieces(monkeypatch):
-    arrays = nonzero_arrays({"a": (21, 6), "b": (10, 6)}, levels=3)
-    recipe = {"sparsity": 0.3, "block": (2, 1), "allocation": "global"}
-    whole = masks_for(arrays, **recipe)
-    monkeypatch.setattr(ranking, "_PIECE", 20)
-    np.testing.assert_equal(masks_for(arrays, **recipe), whole)
+@pytest.mark.parametrize(("dtype", "passes"), [(ml_dtypes.bfloat16, 1), (np.float16, 1), ("f4", 2)])
+def test_global_reads_single_weights_once_for_each_16_bits(dtype, passes):
+    arrays, reads = nonzero_arrays({"a": (80, 64), "b": (64, 80)}, levels=9, dtype=dtype), []
+    plan = plan_for(arrays, sparsity=0.3, allocation="global")
+    shares = allocate_by_magnitude(plan, lambda name: reads.append(name) or arrays[name])
+    lowest = np.argsort(np.append(*arrays.values()).astype(float), stable=True)[:3072]
+    assert [round(float(shares[name]) * 5120) for name in "ab"] == list(np.bincount(lowest // 5120))
+    assert reads == ["a", "b"] * passes
 
 
 @pytest.mark.parametrize("kind", ["global", "erk"])
@@ -107,9 +114,9 @@ def test_a_compiled_ramp_allocates_as_an_eager_one(kind):
         np.testing.assert_allclose([traced["a"], traced["b"]], [eager["a"], eager["b"]])
 
 
-@pytest.mark.parametrize(("block", "is_read_once"), [((4, 4), True), ((1, 1), False)])
+@pytest.mark.parametrize(("block", "is_read_once"), [((1, 2), True), ((1, 1), False)])
 def test_global_keeps_scores_only_if_they_are_small(block, is_read_once):
-    arrays, reads = nonzero_arrays({"a": (16, 16), "b": (16, 16)}), []
+    arrays, reads = nonzero_arrays({"a": (128, 64), "b": (128, 64)}), []
     plan = plan_for(arrays, sparsity=0.5, block=block, allocation="global")
     shares = allocate_by_magnitude(plan, lambda name: reads.append(name) or arrays[name])
     assert float(sum(shares.values())) == 1

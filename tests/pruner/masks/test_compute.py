@@ -9,7 +9,7 @@ from pruner import PrunerError, compute_mask
 from pruner.masks import host, lowest_kept, score_blocks, zero_blocks
 from pruner.masks.arrays import as_tensor, on_host
 from pruner.weights.layout import Grid
-from tests.mask_oracle import expected_mask
+from tests.mask_oracle import canonical_indices, expected_mask
 
 FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
 
@@ -157,14 +157,29 @@ def test_sampled_selection_is_a_stable_sort(kind, sparsity):
     }[kind]
     expected = np.ones(scores.size, bool)
     expected[np.argsort(scores, stable=True)[: round(sparsity * scores.size)]] = False
-    np.testing.assert_array_equal(host.remove_lowest(scores, sparsity), expected)
-    assert host.lowest_kept(scores, expected) == scores[expected].min(initial=np.inf)
+    kept, lowest, highest = host.remove_lowest(scores, sparsity)
+    np.testing.assert_array_equal(kept, expected)
+    assert lowest == host.lowest_kept(scores, expected) == scores[expected].min(initial=np.inf)
+    assert highest == scores.max()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("layout", ["sio", "ois"])
+def test_single_weights_of_a_large_tensor_go_in_the_order_of_a_stable_sort(dtype, layout):
+    weights = normal((50, 60, 70)).round(2).astype(dtype)  # The cutoff falls among ties.
+    order = canonical_indices(weights.shape, layout).ravel()
+    order = order[np.argsort(np.abs(weights.astype(float)).ravel()[order], stable=True)]
+    for sparsity in (0, 0.001, 0.8, 1):
+        expected = np.ones(weights.size, bool)
+        expected[order[: round(sparsity * weights.size)]] = False
+        mask = compute_mask(weights, sparsity=sparsity, layout=layout)
+        np.testing.assert_array_equal(mask, expected.reshape(weights.shape), strict=True)
 
 
 def test_selection_survives_a_misleading_sample(monkeypatch):
     monkeypatch.setattr(host, "_MARGIN", 0)
     scores = np.random.default_rng(1).permutation(300_000).astype(np.float32)
-    np.testing.assert_array_equal(host.remove_lowest(scores, 0.5), scores >= 150_000)
+    np.testing.assert_array_equal(host.remove_lowest(scores, 0.5).kept, scores >= 150_000)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from pruner import PruningCallback, PruningHook
+from tests.pruner.training import second_device
 from tests.pruner.training.helpers import RECIPE, X, Y, fit, network
 
 
@@ -61,6 +62,8 @@ if __name__ == "__main__":
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * 2
         )
+        second_device.check_compute_mask()
+        second_device.check_updates()
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         results = {"fit": with_fit(strategy)}
     results["inside"] = with_loop(strategy, step_in_replica=True)

@@ -1,6 +1,8 @@
 """Removed weights are zero in every forward pass and file, however the model trains."""
 
 import zipfile
+from types import SimpleNamespace
+from unittest import mock
 
 import keras
 import numpy as np
@@ -8,8 +10,9 @@ import pytest
 import tensorflow as tf
 from keras import layers, optimizers
 
-from pruner import PruningCallback, Recipe
+from pruner import PruningCallback, PruningHook, Recipe
 from pruner.models.keras.weights import model_weights
+from pruner.training import masking, patches
 from tests.pruner.training.helpers import (
     RECIPE,
     STEPS,
@@ -221,3 +224,48 @@ def test_a_model_that_fit_has_yet_to_build_keeps_the_zeros_of_its_built_parts(st
     fit(model, PruningCallback(Recipe(keep_zeros=True)), epochs=1)
     assert set(spy.zeros_seen) == {0.5}
     assert int(model.optimizer.iterations.numpy()) == STEPS
+
+
+@pytest.mark.parametrize("setup", ["averaging", "raw variables", "xla, 4 steps at once"])
+def test_kernels_that_are_not_masked_before_the_first_update_are_masked_after(setup, monkeypatch):
+    monkeypatch.setattr(masking, "_SMALLEST_SKIPPED", 0)
+    test_every_forward_pass_sees_the_zeros(setup)
+
+
+def test_no_mask_is_applied_before_the_first_update(monkeypatch):
+    monkeypatch.setattr(masking, "_SMALLEST_SKIPPED", 0)
+    applied, seen, where = tf.Variable(0), [], tf.where
+
+    def counting_where(*arguments):
+        if not tf.executing_eagerly():
+            applied.assign_add(1)
+        return where(*arguments)
+
+    monkeypatch.setattr(masking, "tf", SimpleNamespace(**vars(tf) | {"where": counting_where}))
+    log = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: seen.append(int(applied))
+    )
+    fit(network(), PruningCallback(AT_STEP_4), log, epochs=1)
+    assert seen == [0, 0, 0, 0, 2, 4]
+
+
+def test_constraints_are_installed_only_while_the_step_is_traced(monkeypatch):
+    installed, seen = mock.Mock(wraps=patches._MaskConstraint.installed), []
+    monkeypatch.setattr(patches._MaskConstraint, "installed", lambda self: installed(self))
+    log = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: seen.append(installed.call_count)
+    )
+    fit(network(), PruningCallback(AT_STEP_4), log, epochs=1)
+    assert seen[0] == seen[-1] > 0
+
+
+def test_a_restored_hook_masks_before_it_makes_an_update(monkeypatch, tmp_path):
+    monkeypatch.setattr(masking, "_SMALLEST_SKIPPED", 0)
+    kernel = tf.Variable(X[:8], name="kernel")
+    first, second = PruningHook([kernel], AT_STEP_4), PruningHook([kernel], AT_STEP_4)
+    for _ in range(4):
+        first.step()
+    tf.train.Checkpoint(hook=second).restore(tf.train.Checkpoint(hook=first).save(tmp_path / "c"))
+    kernel.assign(X[:8])
+    second.step()
+    assert share_of_zeros(kernel.numpy()) == 0.75
