@@ -86,7 +86,7 @@ class BlockSparseLayer(keras.Layer):
         values = [*grouped.blocks, *grouped.rows, grouped.order]
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
-        if layer.use_bias:
+        if layer.bias is not None:
             layer.bias.assign(dense.bias)
         return layer
 

@@ -19,7 +19,7 @@ def as_batch(samples: Any) -> Any:
     if isinstance(samples, tf.data.Dataset):
         samples = keras.utils.unpack_x_y_sample_weight(next(iter(samples), None))[0]
     leaves = keras.tree.flatten(samples)
-    shapes = [getattr(leaf, "shape", ()) for leaf in leaves if leaf is not None]
+    shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in leaves if leaf is not None]
     if not shapes or any(len(shape) == 0 or shape[0] == 0 for shape in shapes):
         raise PrunerError(
             "`samples` must be one batch with at least one sample: an array, several in the "

@@ -85,7 +85,7 @@ def _restore(layer: keras.Layer, description: dict[str, Any]) -> None:
     # Some sublayers exist only after `build`, and Keras would call that only after `from_config`.
     if not (layer.built or type(layer).build is keras.Layer.build):
         layer.build_from_config(description["shapes"])
-    object.__setattr__(layer, "__class__", converted_class(type(layer)))
+    object.__setattr__(layer, "__class__", converted_class(layer.__class__))
     held = sublayers(layer)
     for key, inner in description["replaced"].items():
         if key not in held:
