@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pruner.data.batches import Batch
 from pruner.data.samples import Samples
 
-ENOUGH_IMAGES = 32
+ENOUGH_IMAGES = 128
 _MOST_COPIES = 3
 """Further crops of one photograph tell a fit little that is new."""
 _LEAST_SIDE = 64

@@ -20,6 +20,7 @@ from pruner.models.protocol import ParallelOps, SequentialPass
 from pruner.reporting.progress import Progress
 
 _LEAST_ROW_WEIGHT = 0.02
+_ENOUGH_EFFECTIVE_ROWS = 1024
 _IDENTITY_SHARE = 0.1
 """The gradients miss what a large change does, so every output keeps some importance."""
 _MOST_OUTPUTS_FOR_FULL_METRIC = 4096
@@ -45,6 +46,7 @@ class _GradientSums:
 
     rows: int = 0
     norms: float = 0
+    squared_norms: float = 0
     products: dict[str, Any] = field(default_factory=dict)
     """For each kernel, the sum of `gᵀg / ‖g‖`, or only its diagonal as `[groups, 1, outputs]`."""
     places: list[int] = field(default_factory=list)
@@ -79,13 +81,17 @@ class Importance:
         return ops in self._sums and 0 < self._sums[ops].norms < math.inf
 
     def row_weights(self, ops: ParallelOps) -> Iterator[Any]:
-        """Yield, for each batch, the weight of each row that reaches `ops`. Their mean is about 1.
+        """Yield, for each batch, the weight of each row that reaches `ops`.
 
         A weight follows the gradient's norm. With its square, a few rows would decide everything.
+        Where the rows that count are still few, all rows get enough weight to stand in for more.
         """
         sums = self._sums[ops]
+        wanted = min(ops[0].form.features, _ENOUGH_EFFECTIVE_ROWS)
+        # Adding `least` to every weight multiplies the effective rows by up to (1 + least)².
+        least = max(math.sqrt(wanted * sums.squared_norms) / sums.norms - 1, _LEAST_ROW_WEIGHT)
         for place in sums.places:
-            yield self._norms[place] * (sums.rows / sums.norms) + _LEAST_ROW_WEIGHT
+            yield self._norms[place] * (sums.rows / sums.norms) + least
 
     def metric(self, ops: ParallelOps, kernel: str, gain: Any) -> OutputMetric:
         """Return the metric of one of `ops`, whose outputs the model multiplies by `gain`."""
@@ -110,6 +116,7 @@ class Importance:
         norms = _row_norms(list(gradients.values()))
         sums.rows += len(norms)
         sums.norms += float(tf.reduce_sum(norms))
+        sums.squared_norms += float(tf.reduce_sum(tf.square(tf.cast(norms, tf.float64))))
         sums.places.append(len(self._norms))
         self._norms.append(norms.numpy())
         for kernel, gradient in gradients.items():

@@ -14,7 +14,7 @@ from pruner.methods.calibration.allocation import allocate_by_wanda_scores
 from pruner.methods.calibration.dtypes import narrowed, widened
 from pruner.methods.calibration.layerwise import Choice, Layer, prune_layerwise
 from pruner.methods.calibration.moments import Moments
-from pruner.methods.calibration.solver import LeastSquares
+from pruner.methods.calibration.solver import LeastSquares, noise_after
 from pruner.methods.context import CalibrationContext
 from pruner.methods.outcome import Outcome
 from pruner.recipes.options import MaskOptions
@@ -33,7 +33,7 @@ def _choose(layer: Layer) -> Choice:
     moments, dense = layer.statistics.for_fit(layer.has_free_bias), form.matrices(widened(kernel))
     if layer.target.options.threshold is None:
         threshold, (kept, start) = None, _search_for_mask(layer, moments, dense)
-        problem = LeastSquares.damped(moments, dense, moments.unexplained_share(start))
+        problem = LeastSquares.damped(moments, dense, noise_after(moments, start))
         plain = Choice("magnitude", *layer.select(kernel), note=_NO_BETTER)
     else:
         (kept, threshold), start = layer.select(layer.wanda_scores()), dense

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pruner.methods.calibration.bias import free_bias, refitted_bias
 from pruner.methods.calibration.dtypes import narrowed, widened
 from pruner.methods.calibration.elimination import removal_costs
-from pruner.methods.calibration.solver import USUAL_NOISE, LeastSquares
+from pruner.methods.calibration.solver import USUAL_NOISE, LeastSquares, noise_after
 from pruner.methods.calibration.statistics import LayerStatistics
 from pruner.methods.context import Context
 from pruner.recipes.plan import BasePlan
@@ -69,7 +69,7 @@ class Reader:
         moments, dense, rows = self._moments, self._dense, np.flatnonzero(alive)
         fitted = LeastSquares.damped(moments, dense).solve(rows)
         # A second fit, damped by as much as the first could not explain.
-        fitted = LeastSquares.damped(moments, dense, moments.unexplained_share(fitted)).solve(rows)
+        fitted = LeastSquares.damped(moments, dense, noise_after(moments, fitted)).solve(rows)
         plain, scales = tf.where(alive[:, None], dense, 0), self._statistics.metric.scales
         if not moments.unexplained_sum(fitted, scales) <= moments.unexplained_sum(plain, scales):
             fitted = plain

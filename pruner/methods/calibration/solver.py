@@ -23,6 +23,7 @@ _PENALTY = 1.0
 _RELAXATION = 1.6
 USUAL_NOISE, _LEAST_NOISE = 0.1, 0.004
 _LEAST_DAMPING = 1e-4
+_MOST_ROWS_USED = 0.7  # The damping keeps a fit from using up all the rows' degrees of freedom.
 
 # A small layer can afford to converge; a large one gains next to nothing after the first steps.
 _REFIT_STEPS = range(6, 300)
@@ -96,6 +97,17 @@ class LeastSquares:
             size, last_size = _dot(residual, residual), size
             direction = residual + tf.where(unsolved, size / last_size, 0) * direction
         return weights / self.scale
+
+
+def noise_after(moments: Moments, fitted: tf.Tensor) -> float:
+    """Estimate the share of the targets' variance that `fitted` would miss on new samples.
+
+    Its error on its own samples is too low, the more so the more weights each output has for each
+    row. Generalized cross-validation corrects for that.
+    """
+    weights_an_output = int(tf.math.count_nonzero(fitted)) / (fitted.shape[0] * fitted.shape[2])
+    used = min(weights_an_output / moments.effective_rows, _MOST_ROWS_USED)
+    return min(moments.unexplained_share(fitted) / (1 - used) ** 2, 1)
 
 
 def _damping(moments: Moments, noise: float) -> tf.Tensor:
