@@ -25,7 +25,7 @@ def has_too_few_photographs(samples: Samples) -> bool:
     if others or first.ndim != 4 or first.dtype.kind != "f" or samples.count >= ENOUGH_IMAGES:
         return False
     channels, *sides = sorted(first.shape[1:])
-    return channels == 3 != first.shape[2] and min(sides) >= _LEAST_SIDE
+    return bool(channels == 3 != first.shape[2] and min(sides) >= _LEAST_SIDE)
 
 
 def with_crops_and_flips(samples: Samples) -> Samples:
@@ -53,4 +53,4 @@ def _cropped(images: NDArray[Any], random: np.random.Generator) -> NDArray[Any]:
     mirrored = random.random(count) < 0.5
     boxes[mirrored] = boxes[mirrored][:, [0, 3, 2, 1]]
     crops = tf.image.crop_and_resize(channels_last, boxes, range(count), channels_last.shape[1:3])
-    return np.moveaxis(crops.numpy().astype(images.dtype), -1, axis)
+    return np.moveaxis(np.asarray(crops, images.dtype), -1, axis)
