@@ -96,7 +96,8 @@ class WindowGrid:
             window = tf.slice(volume, as_sizes(corner), as_sizes(sizes))
         if self._padded:
             window = tf.pad(window, as_sizes([(0, 0), *(a.padding for a in self.axes), (0, 0)]))
-        window.set_shape([1, *self.ksizes, *known([self.channels])])
+        if not tf.executing_eagerly():
+            window.set_shape([1, *self.ksizes, *known([self.channels])])
         return window
 
     def weigh(self, result: tf.Tensor, index: Size, weights: list[tf.Tensor]) -> tf.Tensor:
@@ -126,6 +127,6 @@ class WindowGrid:
 
 
 def _smaller(a: Size, b: Size) -> Size:
-    if tf.is_tensor(a) or tf.is_tensor(b):
-        return tf.minimum(tf.cast(a, tf.int64), tf.cast(b, tf.int64))
-    return min(a, b)
+    if isinstance(a, int) and isinstance(b, int):  # `tf.is_tensor` is too slow for each window.
+        return min(a, b)
+    return tf.minimum(tf.cast(a, tf.int64), tf.cast(b, tf.int64))

@@ -169,7 +169,8 @@ def _cut_batch(grid: WindowGrid, volume: Any, indices: range, windows: tf.Tensor
     if not indices:
         return tf.zeros(windows.shape, windows.dtype)
     batch = [grid.cut(volume, index) for index in indices]
-    return tf.concat(batch + batch[-1:] * (windows.shape[0] - len(batch)), 0)
+    batch += batch[-1:] * (windows.shape[0] - len(batch))
+    return tf.concat(batch, 0) if len(batch) > 1 else batch[0]
 
 
 def _read_output(output: Any) -> Any:

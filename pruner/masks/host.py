@@ -56,6 +56,12 @@ def highest(scores: NDArray[Any]) -> float:
     return float(_bits(scores).max().view(scores.dtype))
 
 
+def magnitudes(values: NDArray[Any]) -> NDArray[Any]:
+    """Return the absolute values as a vector, in memory that TensorFlow can adopt."""
+    bits = _bits(values)
+    return _keys(bits, out=aligned_empty(bits.shape, bits.dtype)).view(values.dtype)
+
+
 def zero_removed(values: NDArray[Any], kept: NDArray[np.bool_]) -> NDArray[Any]:
     """Return `values` with +0.0 where `kept` is False, and the same bits elsewhere."""
     return (_bits(values) * kept.ravel()).view(values.dtype).reshape(values.shape)
@@ -149,8 +155,9 @@ def _bits(values: NDArray[Any]) -> Keys:
     return values.ravel().view(f"u{values.itemsize}")
 
 
-def _keys(bits: Keys) -> Keys:
-    return bits & bits.dtype.type((1 << (8 * bits.itemsize - 1)) - 1)
+def _keys(bits: Keys, out: Keys | None = None) -> Keys:
+    keys: Keys = np.bitwise_and(bits, np.iinfo(bits.dtype).max >> 1, out=out)
+    return keys
 
 
 def _chunks(keys: Keys, size: int = _CHUNK) -> list[slice]:

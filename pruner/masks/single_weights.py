@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from pruner.masks import host
-from pruner.masks.arrays import is_on_host, on_host
+from pruner.masks.arrays import as_tensor, is_on_host, on_host
 from pruner.masks.blocks import check_finite
 from pruner.recipes.options import MaskOptions
 from pruner.weights.layout import Grid, axes_in_order
@@ -29,3 +29,10 @@ def select_single_weights(
     selection = host.remove_lowest(on_host(weights), float(sparsity), axes_in_order(grid.layout))
     check_finite(selection.highest, name)
     return selection
+
+
+def unordered_scores(weights: tf.Tensor, name: str) -> tf.Tensor:
+    """Return the scores of single weights on the host, as a vector in storage order."""
+    scores = host.magnitudes(on_host(weights))
+    check_finite(host.highest(scores), name)
+    return as_tensor(scores)

@@ -10,16 +10,16 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.masks.allocation import allocate
-from pruner.masks.arrays import as_tensor, on_host
+from pruner.masks.arrays import as_tensor, is_on_host, on_host
 from pruner.masks.blocks import score_blocks, zero_blocks
 from pruner.masks.host import zero_removed
 from pruner.masks.protection import protected_blocks
 from pruner.masks.ranking import ScoreFunction, local_mapper
 from pruner.masks.selection import select_blocks, threshold_of
-from pruner.masks.single_weights import select_single_weights
+from pruner.masks.single_weights import select_single_weights, unordered_scores
 from pruner.ops.dispatch import expecting
 from pruner.recipes.plan import Plan, Target
-from pruner.weights.layout import Grid, axes_in_order
+from pruner.weights.layout import axes_in_order
 
 
 def select_by_importance(
@@ -87,11 +87,10 @@ def weights_by_shape(plan: Plan) -> Counter[tuple[int, ...]]:
 
 def _allocation_scores(target: Target, weights: tf.Tensor) -> tf.Tensor:
     """As `score_target`, but single weights stay in storage order, which spares a transpose."""
-    if target.grid.blocks < target.grid.weights or target.info.norm_axes is not None:
-        return score_target(target, weights)
-    as_stored = Grid.over(target.info.shape, "o" * len(target.info.shape), (1, 1))
-    with expecting(0):  # Compiling gains nothing for a single op.
-        return score_blocks(weights, as_stored, "max", target.name)
+    single_weights = target.grid.blocks == target.grid.weights
+    if single_weights and target.info.norm_axes is None and is_on_host(weights):
+        return unordered_scores(weights, target.name)
+    return score_target(target, weights)
 
 
 def _pooled(target: Target, weights: tf.Tensor) -> tf.Tensor:
