@@ -14,12 +14,12 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from pruner.api.body import content_type, read_body
-from pruner.api.jobs.recipes import locations
 from pruner.api.json_format import JSON
 from pruner.api.replies import as_headers
 from pruner.api.settings import Settings, TooLargeError
 from pruner.api.uploads import save_checkpoint
 from pruner.errors import PrunerError
+from pruner.recipes.locations import locations
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.validation import StrictModel, shorten
 from pruner.recipes.yaml_file import MOST_BYTES, parse_yaml

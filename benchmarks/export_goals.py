@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow.csv
 import pyarrow.parquet as pq
 import transformers
 
@@ -36,16 +37,18 @@ def search(options, name, model, speedup, **data):
 
 
 def classifier(options):
-    folder = options.data / "sst-2"
+    folder, table = options.data / "sst-2", options.out / "reviews.csv"
+    reviews = (folder / "train.txt").read_text().splitlines()
+    pyarrow.csv.write_csv(pyarrow.table({"id": range(len(reviews)), "review": reviews}), table)
     data = {
-        "calibration": {"data": folder / "train.txt", "samples": options.samples},
+        "calibration": {"data": table, "columns": {"text": "review"}, "samples": options.samples},
         "evaluation": {"data": folder / "dev.jsonl"},
     }
     files, reported = search(options, "classifier", export_onnx.MODEL, 3, **data)
     transformers.AutoTokenizer.from_pretrained(export_onnx.MODEL).save_pretrained(options.out)
     for split, rounds in (("dev", 5), ("test", 1)):
         flags = "--batch", reported.batch_size, "--threads", reported.threads, "--rounds", rounds
-        results = export_onnx.measured(options.out, folder / f"{split}.jsonl", files, *flags)
+        results = export_onnx.measured(files, folder / f"{split}.jsonl", *flags)
         print(split)
         stock_onnx.print_results(results)
 

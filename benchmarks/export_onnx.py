@@ -44,8 +44,9 @@ def plain_route(output):
     graph.unlink()
 
 
-def measured(options, files, *flags):
-    words = [options.out / "tokenizer.json", options.corpus / "dev.jsonl", *files, "--json", *flags]
+def measured(files, labelled, *flags):
+    """Measure `files` on the `labelled` sentences, with the tokenizer that lies beside them."""
+    words = [files[0].with_name("tokenizer.json"), labelled, *files, "--json", *flags]
     script = [sys.executable, "-m", stock_onnx.__name__, *map(str, words)]
     return json.loads(subprocess.check_output(script))
 
@@ -67,7 +68,8 @@ def dense_export(options):
 
 def dense(options):
     plain_route(options.out / "plain.onnx")
-    stock_onnx.print_results(measured(options, [options.out / "plain.onnx", dense_export(options)]))
+    files = [options.out / "plain.onnx", dense_export(options)]
+    stock_onnx.print_results(measured(files, options.corpus / "dev.jsonl"))
 
 
 def shrunk(options):
@@ -76,7 +78,7 @@ def shrunk(options):
         finished = command.prune(recipe(options, shrink=0.75, quantize="int8"), files[1])
         reported = finished.report["comparison"]
         flags = "--batch", reported["batch_size"], "--threads", reported["threads"]
-        results = measured(options, files, *flags)
+        results = measured(files, options.corpus / "dev.jsonl", *flags)
         speeds = reported["times_faster"], results[1]["times_faster"]
         accuracies = reported["pruned"], results[1]["accuracy"]
         rows.append([*(f"{x:.2f}" for x in speeds), *(f"{x:.1%}" for x in accuracies)])

@@ -28,7 +28,7 @@ RECIPES = {
     "half-mlp": {"shrink": 0.5},
     "quarter-mlp": {"shrink": 0.75},
     "twice": {"shrink": "auto", "goal": {"speedup": 2}},
-    "thrice": {"shrink": "auto", "goal": {"speedup": 3}},
+    "thrice": {"shrink": "auto", "drop_layers": "auto", "goal": {"speedup": 3}},
 }
 RECOVER = {"epochs": 1, "minutes": 20}
 

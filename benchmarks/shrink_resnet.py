@@ -18,14 +18,15 @@ from pruner import Recipe, shrink_model
 from pruner.reporting.terminal import rules_as_yaml
 
 
-def recipes(depth):
+def recipes(depth, speedup):
     inside = ["layer*_conv1/kernel", *["layer*_conv2/kernel"] * (depth > 34)]
     quarter = {"rules": [{"match": inside, "shrink": 0.25}]}
-    goal = {"shrink": "auto", "goal": {"speedup": 1.25}}
+    goal = {"shrink": "auto", "goal": {"speedup": speedup}}
     return {
         "magnitude": {**quarter, "method": "magnitude"},
         "calibrated": quarter,
         "goal": goal,
+        "layers": {**goal, "drop_layers": "auto"},
         "recovered": {**goal, "recover": {"epochs": 4, "minutes": 15}},
     }
 
@@ -33,8 +34,9 @@ def recipes(depth):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path)
-    parser.add_argument("cases", nargs="*", default=list(recipes(18)))
+    parser.add_argument("cases", nargs="*", default=list(recipes(18, 1.25)))
     parser.add_argument("--depth", type=int, default=18)
+    parser.add_argument("--speedup", type=float, default=1.25, help="the goal of a search")
     parser.add_argument("--samples", type=int, default=500, help="calibration images")
     arguments = parser.parse_args()
     samples, _ = load_images(arguments.images / "calibration")
@@ -55,9 +57,9 @@ def main():
     def rows():
         yield "dense", top_1(model), f"{model.count_params():,}", "", "", ""
         for case in arguments.cases:
-            recipe, started = Recipe(**recipes(arguments.depth)[case]), time.perf_counter()
-            # Some evaluation data, or an eighth of the samples would be held out for it.
-            data = () if case == "magnitude" else (samples, samples[:8])
+            recipe = Recipe(**recipes(arguments.depth, arguments.speedup)[case])
+            started = time.perf_counter()
+            data = () if case == "magnitude" else (samples,)
             small, report = shrink_model(model, recipe, *data)
             taken = f"{time.perf_counter() - started:.0f}"
             yield (

@@ -9,6 +9,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from multiprocessing import Pipe
+from typing import Any
 
 from pruner.api.jobs.records import Attempt, JobStatus
 
@@ -56,8 +57,9 @@ def run_on_ray(attempt: Attempt, cpus: float) -> Statuses:
     import ray
 
     gpus = min(1, ray.cluster_resources().get("GPU", 0))
-    task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=0)(_ray_task).remote(attempt)
-    status = None
+    remote_task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=0)(_ray_task)
+    task: Any = remote_task.remote(attempt)  # Ray's types do not know that it is a generator.
+    status: JobStatus | None = None
     try:
         while True:
             is_ready, _ = ray.wait([task], timeout=_POLL_SECONDS)

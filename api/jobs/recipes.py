@@ -1,39 +1,19 @@
 """The checks on a job's recipe that need no model: its keys, and the paths that it names."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import get_type_hints
-
-from pydantic import BaseModel
 
 from pruner.errors import RecipeError
 from pruner.formats import HUB_SCHEME
 from pruner.inference.runtimes import runtime_for
-from pruner.recipes.data import Location
+from pruner.recipes.locations import Key, locations
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.validation import shorten
 from pruner.workflows.run_config import IN_A_RECIPE, RunConfig
 
-Key = tuple[str | int, ...]
-"""Where a value stands in a recipe, such as ("calibration", "data")."""
-
 INPUT_KEY: Key = ("input",)
 OUTPUT_KEY: Key = ("output",)
-
-
-def locations(value: object, key: Key = ()) -> Iterator[tuple[Key, str]]:
-    """Yield every path and address in a recipe, at any depth: the fields of type `Location`."""
-    if isinstance(value, BaseModel):
-        types = get_type_hints(type(value), include_extras=True)
-        for name, item in value:
-            if types[name] in (Location, Location | None) and item is not None:
-                yield (*key, name), item
-            yield from locations(item, (*key, name))
-    elif isinstance(value, tuple):
-        for index, item in enumerate(value):
-            yield from locations(item, (*key, index))
 
 
 def paths_to_read(recipe: Recipe) -> dict[Key, str]:

@@ -58,8 +58,8 @@ def software_folders() -> list[Path]:
     """Return the folders of Python, its packages and native libraries, wherever they are linked."""
     libraries = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     package = Path(pruner.__file__).parent
-    folders = [sys.prefix, sys.base_prefix, *sys.path, *filter(None, libraries), package]
-    return [*map(Path, folders), package / "api", package / "ops"]
+    folders = [sys.prefix, sys.base_prefix, *sys.path, *filter(None, libraries)]
+    return [*map(Path, folders), package, package / "api", package / "ops"]
 
 
 def _allow(ruleset: int, path: Path, rights: int) -> None:

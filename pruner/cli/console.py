@@ -21,4 +21,4 @@ def print_message(kind: str, message: str) -> None:
 def print_hint(message: str) -> None:
     """Print a line for a person to standard error. A log or a pipe does not get it."""
     if (console := Console(stderr=True)).is_terminal:
-        console.print(Text(printable(message), "dim"), soft_wrap=True)
+        console.print(printable(message), style="dim", soft_wrap=True)

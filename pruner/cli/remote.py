@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from pruner.api.archives import open_zip, unpack, zip_chunks
-from pruner.api.jobs.recipes import INPUT_KEY, Key, paths_to_read
+from pruner.api.jobs.recipes import INPUT_KEY, paths_to_read
 from pruner.api.jobs.records import OUTPUT, PAGE, Job, rewrite_messages
 from pruner.cli.client import JobClient
 from pruner.cli.console import print_hint, print_message
@@ -27,6 +27,7 @@ from pruner.formats.output import staged_output
 from pruner.formats.replacing import shards_of
 from pruner.formats.safetensors.config import CONFIG
 from pruner.formats.tensorflow.prefixes import prefix_of
+from pruner.recipes.locations import Key
 from pruner.recipes.paths import user_path
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.yaml_file import read_yaml

@@ -45,9 +45,8 @@ class LoadedModel:
     def __init__(self, interpreter: Any) -> None:
         self._interpreter = interpreter
         inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
-        named_inputs, named_outputs = {}, {}
-        if key := next(iter(interpreter.get_signature_list()), None):
-            named_inputs, named_outputs = _signature_details(interpreter, key)
+        key = next(iter(interpreter.get_signature_list()), None)
+        named_inputs, named_outputs = _signature_details(interpreter, key) if key else ({}, {})
         self.inputs = _by_name(inputs, named_inputs)
         self._outputs = _by_name(outputs, named_outputs)
         self._shapes: list[tuple[int, ...]] | None = None

@@ -86,7 +86,8 @@ def export(
         elif len(list(graph.parent.iterdir())) > 1:
             raise PrunerError("the model exceeds 2 GiB, which one .onnx file cannot; use int8")
         else:
-            file = ConvertedFile(shutil.move(graph, path), model)
+            shutil.move(graph, path)
+            file = ConvertedFile(path, model)
     except BaseException:
         folder.cleanup()
         raise

@@ -68,8 +68,9 @@ class TransformersSource:
         Those are the batch, the length of a text or a sound, and any axis that differs between the
         samples. An image keeps its size otherwise, since many models compute padding from it.
         """
-        batches = [] if self._is_plain_text or not self._samples else self._samples.inputs
-        shapes = [{n: x.shape for n, x in self.named(batch).items()} for batch in batches]
+        shapes = []
+        if self._samples and not self._is_plain_text:
+            shapes = [{n: x.shape for n, x in self.named(b).items()} for b in self._samples.inputs]
         axes = {}
         for name, values in self.batch_to_trace().items():
             sizes = zip(values.shape, *(shape[name] for shape in shapes), strict=True)

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from pruner import PrunerError
 from pruner.api.archives import open_zip, unpack
-from pruner.api.jobs.recipes import locations
 from pruner.recipes.data import Location
+from pruner.recipes.locations import locations
 from tests.api.jobs.helpers import (
     EMPTY_FOLDER,
     RECIPE,
