@@ -93,17 +93,20 @@ class Importance:
         for place in sums.places:
             yield self._norms[place] * (sums.rows / sums.norms) + least
 
-    def metric(self, ops: ParallelOps, kernel: str, gain: Any) -> OutputMetric:
-        """Return the metric of one of `ops`, whose outputs the model multiplies by `gain`."""
+    def metric(self, ops: ParallelOps, kernel: str, gain: Any, variances: Any) -> OutputMetric:
+        """Return the metric of one of `ops`, whose outputs the model multiplies by `gain`.
+
+        `variances` are those of the outputs before that, up to a common factor.
+        """
         sums = self._sums[ops]
         products = sums.products[kernel] * (sums.norms / sums.rows**2)
         is_full = products.shape[1] > 1
         diagonal = tf.linalg.diag_part(products)[:, None] if is_full else products
-        floor = _IDENTITY_SHARE * tf.reduce_mean(diagonal)
+        floor = _floor(diagonal, tf.cast(variances * tf.square(gain), diagonal.dtype))
         scales = tf.cast(tf.sqrt((1 - _IDENTITY_SHARE) * diagonal + floor), gain.dtype) * gain
-        if not is_full or not floor:
+        if not is_full or not tf.reduce_all(floor > 0):
             return OutputMetric(scales)
-        blended = (1 - _IDENTITY_SHARE) * products + floor * tf.eye(products.shape[1])
+        blended = (1 - _IDENTITY_SHARE) * products + tf.linalg.diag(floor[:, 0])
         factor = tf.cast(tf.linalg.cholesky(blended), gain.dtype)
         return OutputMetric(scales, factor * tf.reshape(gain, [-1, 1]))
 
@@ -126,6 +129,18 @@ class Importance:
             else:
                 products = tf.reduce_sum(tf.square(scaled), axis=1, keepdims=True)
             sums.products[kernel] = sums.products.get(kernel, 0.0) + products
+
+
+def _floor(diagonal: tf.Tensor, variances: tf.Tensor) -> tf.Tensor:
+    """Return the importance that each output keeps whatever its gradient, shaped like `diagonal`.
+
+    It is a share of the mean, but less for an output that is larger than the others. Otherwise, a
+    fused kernel with a large query and a small value would spend all its weights on the query.
+    """
+    mean = tf.reduce_mean(diagonal)
+    by_size = tf.math.divide_no_nan(tf.reduce_mean(diagonal * variances), variances)
+    by_size += tf.zeros_like(diagonal)
+    return _IDENTITY_SHARE * tf.where(by_size > 0, tf.minimum(by_size, mean), mean)
 
 
 def _row_norms(gradients: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -82,13 +82,16 @@ class BlockSparseLayer(keras.Layer):
         )
         layer.supports_masking = dense.supports_masking
         layer.build(tuple(dense.get_build_config()["input_shape"]))
-        variables = [*layer._kernels, *layer._rows, layer._order]
-        values = [*grouped.blocks, *grouped.rows, grouped.order]
+        bias = [] if dense.bias is None else [dense.bias]
+        layer.assign([*grouped.blocks, *grouped.rows, grouped.order, *bias])
+        return layer
+
+    def assign(self, values: Sequence[Any]) -> None:
+        """Set each group's blocks, each group's rows, the order of the columns and any bias."""
+        bias = [self.bias] if self.use_bias else []
+        variables = [*self._kernels, *self._rows, self._order, *bias]
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
-        if layer.bias is not None:
-            layer.bias.assign(dense.bias)
-        return layer
 
     @classmethod
     def why_not(cls, dense: Any) -> str | None:

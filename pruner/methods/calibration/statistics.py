@@ -92,7 +92,7 @@ def collect_statistics(
         op_moments = moments.columns(start, stop) if moments.rows else moments
         op_squares = squares[start:stop]
         if importance:
-            metric = importance.metric(ops, op.kernel, gain)
+            metric = importance.metric(ops, op.kernel, gain, op_moments.yy)
         else:
             size = float(tf.reduce_sum(op_squares * tf.square(tf.cast(gain, tf.float64))))
             metric = OutputMetric(gain / math.sqrt(size or 1))

@@ -110,7 +110,7 @@ class TransformersModel:
             group.narrowed(self.widths[group.name])
             if isinstance(group, ModuleGroup) and group.name in self.widths
             else group
-            for group in self._remaining(self._original._groups)
+            for group in self._remaining(self._original.found_groups)
         ]
 
     def cut(self, kept: KeptUnits) -> Self:
@@ -119,7 +119,7 @@ class TransformersModel:
         return self._edited(cut_network(self.network, kept), widths={**self.widths, **widths})
 
     def residual_layers(self) -> list[ResidualLayer]:
-        return [layer for layer in self._original._layers if layer.name not in self.dropped]
+        return [layer for layer in self._original.found_layers if layer.name not in self.dropped]
 
     def without_layers(self, names: Collection[str]) -> Self:
         network = network_without(self.network, self._layers_named(names))
@@ -176,11 +176,11 @@ class TransformersModel:
         return replace(self, network=network, original=self._original, **changes)
 
     @cached_property
-    def _groups(self) -> list[Group]:
+    def found_groups(self) -> list[Group]:
         return find_groups(self.network, self._trace(), self._trial_run())
 
     @cached_property
-    def _layers(self) -> list[ModuleLayer]:
+    def found_layers(self) -> list[ModuleLayer]:
         return find_layers(self.network, self._trace(), self._trial_run())
 
     def _trace(self) -> ModuleTrace:
@@ -200,7 +200,7 @@ class TransformersModel:
         return lambda network: outputs if network is self.network else run(network)
 
     def _layers_named(self, names: Collection[str]) -> list[ModuleLayer]:
-        layers = {layer.name: layer for layer in self._original._layers} if names else {}
+        layers = {layer.name: layer for layer in self._original.found_layers} if names else {}
         for name in names:
             if obstacle := layers[name].obstacle if name in layers else "there is no such layer":
                 raise PrunerError(f"{name} cannot be dropped: {obstacle}")
@@ -215,8 +215,8 @@ class TransformersModel:
         return [group for group in groups if gone.isdisjoint(cut.tensor for cut in group.cuts)]
 
     def _stored_form(self) -> StoredForm:
-        groups = self._remaining(self._original._groups) if self.widths else []
+        groups = self._remaining(self._original.found_groups) if self.widths else []
         changes = width_changes(groups, self.widths)
-        layers = self._original._layers if self.dropped else []
+        layers = self._original.found_layers if self.dropped else []
         dense, dropped = self._original.network, sorted(self.dropped)
         return stored_form(self.network, dense, changes, layers, dropped, self._trial_run())

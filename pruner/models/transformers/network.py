@@ -99,7 +99,8 @@ class Network:
 
     def __init__(self, spec: ModuleSpec, stored: Mapping[str, torch.Tensor]) -> None:
         self.spec, self.stored = spec, stored
-        self._full_size = stored
+        self.loadable = stored
+        """Tensors in the shapes that `spec` describes, from which a module can be loaded anew."""
         kind = spec.module_class
         with calling_transformers(f"transformers cannot load these weights as a {kind.__name__}"):
             self.module, loading = kind.from_pretrained(
@@ -143,7 +144,7 @@ class Network:
         edited = copy.copy(self)
         edited.module, edited.stored = self.private_module(), {**self.stored, **tensors}
         indirect = {name: x for name, x in tensors.items() if name not in self.paths_of}
-        edited._full_size = {**self._full_size, **indirect}
+        edited.loadable = {**self.loadable, **indirect}
         for name in tensors.keys() - indirect.keys():
             _assign(edited.module, self.paths_of[name], tensors[name])
         for path, tensor in self.converted(indirect).items():
@@ -157,7 +158,7 @@ class Network:
         """
         if not tensors:
             return {}
-        loaded = Network(self.spec, {**self._full_size, **tensors})
+        loaded = Network(self.spec, {**self.loadable, **tensors})
         unchanged = {path for path, name in loaded.name_of.items() if name not in tensors}
         paths = self.module.state_dict().keys() - unchanged - loaded.random_paths
         return {path: x for path, x in loaded.module.state_dict().items() if path in paths}

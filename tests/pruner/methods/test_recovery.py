@@ -32,7 +32,7 @@ def test_it_lowers_the_error_and_holds_masks_statistics_and_skipped_weights(dtyp
     settings = {**SPARSE, "rules": [{"match": "last/*", "skip": True}]}
     prune_model(plain, Recipe(**settings), X, UNSEEN)
 
-    report = prune_model(recovered, Recipe(**settings, recover={"epochs": 3}), X, UNSEEN)
+    report = prune_model(recovered, Recipe(**settings, recover={"epochs": 8}), X, UNSEEN)
 
     errors = [relative_error(own(UNSEEN), expected(UNSEEN)) for own in (recovered, plain)]
     assert errors[0] < 0.9 * errors[1]

@@ -65,11 +65,13 @@ def test_rows_times_matrices_is_the_convolution(name):
 
 def test_moments_of_uneven_batches_are_those_of_the_whole_despite_a_huge_mean():
     x, y = correlated(1, 300, 5) + 3000, correlated(1, 300, 3, seed=1)
-    moments = Moments()
+    repeats = np.arange(300) % 3 + 1
+    weights, moments = np.float32(repeats)[None, :, None], Moments()
     for rows in np.split(np.arange(300), [1, 1, 40, 250]):
-        moments.add(tf.constant(x[:, rows]), tf.constant(y[:, rows]))
+        moments.add(*(tf.constant(values[:, rows]) for values in (x, y, weights)))
 
-    x, y = x[0].astype("float64"), y[0].astype("float64")
+    # A row with a weight of 3 counts as that row three times.
+    x, y = (np.repeat(values[0], repeats, axis=0).astype("float64") for values in (x, y))
     centred = x - x.mean(axis=0)
     assert relative_error(moments.xx[0], centred.T @ centred) < 1e-3
     assert relative_error(moments.xy[0], centred.T @ y) < 1e-2
@@ -80,5 +82,5 @@ def test_moments_of_uneven_batches_are_those_of_the_whole_despite_a_huge_mean():
 def test_a_gram_matrix_that_is_made_from_blocks_is_numpys(monkeypatch):
     monkeypatch.setattr("pruner.methods.calibration.moments._SMALLEST_HALVED", 4)
     x, moments = correlated(2, 50, 21), Moments()
-    moments.add_all((tf.constant(rows), tf.constant(rows)) for rows in np.split(x, 10, axis=1))
+    moments.add_all((rows, rows, tf.ones([1, 5, 1])) for rows in tf.split(x, 10, axis=1))
     assert relative_error(moments.uncentred().xx, x.transpose(0, 2, 1) @ x) < 1e-5

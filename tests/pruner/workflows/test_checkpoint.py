@@ -124,7 +124,9 @@ def test_an_existing_output_needs_force(source, output):
         ("out.safetensors", Recipe(sparsity=0.5, calibration={"data": "x.npz"}), "keras"),
     ],
 )
-def test_a_refusal_changes_nothing(source, name, recipe, message):
+def test_a_refusal_changes_nothing(source, name, recipe, message, monkeypatch):
+    monkeypatch.chdir(source.parent)
+    np.savez("x.npz", np.ones((8, 4)))
     before = files_in(source.parent)
     with pytest.raises(PrunerError, match=message):
         prune_checkpoint(source, source.with_name(name), recipe, force=True)

@@ -41,7 +41,7 @@ def test_an_onnx_output_loses_heads_that_a_config_cannot_and_its_report_is_the_f
     feed = {entry.name: np.int64(tokens[entry.name]) for entry in session.get_inputs()}
     expected = stock_module(folder)(**{k: torch.tensor(v) for k, v in feed.items()}).logits.detach()
     error = np.linalg.norm(session.run(None, feed)[0] - expected.numpy()) / expected.norm()
-    assert report.comparison.drop == pytest.approx(error, rel=1e-2)
+    assert report.comparison.drop == pytest.approx(float(error), rel=1e-2)
 
 
 def test_a_decoder_that_drops_a_layer_and_recovers_generates_in_stock_transformers(tmp_path):

@@ -238,7 +238,7 @@ def test_a_file_whose_stored_zeros_make_it_too_large_is_refused(monkeypatch):
 def test_the_command_refuses_bad_files(capsys, arguments, message):
     keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: x)]).save("lambda.keras")
     Path("cut.keras").write_bytes(Path("lambda.keras").read_bytes()[:200])
-    Path("m.weights.h5").touch()
+    keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]).save_weights("m.weights.h5")
     Path("link.tflite").symlink_to("cut.keras")
     assert message in command(capsys, *arguments.split(), status=1).err
     assert not Path("m.tflite").exists()

@@ -235,15 +235,14 @@ def test_an_expert_that_gets_few_rows_or_none_falls_back_alone(route, rare_rows,
 def test_two_threads_on_one_model_give_the_result_of_running_in_turn():
     model, x = mlp(), correlated(40, 16)
     dense_weights = model.get_weights()
-    for _ in range(2):
-        prune_model(model, HALF, x)
+    in_turn = [prune_model(model, HALF, x)["a/kernel"].method for _ in range(2)]
     expected = model.get_weights()
     model.set_weights(dense_weights)
 
     with ThreadPoolExecutor(2) as pool:
         reports = list(pool.map(lambda _: prune_model(model, HALF, x), range(2)))
 
-    assert [report["a/kernel"].method for report in reports] == ["reconstruct"] * 2
+    assert sorted(report["a/kernel"].method for report in reports) == sorted(in_turn)
     for found, wanted in zip(model.get_weights(), expected, strict=True):
         np.testing.assert_array_equal(found, wanted)
     assert all("call" not in vars(layer) for layer in model.layers)

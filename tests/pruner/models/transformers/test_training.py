@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -6,12 +8,19 @@ from safetensors.torch import load_file, save_file
 
 from pruner.formats.safetensors.model_folder import ModelFolder
 from pruner.models.protocol import Shrinkable, Trainable
+from pruner.models.transformers import training
 from tests.pruner.models.transformers.folders import (
     batch_for,
     make_folder,
     open_folder,
     stock_module,
 )
+
+
+@pytest.fixture(autouse=True)
+def exact_products(monkeypatch):
+    """A processor with bfloat16 instructions would round the products, and others would not."""
+    monkeypatch.setattr(training, "_bfloat16_products", nullcontext)
 
 
 def assert_close(actual, expected):
