@@ -1,4 +1,9 @@
-"""What a pruning method is given: a plan, the dense weights, and perhaps calibration samples."""
+"""The inputs of a pruning method: a plan, the dense weights, and perhaps calibration samples.
+
+The plan is the user's recipe resolved against one model: which tensors to prune, and by how much.
+The dense weights are those of the model before pruning. Calibration samples are unlabelled inputs
+that a method runs through the model to measure its activations.
+"""
 
 import zlib
 from collections.abc import Callable
@@ -30,6 +35,7 @@ class Context(Generic[PlanType]):
     read: Read
 
     def tensor(self, name: str) -> tf.Tensor:
+        """Return the dense weight of this name as a tensor, in its stored shape."""
         return as_tensor(self.read(name))
 
 
@@ -39,13 +45,17 @@ class CalibrationContext(Context[PlanType]):
 
     model: Model
     batches: DiskList
+    """The model's inputs, one batch for each item. They are kept on disk to save memory."""
     progress: Progress
     importance: Importance
-    """Of `model` on `batches`. All the candidates of a search share it."""
+    """How much the output of `model` depends on each layer's outputs, from gradients on `batches`.
+
+    It is measured on first use and then kept, so all the models that a search tries share it.
+    """
 
     @cached_property
     def distinct_share(self) -> float:
-        """The share of the samples that do not repeat an earlier one."""
+        """The fraction of the calibration samples, up to 1, that do not repeat an earlier one."""
         digests = [
             zlib.crc32(b"".join(np.asarray(x[row]).tobytes() for x in arrays))
             for arrays in map(tf.nest.flatten, self.batches)

@@ -22,7 +22,10 @@ _TOLERANCE = 1e-3
 
 
 def check_cut(outcome: Outcome, dense: Model, cut: Model, inputs: Inputs = None) -> None:
-    """Raise an error unless `cut` gives the right outputs for `inputs`, or for a random batch."""
+    """Raise an error unless `cut` gives the right outputs for `inputs`, or for a random batch.
+
+    `cut` is the smaller model that results from applying `outcome` to the model `dense`.
+    """
     model, values = as_shrinkable(dense), outcome.values()
     inputs = _random_inputs(model) if inputs is None else inputs
     silenced = {

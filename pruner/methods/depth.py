@@ -19,10 +19,11 @@ Shrink = Callable[[CalibrationContext[ShrinkPlan]], Outcome]
 def dropping_order(
     context: CalibrationContext[ShrinkPlan], validation: ValidationSet
 ) -> Iterator[ResidualLayer]:
-    """Yield layers one at a time, each the one that adds least divergence for the time it saves.
+    """Yield the residual layers that can be dropped, the best one to drop first.
 
-    Each is measured with the earlier ones gone, since two neighbours that are cheap alone are often
-    costly together. A layer whose loss has no effect on the samples is never chosen.
+    The best one gives the least divergence from the dense model's outputs for each multiplication
+    saved. Each is measured with the earlier ones gone, since two neighbours that are cheap alone
+    are often costly together. A layer that the samples do not run is never chosen.
     """
     plan, model = context.plan, as_shrinkable(context.model)
     savings, left = _multiplications(context), plan.droppable

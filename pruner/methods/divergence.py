@@ -1,4 +1,8 @@
-"""How far one model's outputs lie from another's, and in which directions that counts."""
+"""Measures how far a pruned model's outputs are from the dense model's, without labels.
+
+It also draws the random vectors that are backpropagated to estimate how much each layer affects
+that distance. A `Task` says what an output holds, such as logits, probabilities or embeddings.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +17,11 @@ _LEAST_PROBABILITY = 1e-12
 
 
 def divergence(task: Task, dense: Sequence[Any], pruned: Sequence[Any]) -> tf.Tensor:
-    """Return the Kullback-Leibler divergence of decisions, or else the relative squared error.
+    """Return the distance between two models' lists of outputs for one batch, as a scalar.
 
-    `task` describes the first output. The others always count by their relative squared error.
+    `task` describes the first output. For classes and tokens, its distance is the mean
+    Kullback-Leibler divergence in nats, and otherwise it is the relative squared error. The
+    relative squared error of each further floating-point output is added.
     """
     pairs = [
         (tf.cast(a, tf.float32), tf.cast(b, tf.float32))
@@ -26,14 +32,15 @@ def divergence(task: Task, dense: Sequence[Any], pruned: Sequence[Any]) -> tf.Te
 
 
 def relative_squared_error(dense: tf.Tensor, pruned: tf.Tensor) -> tf.Tensor:
+    """Return `‖pruned − dense‖² / ‖dense‖²`, or 0 if `dense` is all zero."""
     return tf.math.divide_no_nan(tf.nn.l2_loss(pruned - dense), tf.nn.l2_loss(dense))
 
 
 class RandomDirections:
-    """Draws, for each output of a batch, a direction of its shape in which a change would count.
+    """Draws, for each output of a batch, a random array of its shape to backpropagate.
 
     For classes and tokens it is the gradient of the log-odds of a class that is drawn from the
-    model's own prediction. Otherwise it is random signs, relative to the size of the output.
+    model's own prediction. Otherwise it is random signs, divided by the norm of the output.
     """
 
     def __init__(self, task: Task) -> None:

@@ -26,6 +26,7 @@ class Edits:
     values: Mapping[str, tf.Tensor] = field(default_factory=dict)
     """Refitted weights at their full size. Their removed blocks are already zero."""
     kept_units: KeptUnits = field(default_factory=dict)
+    """For each group of channels, neurons or heads that is cut, True for each unit that stays."""
     dropped: tuple[ResidualLayer, ...] = ()
 
     def then(self, later: "Edits") -> "Edits":
@@ -51,7 +52,10 @@ class Edits:
         return list({**self.masks, **self.values})
 
     def updated(self, name: str, dense: tf.Tensor) -> tf.Tensor:
-        """Return the new values of a changed weight, or of a stored average of that weight."""
+        """Return `dense` with the mask of the weight `name`, or that weight's refitted values.
+
+        `dense` is the unpruned weight, or a moving average of it that the checkpoint stores.
+        """
         if name in self.values:
             return tf.cast(self.values[name], dense.dtype)
         return zero_blocks(self.masks[name].kept, dense, self.masks[name].grid)

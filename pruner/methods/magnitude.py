@@ -23,7 +23,10 @@ from pruner.reporting.report import TensorReport
 
 
 def prune(context: Context[Plan]) -> Outcome:
-    """Choose every mask. With samples the masks are the same, and each layer's error is known."""
+    """Choose the mask of every tensor in the plan.
+
+    Calibration samples do not change the masks. They only add each layer's error to the report.
+    """
     sparsities = allocate_by_magnitude(context.plan, context.read)
     if isinstance(context, CalibrationContext):
         return prune_layerwise(context, sparsities, _choose)

@@ -10,7 +10,11 @@ from pruner.models.protocol import Model
 def multiplications_per_weight(
     model: Model, kernels: Collection[str], batches: DiskList
 ) -> dict[str, int]:
-    """Return how many rows each kernel multiplies in a typical batch: tokens, pixels or samples.
+    """Return, by kernel name, how many multiplications each of its weights makes in one batch.
+
+    That is the number of input vectors that the kernel is applied to: one for each sample, token or
+    position of a convolution's window, without padding tokens. Multiply it by the kernel's size to
+    get the kernel's total. Only the middle one of `batches` is run.
 
     A kernel that is not applied as a plain matrix product is left out.
     """

@@ -52,7 +52,10 @@ class Outcome:
 
     @cached_property
     def changed_tensors(self) -> dict[str, str]:
-        """Each stored tensor that changes, with the weight that it is, or is an average of."""
+        """Map the name of each stored tensor that changes to the name of the edited weight.
+
+        The two are the same, except for a tensor that holds a moving average of the weight.
+        """
         changed = set(self.edits.changed)
         weights = {info.name: info.follows or info.name for info in self.context.plan.tensors}
         return {name: weight for name, weight in weights.items() if weight in changed}

@@ -24,6 +24,7 @@ _NO_BETTER = "only masked: a refit was no better"
 
 
 def prune(context: CalibrationContext[Plan]) -> Outcome:
+    """Choose each layer's mask by ADMM, and refit its kept weights and bias by least squares."""
     return prune_layerwise(context, allocate_by_wanda_scores(context), _choose, weighted=True)
 
 

@@ -1,6 +1,8 @@
 """Structured pruning: chooses the units to cut out of each group, with or without samples.
 
-A group is a set of channels, neurons or heads. Its readers are the kernels that take it as input.
+A unit is a channel, a neuron or an attention head. A group is a set of units of which any may be
+removed, and its width is their number. Its readers are the kernels that take it as input. A unit's
+cost is the squared error that its removal adds to the outputs of those readers.
 """
 
 from collections import Counter
@@ -38,10 +40,12 @@ def by_magnitude(context: Context[ShrinkPlan]) -> Outcome:
 def by_reconstruction(
     context: CalibrationContext[ShrinkPlan], costs: Costs | None = None
 ) -> Outcome:
-    """Take the readers in the model's order, and refit each toward the dense model's output.
+    """Choose the units to keep, and refit each reader in turn to give its dense output.
 
-    A reader that has a group to itself chooses that group's units when its turn comes. Any other
-    group is decided first, by its `costs` to all of its readers in the dense model.
+    If a group has one reader, and that reads no other group that is cut, its units are chosen when
+    that reader is refitted, so the choice reflects the cuts before it. Every other group is decided
+    first, by the sum of its costs to all its readers in the dense model. Pass `costs` if those sums
+    are known already.
     """
     plan, widths = context.plan, context.plan.widths
     readers = readers_of(widths, plan.dropped_tensors)
@@ -89,7 +93,7 @@ def by_reconstruction(
 def plan_dead_units(
     recipe: Recipe, tensors: Sequence[TensorInfo], groups: Sequence[Group], read: Read
 ) -> ShrinkPlan:
-    """Plan the widths that leave out just the units which no layer reads."""
+    """Plan to remove only the dead units: those whose weights are zero in every reader."""
     widths, whole = {}, {}
     for group in groups:
         alive = group.width if group.obstacle else np.count_nonzero(units_in_use(group, read))
@@ -108,7 +112,7 @@ def plan_dead_units(
 def dense_readers(
     context: CalibrationContext[ShrinkPlan], groups: Iterable[Group]
 ) -> Iterator[Reader]:
-    """Yield each reader of `groups` that can be calibrated, with its dense model's statistics."""
+    """Yield each reader of `groups` that can be calibrated, with statistics of the dense model."""
     if readers := readers_of(groups):
         with closing(context.model.sequential_pass(readers, context.batches)) as layer_pass:
             collector = StatisticsCollector(

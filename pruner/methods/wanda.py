@@ -8,6 +8,7 @@ from pruner.recipes.plan import Plan
 
 
 def prune(context: CalibrationContext[Plan]) -> Outcome:
+    """Mask the blocks with the lowest Wanda scores, layer by layer. No weight is refitted."""
     return prune_layerwise(context, allocate_by_wanda_scores(context), _choose)
 
 

@@ -16,7 +16,11 @@ from pruner.recipes.plan import Plan, Target
 
 
 def allocate_by_wanda_scores(context: CalibrationContext[Plan]) -> dict[str, Any]:
-    """Return the sparsity of each target. Only `global` allocation depends on the scores."""
+    """Return, by name, the fraction of blocks to remove from each tensor that has a sparsity.
+
+    A Wanda score is a weight times the root mean square of its input. Only `global` allocation
+    depends on the scores.
+    """
     plan = context.plan
     if plan.recipe.allocation != "global":
         return allocate_by_magnitude(plan, context.read)

@@ -19,9 +19,10 @@ def free_bias(plan: BasePlan, op: LinearOp) -> str | None:
 def refitted_bias(
     context: Context[BasePlan], statistics: LayerStatistics, matrices: tf.Tensor
 ) -> tuple[dict[str, tf.Tensor], Any]:
-    """Return `{name: new bias}` for the new kernel `matrices`, and how far that bias has moved.
+    """Return `{name: new bias}` for a new kernel, and the amount that was added to the old bias.
 
-    Both are empty, or zero, if the layer has no bias that may be refitted.
+    `matrices` is the new kernel as `[groups, features, outputs]`, and the amount has the shape
+    `[groups, 1, outputs]`. If the layer has no bias that may be refitted, the result is `({}, 0)`.
     """
     if (name := free_bias(context.plan, statistics.op)) is None:
         return {}, 0.0

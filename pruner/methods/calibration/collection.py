@@ -1,4 +1,9 @@
-"""Takes a model's linear ops in order, and gives each its statistics or the reason for none."""
+"""Collects the calibration statistics of a model's linear ops, in the order in which they run.
+
+A linear op is a kernel that is applied as a matrix product. A *row* is one of its input vectors,
+such as one token's. An op gets a reason in place of statistics if it cannot be calibrated, for
+example because it is too wide or sees too few rows.
+"""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -19,7 +24,7 @@ MOST_FEATURES = 16_384
 
 _FEWEST_ROWS, _MOST_FEATURES_A_ROW = 8, 64
 _TOKENS_A_FEATURE = 2
-"""With fewer tokens for each input of the widest layer, the fit learns the samples by heart."""
+"""With fewer tokens for each input of the widest layer, the fit overfits the samples."""
 
 
 class StatisticsCollector:
@@ -38,10 +43,11 @@ class StatisticsCollector:
         weighted: bool,
         readers: Collection[str] = (),
     ) -> None:
-        """With `weighted`, each row and output counts by its effect on the model's output.
+        """Prepare the pass. `stage` is its name in the progress display.
 
-        `readers` then get a full metric on their outputs, and other kernels a diagonal one.
-        `stage` names the pass for the progress display.
+        With `weighted`, a backward pass is run first, and the error in each row and output is
+        weighted by its effect on the model's output. For the kernels named in `readers`, that
+        weighting is a full matrix over the outputs, and for the others it is diagonal.
         """
         self._context, self._pass, self._weighted = context, layer_pass, weighted
         if weighted:

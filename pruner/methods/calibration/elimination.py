@@ -16,16 +16,22 @@ from pruner.weights.groups import Indices
 
 _ROUNDS_TO_HALVE = 12
 _MOST_COST_RISE = 4
-"""A round's units are scored alone. One that costs so much more once the others are gone stays."""
+"""Limits the harm of removing several units in one round, each scored as if it alone were removed.
+
+A unit stays for a later round if, once the units before it are gone, it costs more than this many
+times the highest score of the round.
+"""
 
 
 def removal_costs(
     problem: LeastSquares, owners: Indices, units: int, metric: OutputMetric, keep: int = 0
 ) -> NDArray[np.float64]:
-    """Return the error that each unit's removal adds in its turn, or infinity for the last `keep`.
+    """Return an array of `[units]` with the error that removing each unit adds.
 
-    `owners` has the unit that each row of the weights belongs to, or -1. The costs rise in the
-    order of removal.
+    Units are removed greedily until `keep` are left, and those get infinity. `owners` has the shape
+    `[features]`, and gives the unit that each row of the weights belongs to, or -1 for none. The
+    errors are means over the calibration data, weighted by `metric`. They are sorted before they
+    are assigned, so that they rise in the order of removal.
     """
     inverse = problem.inverse()
     weights = inverse @ metric.applied_to(problem.target)

@@ -1,6 +1,7 @@
-"""Prunes a model's blocks layer by layer, so that each layer can make up for those before it.
+"""Prunes a model layer by layer, so that each layer can compensate for the errors before it.
 
-A method supplies one function, which chooses the mask of a single layer.
+A method supplies one function, which chooses the mask of a single layer. A mask keeps or removes
+whole blocks of weights, and a block may be a single weight. A *target* is a tensor to be pruned.
 """
 
 from collections.abc import Callable, Mapping
@@ -30,6 +31,7 @@ class Choice(NamedTuple):
     kept: tf.Tensor
     """True for each block that stays."""
     threshold: float | None
+    """The lowest score of a block that stays, if that is known."""
     fitted: tf.Tensor | None = None
     """The new kernel, if its kept weights change. The bias is then refitted too."""
     note: str | None = None
@@ -74,9 +76,11 @@ def prune_layerwise(
     choose: Choose,
     weighted: bool = False,
 ) -> Outcome:
-    """Prune each target in the model's order. One that has no statistics goes by magnitude.
+    """Prune each target in running order, with the mask that `choose` returns for it.
 
-    With `weighted`, each row and output counts by its effect on the model's output.
+    `sparsities` gives the fraction of blocks to remove, by name. A target that cannot be calibrated
+    is pruned by magnitude. With `weighted`, a layer's error is weighted by the gradient of the
+    model's output.
     """
     edits, kernels, targets = Edits(), {}, context.plan.targets
     with closing(context.model.sequential_pass(targets, context.batches)) as layer_pass:

@@ -1,4 +1,9 @@
-"""The sufficient statistics of a least-squares fit, accumulated batch by batch."""
+"""The sufficient statistics of a weighted least-squares fit, accumulated batch by batch.
+
+A *row* is one observation: an input vector `x` and its target `y`. The first axis of every tensor
+holds independent problems, as in a grouped convolution, and is usually 1. Where `weights` are
+multiplied by `x`, they are a kernel of `[groups, features, outputs]`.
+"""
 
 import math
 from collections.abc import Iterable
@@ -40,7 +45,11 @@ class Moments:
         return self.count**2 / self.squared_weights
 
     def add(self, x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor) -> None:
-        """Accumulate rows, given as `[groups, rows, features or outputs]` and `[1, rows, 1]`."""
+        """Add observations, each with a weight.
+
+        `x` is `[groups, rows, features]`, `y` is `[groups, rows, outputs]`, and `weights` is
+        `[1, rows, 1]`.
+        """
         if not x.shape[1]:
             return
         self.rows += x.shape[1]

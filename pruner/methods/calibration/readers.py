@@ -1,7 +1,13 @@
-"""The kernels that take a group's units as input: what each unit is worth, and their refit.
+"""Scores the units that structured pruning may remove, and refits the kernels that consume them.
 
-A kernel is viewed as `[groups, features, outputs]`. Each unit of a group owns some of the
-features: one for a neuron, a window's worth for a channel, and a head's size for a head.
+A unit is a neuron, a channel or an attention head, and a `Group` is a set of units of which any may
+be removed. A *reader* of a group is a kernel that takes those units as input, as the second layer
+of an MLP takes the hidden neurons.
+
+A kernel is viewed as matrices of `[groups, features, outputs]`. The first axis is that of a grouped
+convolution, is usually 1, and has nothing to do with a `Group`. Each unit supplies some of the
+input features: one for a neuron, one for each position of the window for a convolution's channel,
+and as many as the head size for a head.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -20,14 +26,21 @@ from pruner.recipes.plan import BasePlan
 from pruner.weights.groups import Cut, Group, Indices, KeptUnits
 
 Reads = Sequence[tuple[Group, Cut]]
-"""The groups that one kernel reads, each with the place of its units in that kernel."""
+"""The groups that one kernel reads, each with the `Cut` that says which indices are its units."""
 
 Costs = dict[Group, NDArray[np.float64]]
-"""For each unit of some groups, the error that its removal adds, by its reader's metric."""
+"""For each group, an array of `[units]` with the error that removing each unit adds.
+
+The error is the squared error of the reader's output, summed over the calibration data. Where
+gradients are known, it is weighted by its effect on the model's output.
+"""
 
 
 def readers_of(groups: Iterable[Group], gone: Collection[str] = ()) -> dict[str, Reads]:
-    """Return, by name, each kernel that reads any of `groups` and is not among those `gone`."""
+    """Map the name of each kernel that reads any of `groups` to the groups that it reads.
+
+    `gone` names kernels to leave out, such as those of dropped layers.
+    """
     readers: dict[str, list[tuple[Group, Cut]]] = {}
     for group in groups:
         for cut in group.cuts_that("reads"):
@@ -48,9 +61,11 @@ class Reader:
         self._moments = statistics.for_fit(free_bias(context.plan, statistics.op) is not None)
 
     def costs(self, keep: int = 0, noise: float = USUAL_NOISE) -> Costs:
-        """Remove units greedily until `keep` are left, and return what each one cost.
+        """Remove units greedily until `keep` are left, and return the error that each one added.
 
-        The units that are left have an infinite cost. `noise` sets the damping.
+        Each error assumes that the remaining weights are refitted. The units that are left have an
+        infinite cost. `noise` is the fraction of the output's variance that a fit is expected to
+        miss, and a larger value gives a stronger ridge penalty. No weight is changed.
         """
         groups = list(dict.fromkeys(group for group, _ in self._reads))
         stops = np.cumsum([group.width for group in groups])
@@ -61,14 +76,16 @@ class Reader:
         return dict(zip(groups, np.split(costs, stops[:-1]), strict=True))
 
     def refit(self, kept: KeptUnits) -> tuple[dict[str, tf.Tensor], float | None]:
-        """Fit the dense output from the kept units alone.
+        """Refit the kernel by ridge regression, to give the dense output from the kept units.
 
-        Returns the new kernel and bias by name, and the relative error of the layer's output.
+        `kept` holds True for each unit that stays. Returns the new kernel and any refitted bias by
+        name, and the relative L2 error of the layer's output, or None if that output is all zero.
+        The kernel keeps its full shape, with zeros for the removed units.
         """
         alive = self._kept_features(kept)
         moments, dense, rows = self._moments, self._dense, np.flatnonzero(alive)
         fitted = LeastSquares.damped(moments, dense).solve(rows)
-        # A second fit, damped by as much as the first could not explain.
+        # Fit again, with a ridge penalty that follows from the error of the first fit.
         fitted = LeastSquares.damped(moments, dense, noise_after(moments, fitted)).solve(rows)
         plain, scales = tf.where(alive[:, None], dense, 0), self._statistics.metric.scales
         if not moments.unexplained_sum(fitted, scales) <= moments.unexplained_sum(plain, scales):
@@ -80,7 +97,7 @@ class Reader:
         return {self._statistics.op.kernel: kernel, **bias}, error
 
     def cost_without_refit(self, kept: KeptUnits) -> float:
-        """Return the error, on the scale of `costs`, if the other units are only silenced."""
+        """Return the error, on the scale of `costs`, if the removed units are only set to zero."""
         plain = tf.where(self._kept_features(kept)[:, None], self._dense, 0)
         return self._statistics.cost_of(plain)
 

@@ -15,7 +15,10 @@ from pruner.methods.calibration.moments import Moments
 from pruner.weights.groups import Indices
 
 Project = Callable[[tf.Tensor, float], tf.Tensor]
-"""Zeroes the lowest-scoring blocks of matrices: the given share of those that must go."""
+"""Given matrices and a fraction, returns the matrices with their lowest-scoring blocks set to zero.
+
+The fraction, from 0 to 1, says how much of the final sparsity to apply.
+"""
 
 _STEPS = 20
 _RAMP_STEPS = 19
@@ -32,9 +35,11 @@ _REFIT_PRODUCTS = 1 << 31
 
 @dataclass(frozen=True)
 class LeastSquares:
-    """The equations `gram @ (scale * weights) = target`, scaled to give `gram` a unit diagonal.
+    """The normal equations `gram @ (scale * weights) = target` of a ridge regression.
 
-    In these units a weight's square is what removing it alone would cost.
+    `gram` is `[groups, features, features]`, `scale` is `[groups, features, 1]`, and `target` and
+    all weights are `[groups, features, outputs]`. `scale` gives `gram` a unit diagonal, so the
+    square of a scaled weight is the error from setting only that weight to zero.
     """
 
     gram: tf.Tensor
@@ -69,7 +74,7 @@ class LeastSquares:
         return _inverse(self.gram)
 
     def solve(self, rows: Indices) -> tf.Tensor:
-        """Return the best weights that are zero outside `rows`."""
+        """Return the best weights that use only the input features with the indices `rows`."""
         gram = tf.gather(tf.gather(self.gram, rows, axis=1), rows, axis=2)
         solved = tf.linalg.cholesky_solve(
             tf.linalg.cholesky(gram), tf.gather(self.target, rows, axis=1)
@@ -79,7 +84,11 @@ class LeastSquares:
         return tf.gather(tf.pad(solved, [(0, 0), (0, 1), (0, 0)]), places, axis=1) / self.scale
 
     def refit(self, start: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-        """Solve for the weights in `mask`, by conjugate gradients on all outputs at once."""
+        """Return the best weights that are zero outside `mask`, found by conjugate gradients.
+
+        `start` is the first guess, and `mask` has its shape. All outputs are solved at once. The
+        number of steps is limited, so the result for a large layer is approximate.
+        """
         allowed = tf.cast(mask, start.dtype)
         weights = start * self.scale * allowed
         direction = residual = allowed * (self.target - self.gram @ weights)

@@ -28,14 +28,20 @@ DenseAndPruned = Iterable[tuple[LayerInputs, LayerInputs]]
 
 @dataclass(frozen=True)
 class LayerStatistics:
+    """All that is needed to refit one linear op, and to compute its error without the samples.
+
+    Methods take a kernel as `matrices` of `[groups, features, outputs]`.
+    """
+
     op: LinearOp
     moments: Moments
-    """Of the op's input in the pruned model, and of the output that matches the dense model."""
+    """The moments of the op's input in the pruned model, and of the output that it should give."""
     output_squares: tf.Tensor
     """Each dense output's sum of squares, with the bias and any unscaled skip connection added."""
     metric: OutputMetric
+    """How much an error in each of the op's outputs counts."""
     is_weighted: bool
-    """Whether gradients gave the row weights and the metric. If not, errors are relative."""
+    """Whether errors are weighted by gradients. If not, they are relative to the output's size."""
 
     def for_fit(self, has_free_bias: bool) -> Moments:
         """Return centred moments if a bias can absorb the means, and otherwise uncentred ones."""
@@ -47,7 +53,10 @@ class LayerStatistics:
         return math.sqrt(self.moments.squared_error(matrices, shift) / size) if size else None
 
     def cost_of(self, matrices: tf.Tensor) -> float:
-        """Return the error by the metric's diagonal, with this kernel and the bias as it is."""
+        """Return the sum of squared errors with this kernel and the unchanged bias.
+
+        Each output is weighted by the diagonal of `metric`.
+        """
         return self.moments.uncentred().unexplained_sum(matrices, self.metric.scales)
 
 

@@ -18,7 +18,11 @@ _LONG_TEXT = 128  # tokens, which make one sample a batch of its own
 
 
 class TrainingBatches:
-    """Small batches in a seeded order, read from disk as they are needed."""
+    """Small batches in a seeded order, read from disk as they are needed.
+
+    They are made by splitting `batches`. `fixed_size` is the batch size, if the model takes only
+    one. The length is the number of steps in an epoch.
+    """
 
     def __init__(self, batches: DiskList, fixed_size: int | None) -> None:
         self._batches = batches

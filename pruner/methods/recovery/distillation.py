@@ -19,6 +19,11 @@ _LEAST_VECTOR_SIZE = 0.1  # a bias that starts at zero must still be able to mov
 
 
 class Distillation:
+    """Trains the pruned model, `student`, to imitate the dense one, `teacher`.
+
+    `validation` holds batches of inputs that are not trained on.
+    """
+
     def __init__(self, teacher: Trainable, student: Student, validation: DiskList) -> None:
         self._teacher, self._student, self._task = teacher, student, teacher.task
         self._validation = DiskList()
@@ -48,7 +53,11 @@ class Distillation:
         return mean if math.isfinite(mean) else math.inf
 
     def steps(self, batches: Iterable[Inputs], rates: Iterable[float]) -> Iterator[None]:
-        """Take one step of Adam for each rate, which is a share of each tensor's size."""
+        """Take one step of Adam for each of `rates`, on the next batch, and yield after each.
+
+        A tensor's learning rate is the rate times the root mean square of its nonzero values before
+        training.
+        """
         weights = self._student.weights
         slots = {
             name: [tf.Variable(tf.zeros_like(weight)) for _ in range(2)]
