@@ -1,10 +1,10 @@
 """Describes dense layers, einsums and convolutions as plain matrix products.
 
-A layer's *form* turns its input into `rows` of `[groups, samples, features]`, and its kernel into
+A layer's *form* turns its input into `rows` of `[groups, rows, features]`, and its kernel into
 `matrices` of `[groups, features, outputs]`, so that `rows @ matrices` is its output before the
-bias. A sample is one token or one position of a convolution's window. There is one group, except in
-a grouped convolution or an einsum with a kernel for each position. Two forms compare equal if they
-make the same rows from the same input.
+bias. A row is one input vector: that of a sample, a token, or one position of a convolution's
+window. There is one group, except in a grouped convolution or an einsum with a kernel for each
+position. Two forms compare equal if they make the same rows from the same input.
 """
 
 import math
@@ -27,7 +27,7 @@ class Projection:
     groups: int
     features: int
     to_rows: str
-    """The einsum that orders the input's axes as groups, samples, features."""
+    """The einsum that orders the input's axes as groups, rows, features."""
     layout: str = field(compare=False)
     """A letter for each axis of the kernel: `s` for groups, `i` for features, `o` for outputs."""
     outputs_last: bool = field(compare=False)
@@ -38,7 +38,7 @@ class Projection:
         return [slice(None)]
 
     def rows(self, x: tf.Tensor) -> tf.Tensor:
-        """Reshape the layer's input to `[groups, samples, features]`."""
+        """Reshape the layer's input to `[groups, rows, features]`."""
         return tf.reshape(tf.einsum(self.to_rows, x), [self.groups, -1, self.features])
 
     def matrices(self, kernel: tf.Tensor) -> tf.Tensor:
@@ -71,7 +71,7 @@ class Convolution:
         return [slice(start, start + step) for start in range(0, len(x), step)]
 
     def rows(self, x: tf.Tensor) -> tf.Tensor:
-        """Extract the patches of the layer's input, as `[groups, samples, features]`."""
+        """Extract the patches of the layer's input, as `[groups, rows, features]`."""
         if not self.outputs_last:
             x = tf.transpose(x, [0, *range(2, x.ndim), 1])
         if self.padding != "valid":
@@ -139,9 +139,10 @@ def einsum_form(inputs: str, kernel: str, outputs: str, shape: tuple[int, ...]) 
 def gradient_rows(
     gradient: tf.Tensor, groups: int, outputs: int, gain: tf.Tensor | None
 ) -> tf.Tensor:
-    """Arrange the gradient of an op's output, which has its `outputs` last, as rows in float32.
+    """Reshape the gradient of an op's output to `[groups, rows, outputs / groups]`, in float32.
 
-    If the model multiplies that output by `gain`, the result is the gradient of the product.
+    The last axis of `gradient` has the size `outputs`. If the model multiplies the op's output by
+    `gain`, one factor for each output, the result is the gradient with respect to that product.
     """
     rows = tf.reshape(tf.cast(gradient, tf.float32), [-1, outputs])
     if gain is not None:

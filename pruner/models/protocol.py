@@ -1,4 +1,10 @@
-"""What the pruning methods need from a model. Weights go by the names that rules match."""
+"""The interfaces that the pruning methods need from a model, whatever its framework.
+
+Weights are identified by the names that a recipe's rules match. The *dense* model is the one before
+pruning. An *obstacle* is the reason, in words for the user, why something cannot be calibrated or
+removed. A *unit* is a channel, a neuron or an attention head, and a *group* is a set of units of
+which any may be removed.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +27,7 @@ Values = Mapping[str, NDArray[Any]]
 
 
 Directions = Callable[[Sequence[NDArray[Any]]], list[NDArray[Any]]]
-"""Given a batch's floating-point outputs, returns a float32 array in the shape of each."""
+"""Given a batch's floating-point outputs, returns the float32 array to backpropagate from each."""
 
 UNREACHED = "no sample reaches it"
 """The obstacle of a kernel that the model does not apply to the given samples."""
@@ -100,7 +106,7 @@ class Shrinkable(Model, Protocol):
     """A model that structured pruning can rebuild. Its edits chain, and keep the weights' names."""
 
     def groups(self) -> list[Group]:
-        """Return every group, with those that must stay whole, or raise why there is none."""
+        """Return every group, even those that cannot be cut. Raise an error if there is none."""
 
     def cut(self, kept: KeptUnits) -> Self:
         """Return the narrower model that has only the kept units."""
@@ -128,10 +134,10 @@ class Shrinkable(Model, Protocol):
 
 @runtime_checkable
 class HasConfig(Protocol):
-    """A model whose own format is loaded from a config, which cannot state every edit."""
+    """A model that is built from a config file, which cannot describe every pruned architecture."""
 
     def config_obstacle(self) -> str | None:
-        """Return why no config can state this model, if that is so."""
+        """Return why no config can describe this model, or None if one can."""
 
 
 class Activations(NamedTuple):
@@ -179,7 +185,7 @@ def as_shrinkable(model: Model) -> Shrinkable:
 
 
 def config_obstacle(model: Shrinkable, dropped: Collection[str]) -> str | None:
-    """Return why no config can state `model` without the layers `dropped`, if that is so."""
+    """Return why no config can describe `model` without the layers `dropped`, or else None."""
     shallower = model.without_layers(dropped)
     return shallower.config_obstacle() if isinstance(shallower, HasConfig) else None
 

@@ -23,6 +23,7 @@ class OpOutputs(NamedTuple):
     masks: Sequence[tf.Tensor | None]
     """Nothing, or for each product the mask that `without_padding` takes."""
     gain: tf.Tensor | None
+    """The factor by which the model then multiplies each output, as in a batch norm, if any."""
 
 
 def output_gradients(
@@ -32,7 +33,12 @@ def output_gradients(
     batches: Iterable[Inputs],
     directions: Directions,
 ) -> Iterator[dict[str, tf.Tensor]]:
-    """Implement `SequentialPass.output_gradients`. Both mappings go by kernel name."""
+    """Yield, for each batch, the gradient of `sum(outputs * directions(outputs))` at each op.
+
+    `forms`, `ops` and the results are keyed by kernel name. A gradient has the shape
+    `[groups, rows, outputs]`, with a row for each input vector that is not padding. Ops without a
+    gradient are left out, and the iteration ends early if the backward pass fails.
+    """
     usable = {
         name: op
         for name, op in ops.items()

@@ -1,4 +1,8 @@
-"""Finds the groups whose width config.json states, from the axes that follow each of its values."""
+"""Finds the groups of neurons or heads whose number is set by a value in config.json.
+
+Each value, such as `intermediate_size`, is changed in a model without weights. The tensor axes that
+change in proportion are then divided among the layers, which gives one candidate group for each.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +20,13 @@ class ConfigGroups(NamedTuple):
     candidates: list[list[Candidate]]
     """For each config value that states a width, one candidate for each layer."""
     uncuttable: list[Group]
-    """The widths of tensors that the module does not hold as they are stored."""
+    """The groups that cannot be cut, because transformers converts their tensors on loading."""
     unstated_heads: list[WidthSetting]
-    """Head counts that no axis follows, because the size of a head is derived from them."""
+    """Head counts that change no tensor's shape, because the head size is derived from them."""
 
 
 def config_groups(network: Network) -> ConfigGroups:
+    """Return the groups that the network's config suggests. No cut has been tested yet."""
     probe, found = ConfigProbe(network.spec), ConfigGroups([], [], [])
     taken_keys, taken_axes = set[str](), set[Axis]()
     for setting in probe.candidates():
@@ -93,7 +98,8 @@ def _by_layer(members: Sequence[Member]) -> dict[str, list[Member]]:
         while parent and not any(is_within(path, parent) for path in producers):
             parent = parent.rpartition(".")[0]
         layers[parent] = [member for member in members if is_within(member.path, parent)]
-    # A tensor that is in no layer, or in two, or has two such axes, is part of a wider stream.
+    # A tensor that is in no layer, or in two, or has two such axes, belongs to a width
+    # that the layers share, such as the hidden size.
     gathered = sorted(member.path for layer in layers.values() for member in layer)
     is_partition = gathered == sorted({member.path for member in members})
     return layers if producers and is_partition else {}

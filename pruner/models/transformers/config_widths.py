@@ -1,4 +1,8 @@
-"""Finds the config values that state a width, by changing each and seeing which axes follow."""
+"""Finds the config values that set a width, such as the number of neurons or heads in a layer.
+
+Each value is changed, and the model is built without weights. A tensor axis *follows* the value if
+its size changes in the same proportion.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -28,9 +32,9 @@ class WidthSetting:
     """Config values that change in proportion to one width."""
 
     values: Mapping[str, float]
-    """By dotted key."""
+    """The values in the unpruned model, by key. A dotted key refers to a nested config."""
     pinned: Mapping[str, int] = field(default_factory=dict)
-    """Values that would follow too, unless the config states them."""
+    """Values such as `head_dim` that must be written out, or the model would derive new ones."""
 
     @property
     def name(self) -> str:
@@ -38,7 +42,7 @@ class WidthSetting:
 
     @property
     def steps(self) -> int:
-        """Into how many equal parts the config can divide the width."""
+        """The number of equal parts into which the config can divide the width."""
         least = min(self.values.values())
         return least if isinstance(least, int) else int(least * _RATIO_STEPS)
 
@@ -51,7 +55,7 @@ class WidthSetting:
         return bool(_HEADS.search(self.name))
 
     def changes(self, share: Fraction) -> dict[str, float]:
-        """Return the config values for this share of the width."""
+        """Return the config values that keep the fraction `share` of the width."""
         scaled = {key: type(value)(Fraction(value) * share) for key, value in self.values.items()}
         return {**scaled, **self.pinned}
 
@@ -64,7 +68,11 @@ class ConfigProbe:
         self.shapes = self._shapes({}) or {}
 
     def candidates(self) -> list[WidthSetting]:
-        """Head counts come first: those that go in pairs, as in grouped attention, then all."""
+        """Return the config values that may set a width, in the order in which to try them.
+
+        First come pairs of a query and a key-value head count, as in grouped-query attention, then
+        single head counts, and then all other values.
+        """
         with calling_transformers("the config cannot be read"):
             found = list(self._settings_in(self._spec.config(), self._spec.settings, ""))
         heads = [setting for setting in found if setting.counts_heads]
@@ -77,13 +85,19 @@ class ConfigProbe:
         return [*pairs, *heads, *(setting for setting in found if not setting.counts_heads)]
 
     def following_axes(self, setting: WidthSetting, steps: int) -> list[Axis] | None:
-        """The axes that change with that many steps, or None unless all do so in proportion."""
+        """Return the axes that change if the setting is lowered to `steps` of its `setting.steps`.
+
+        Return None if the model cannot be built, or if any axis changes in another proportion.
+        """
         share = Fraction(steps, setting.steps)
         ratios = self._ratios(setting.changes(share))
         return None if ratios is None or set(ratios.values()) - {share} else list(ratios)
 
     def following_attributes(self, setting: WidthSetting, steps: int) -> list[Attribute]:
-        """The integers in the submodules that change in proportion with that many steps."""
+        """Return the submodules' integer attributes that change in proportion to the setting.
+
+        `steps` is as for `following_axes`.
+        """
         share = Fraction(steps, setting.steps)
         before = integer_attributes(self._spec.build_empty())
         after = integer_attributes(self._spec.changed(setting.changes(share)).build_empty())

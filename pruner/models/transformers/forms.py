@@ -1,4 +1,7 @@
-"""Describes the torch modules that are matrix products as a `LinearForm`."""
+"""Describes the torch modules that are matrix products: linear layers and convolutions.
+
+The description is a `LinearForm`, which reshapes a layer's input and kernel into plain matrices.
+"""
 
 import math
 from contextlib import suppress
@@ -33,6 +36,7 @@ def linear_form(module: nn.Module) -> LinearForm | None:
 
 
 def channels_last(form: LinearForm, x: torch.Tensor) -> torch.Tensor:
+    """Move the channels last, if `x` is the input or the output of a convolution."""
     return x.movedim(1, -1) if isinstance(form, Convolution) else x
 
 

@@ -26,7 +26,11 @@ def output_gradients(
     arguments: Arguments,
     directions: Directions,
 ) -> dict[str, tf.Tensor]:
-    """Run one batch forward and backward, for `SequentialPass.output_gradients`."""
+    """Run one batch, and return the gradient of `sum(outputs * directions(outputs))` at each op.
+
+    The result is keyed by kernel name. A gradient has the shape `[groups, rows, outputs]`, with a
+    row for each input vector that is not padding.
+    """
     by_call: dict[str, list[torch.Tensor]] = {traced.path: [] for traced in traced_ops}
     # The weights are frozen, so this is what makes torch record the ops that follow.
     zero = torch.zeros((), requires_grad=True)

@@ -1,4 +1,8 @@
-"""The tensor axes that make up a group, and which of their indices belong to which unit."""
+"""The tensor axes that make up a group, and which of their indices belong to which unit.
+
+A unit is a neuron, a channel or an attention head. A group is a set of units of which any may be
+removed, by deleting its slice from each of these axes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +27,7 @@ class Member(NamedTuple):
     axis: int
     size: int
     part: Part
+    """Whether the tensor outputs the units, acts on each one alone, or takes them as input."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,12 @@ class Candidate:
 
     members: Sequence[Member]
     width: int
+    """The number of units."""
     attributes: tuple[Attribute, ...]
+    """The integer attributes, such as a head count, that must change with the width."""
     counts_heads: bool
     stated_by: WidthSetting | None = None
+    """The config values that set the width, if there are any."""
     widths: tuple[int, ...] | None = None
     """The widths that `stated_by` can express, or None if it can express any."""
 
@@ -48,7 +56,11 @@ class Candidate:
         return any(member.size > read_size(self.members) for member in self.members)
 
     def group(self, *, is_interleaved: bool) -> ModuleGroup:
-        """A fused kernel holds its parts one after another, or interleaved unit by unit."""
+        """Return the group, with each index of each axis assigned to a unit.
+
+        A fused kernel holds its parts, such as query, key and value, one after another. With
+        `is_interleaved`, it holds all parts of the first unit, then all of the second, and so on.
+        """
         cuts = []
         for member in self.members:
             part_size = member.size if is_interleaved else min(member.size, read_size(self.members))
@@ -66,6 +78,7 @@ class Candidate:
 
 
 def member_at(network: Network, path: str, axis: int) -> Member:
+    """Describe one axis of the tensor at `path`, which is its key in the module's state dict."""
     name, (owner, _, attribute) = network.name_of[path], path.rpartition(".")
     form = linear_form(network.module.get_submodule(owner))
     part: Part = "carries"

@@ -1,4 +1,8 @@
-"""Gathers the groups that the config and a trace suggest, and proves each by a trial cut."""
+"""Finds the groups of neurons, channels or heads that can be cut from a Hugging Face model.
+
+Candidates come from the model's config and from a trace of a forward pass. Each is tested on one
+batch: removing some of its units must give the same outputs as zeroing the weights that read them.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -29,6 +33,10 @@ _TRIAL_FAILED = "a trial cut did not give the outputs of the model with those un
 
 
 def find_groups(network: Network, trace: ModuleTrace, run: Run) -> list[Group]:
+    """Return all groups. One that cannot be cut has the reason in its `obstacle`.
+
+    One that can be cut, but whose new width config.json cannot describe, has a `config_obstacle`.
+    """
     stated = config_groups(network)
     readers = {
         member.path.removesuffix(".weight")
@@ -52,7 +60,11 @@ def find_groups(network: Network, trace: ModuleTrace, run: Run) -> list[Group]:
 
 
 def agree(actual: Outputs, expected: Outputs, dense: Outputs | None = None) -> bool:
-    """Whether outputs differ only by rounding, or by far less than `dense` differs from them."""
+    """Return whether the outputs `actual` equal `expected`, up to rounding.
+
+    `dense` are the outputs before the edit that is being tested. If they are given, a further
+    difference of 0.1% of their distance from `expected` is allowed.
+    """
     return all(
         ours.shape == wanted.shape
         and norm(ours - wanted) <= 1e-5 * norm(wanted) + 1e-3 * norm(before - wanted)
@@ -61,7 +73,11 @@ def agree(actual: Outputs, expected: Outputs, dense: Outputs | None = None) -> b
 
 
 def _proved(network: Network, candidates: Sequence[Candidate], run: Run) -> list[Group]:
-    """Cut other units from each candidate at once, and compare with those units silenced."""
+    """Return the candidates as groups, with an obstacle if a test cut gives the wrong outputs.
+
+    All are cut at once, each at different random units, and the result is compared with the
+    full-size network in which the weights that read those units are zero.
+    """
     first, random = candidates[0], np.random.default_rng(0)
     widths = [c.widths[-2] if c.widths else max(1, c.width * 2 // 3) for c in candidates]
     units = [random.permutation(c.width) < n for c, n in zip(candidates, widths, strict=True)]

@@ -1,4 +1,10 @@
-"""Finds the residual layers of a torch module in a trace: transformer layers, ResNet blocks."""
+"""Finds the residual layers of a torch module, and checks which of them can be dropped.
+
+A residual layer computes `x + branch(x)`, as a transformer layer or a ResNet block does. Such
+layers are looked for in *stacks*: a `ModuleList` or `Sequential` of similar modules. The evidence
+is a trace, which is the record of the torch ops and submodule calls of one forward pass. A *path*
+is the dotted name of a submodule, such as `encoder.layer.3`.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -25,7 +31,13 @@ _TRIAL_FAILED = "a trial without it did not give the outputs of the model with i
 
 
 def find_layers(network: Network, trace: ModuleTrace, run: Run) -> list[ModuleLayer]:
-    """Return the layers in running order. Each stack is proved by a trial without its layers."""
+    """Return the layers of all stacks, in the order in which they run.
+
+    A layer that cannot be dropped has the reason in its `obstacle`. `run` returns a network's
+    outputs for one fixed batch, and is used to test each stack: removing its droppable layers must
+    give the same outputs as running them and passing their inputs on. If it does not, no layer of
+    that stack can be dropped.
+    """
     layers: list[ModuleLayer] = []
     for stack in _stacks(network.module, "", trace):
         found = [_layer(network, trace, path) for path in stack.paths]
@@ -38,15 +50,19 @@ def find_layers(network: Network, trace: ModuleTrace, run: Run) -> list[ModuleLa
 
 @dataclass(frozen=True)
 class _Stack:
-    """A list of modules of one kind, each of which adds two tensors that depend on the samples."""
+    """A list of similar modules, in which tensors that depend on the model's input are added."""
 
     paths: Sequence[str]
     additions: frozenset[int]
-    """The times of those additions."""
+    """The indices of those additions among the ops of the trace."""
 
 
 def _stacks(module: nn.Module, path: str, trace: ModuleTrace) -> list[_Stack]:
-    """Find the stacks in a module. A list of stages is none: it only holds lists of blocks."""
+    """Find the stacks in the module at `path`.
+
+    A list whose additions all lie in stacks nested in it, such as a ResNet's list of stages, is not
+    a stack itself. The nested stacks are returned instead.
+    """
     children = {f"{path}.{name}".lstrip("."): child for name, child in module.named_children()}
     inner = [stack for at, child in children.items() for stack in _stacks(child, at, trace)]
     is_alike = len({type(child) for child in children.values()}) == 1 or all(
@@ -100,7 +116,10 @@ def _is_added(value: TracedTensor, call: ModuleCall) -> bool:
 
 
 def _passthrough(call: ModuleCall) -> Passthrough | None:
-    """Describe the call's result by its arguments, or return None if that cannot be done."""
+    """Return a replacement for the call that only returns its arguments, the input first.
+
+    Return None if the call has a further output that is used later and is not one of its arguments.
+    """
     argument_of: dict[TracedTensor, int | str] = {}
     pending = [(key, x) for key, x in call.arguments.items() if isinstance(x, TracedTensor)]
     first = next(key for key, value in pending if value is call.input)

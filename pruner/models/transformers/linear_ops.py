@@ -1,4 +1,7 @@
-"""Finds the linear ops in a trace, and groups those that take the same input."""
+"""Finds the linear ops in a trace, and groups those that take the same input.
+
+A linear op is a kernel that is applied as a matrix product, as in a dense layer or a convolution.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -22,10 +25,11 @@ class ModuleLinearOp:
     path: str
     calls: Sequence[ModuleCall]
     layouts: Sequence[TokenLayout]
-    """One for each call."""
+    """For each call, how the axes of its input correspond to the attention mask."""
     residual: ModuleResidualPath | None = None
     """Set if the op is fitted to the residual sum that its output joins."""
     gain: torch.Tensor | None = None
+    """The factor by which the model then multiplies each output, as in a batch norm, if any."""
 
     @property
     def start(self) -> int:
@@ -39,7 +43,11 @@ def find_linear_ops(
     arguments: Arguments,
     padded: Collection[str],
 ) -> tuple[list[ModuleLinearOp], dict[str, str]]:
-    """Return the kernels' linear ops in running order, and why each other kernel has none."""
+    """Return the linear ops of `kernels` in running order, and why each other kernel has none.
+
+    `arguments` is the batch that was traced. `padded` names the attention masks that mark padding
+    in at least one calibration batch.
+    """
     found = {name: _linear_op(name, network, trace, arguments, padded) for name in kernels}
     traced_ops = sorted(
         (traced for traced in found.values() if isinstance(traced, ModuleLinearOp)),
@@ -51,7 +59,10 @@ def find_linear_ops(
 def parallel_ops(
     traced_ops: Sequence[ModuleLinearOp], trace: ModuleTrace
 ) -> dict[ParallelOps, ModuleLinearOp]:
-    """Group the ops that can share statistics. Map each group, in order, to its first op."""
+    """Group the ops that take the same input, and so can share their calibration statistics.
+
+    The result maps each group, in running order, to its first op.
+    """
     latest = _latest_ops(traced_ops, trace)
     gathered: dict[object, list[ModuleLinearOp]] = {}
     for traced in traced_ops:

@@ -1,4 +1,8 @@
-"""Builds a torch module from stored tensors, and maps their stored names to their paths."""
+"""Builds a torch module from stored tensors, and maps their stored names to their paths.
+
+A tensor's *stored name* is its key in the checkpoint. Its *path* is its key in the module's state
+dict. The two can differ, because transformers renames some tensors as it loads them.
+"""
 
 import copy
 import itertools
@@ -44,7 +48,7 @@ class ModuleSpec:
         return None
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
-        """A dotted key reaches into a nested config."""
+        """Return a copy with these config values. A dotted key refers to a nested config."""
         settings = copy.deepcopy(dict(self.settings))
         for key, value in changes.items():
             *parents, last = key.split(".")
@@ -56,6 +60,7 @@ class ModuleSpec:
 
 
 def read_spec(folder: Path) -> ModuleSpec:
+    """Read the config of a model's folder. Raise an error if transformers cannot run that model."""
     with calling_transformers(f"transformers cannot read the config of {folder}"):
         settings, _ = transformers.PreTrainedConfig.get_config_dict(folder, local_files_only=True)
         _check_runnable(folder, settings)
@@ -92,9 +97,11 @@ def _check_runnable(folder: Path, settings: Mapping[str, Any]) -> None:
 
 
 class Network:
-    """`stored` holds host tensors under their stored names, which the module uses in place.
+    """A torch module, together with the checkpoint's tensors from which it was loaded.
 
-    `spec` describes the module as it was loaded. Later edits resize it, and leave `spec` as it is.
+    `stored` holds those tensors on the CPU, by stored name, and the module uses them without a
+    copy. `spec` describes the module as it was loaded. Later edits resize the module, and leave
+    `spec` as it is.
     """
 
     def __init__(self, spec: ModuleSpec, stored: Mapping[str, torch.Tensor]) -> None:

@@ -16,9 +16,11 @@ _USUAL_PIXEL_DEVIATION = 64  # Of photographs, in values of 0 to 255.
 def normalization_variances(
     module: torch.nn.Module, image_processor: Any, inputs: Inputs, run: Callable[[Inputs], object]
 ) -> list[ChannelVariances]:
-    """Return the variances at the first batch norm that `run(inputs)` reaches.
+    """Return each channel's variance on `inputs` at the first batch norm, and its stored variance.
 
-    A model without one is judged by what its image processor would make of photographs.
+    A large difference suggests that the samples are not scaled as they were in training. `run` runs
+    the model on a batch. For a model without a batch norm, the variance of the pixels is compared
+    with what its image processor would give for typical photographs.
     """
     norms = [each for each in module.modules() if getattr(each, "running_var", None) is not None]
     if not norms:

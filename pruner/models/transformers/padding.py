@@ -21,10 +21,10 @@ class TokenLayout:
     mask: str | None = None
     """The name of that mask, or None if every row counts."""
     order: Literal["samples", "tokens", "flat"] = "samples"
-    """Which axis comes first, unless they are merged."""
+    """Which axis comes first, or "flat" if samples and tokens are merged into one axis."""
 
     def real(self, x: torch.Tensor, arguments: Arguments) -> torch.Tensor:
-        """Return a copy of `x` without its padding."""
+        """Return a copy of `x` without padding. With a mask, its real tokens lie along one axis."""
         if self.mask not in arguments:
             return x.clone(memory_format=torch.contiguous_format)
         mask = self.lined_up(arguments[self.mask])
@@ -33,6 +33,7 @@ class TokenLayout:
         return x[mask.bool()]
 
     def lined_up(self, mask: torch.Tensor) -> torch.Tensor:
+        """Rearrange a mask of `[samples, tokens]` to match the leading axes of the input."""
         return {"samples": mask, "tokens": mask.mT, "flat": mask.flatten()}[self.order]
 
 

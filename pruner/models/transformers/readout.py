@@ -1,4 +1,4 @@
-"""What a module's result means, and which parts of it are the model's outputs."""
+"""Picks, from all that a Hugging Face module returns, the outputs that pruning should preserve."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,8 @@ _IMPOSSIBLE = -1e4  # The logit of an answer that starts or ends in the padding.
 
 @dataclass(frozen=True)
 class Readout:
+    """Turns a module's result into logits, embeddings or other outputs, according to `task`."""
+
     task: Task
     sentence_modules: SentenceModules | None = None
     takes_mean: bool = False
@@ -58,6 +60,10 @@ class Readout:
 
 
 def readout_of(network: Network, sentence_modules: SentenceModules | None) -> Readout:
+    """Choose how to read a network's outputs.
+
+    `sentence_modules` are the pooling and later steps of a sentence-transformers model, or None.
+    """
     if sentence_modules is not None:
         return Readout("embedding", sentence_modules)
     has_random_pooler = any("pooler" in path for path in network.random_paths)

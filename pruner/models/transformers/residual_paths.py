@@ -39,6 +39,10 @@ class ModuleResidualPath:
 
 
 def residual_path(output: TracedTensor, form: LinearForm) -> ModuleResidualPath:
+    """Follow `output`, the result of a linear op of this `form`, through reshapes and scalings.
+
+    The result has a `skip` only if the path ends in the addition of a skip connection.
+    """
     axes = list(range(len(output.shape)))
     if isinstance(form, Convolution):
         axes.insert(1, axes.pop())

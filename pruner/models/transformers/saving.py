@@ -32,13 +32,20 @@ class ConfigCannotStateError(PrunerError):
 
 @dataclass(frozen=True)
 class StoredForm:
+    """The changes to a model's config and tensor names that saving an edited model needs."""
+
     config_changes: Mapping[str, Any]
-    """A dotted key reaches into a nested config."""
+    """The new values for config.json. A dotted key refers to a nested config."""
     renumber: Renumbering
+    """Gives each tensor's new name, once the layers that stay are numbered without gaps."""
 
 
 def width_changes(groups: Sequence[Group], widths: Mapping[str, int]) -> dict[str, Any]:
-    """Return the config values for `groups` at full size, of which some are cut to `widths`."""
+    """Return the config values that describe the narrower model, or raise an error if none can.
+
+    `groups` are those of the unpruned model. `widths` gives, by name, the number of units that stay
+    in each group that is cut.
+    """
     changes: dict[str, Any] = {}
     for group in (group for group in groups if group.name in widths):
         width = widths[group.name]
@@ -61,7 +68,12 @@ def stored_form(
     dropped: Collection[str],
     run: Run,
 ) -> StoredForm:
-    """Add the dropped layers to the config `changes`, and prove the result by loading it."""
+    """Return the config changes and tensor names under which the edited `network` can be saved.
+
+    `dense` is the unpruned network and `layers` are its residual layers, of which those named in
+    `dropped` are gone. `changes` comes from `width_changes`. The result is tested by loading it and
+    comparing the outputs of `run`, and `ConfigCannotStateError` is raised if that fails.
+    """
     stored_stacks: dict[str, list[bool]] = {}
     for stack in dict.fromkeys(_parent(layer.path) for layer in layers if layer.name in dropped):
         members = [layer for layer in layers if _parent(layer.path) == stack]

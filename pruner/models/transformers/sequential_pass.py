@@ -26,6 +26,12 @@ from pruner.models.transformers.tracing import Interceptor, ModuleTrace
 
 
 class TransformersPass:
+    """A `SequentialPass` for a Hugging Face model. That protocol documents the public methods.
+
+    It visits the linear ops of `kernels` in running order. For each, it gives the inputs in the
+    dense model and in a copy that has the weights that were pruned so far.
+    """
+
     def __init__(
         self,
         network: Network,

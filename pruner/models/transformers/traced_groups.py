@@ -1,6 +1,7 @@
-"""Finds groups in a trace, for widths that config.json does not state, such as BERT's heads.
+"""Finds groups of neurons or heads whose number config.json cannot change, such as BERT's heads.
 
-A kernel reads a group if its input comes from kernels whose outputs go nowhere else.
+They are found in a trace of a forward pass. A kernel's inputs form a candidate group if they come
+from kernels whose outputs reach no other kernel.
 """
 
 import re
@@ -27,9 +28,10 @@ _WIDTH = re.compile(r"(all_head|split|hidden|intermediate|inner|embed|proj\w*)_(
 def traced_candidates(
     network: Network, trace: ModuleTrace, taken: Collection[str]
 ) -> list[list[Candidate]]:
-    """Return the candidates that are alike from layer to layer, in one list for each kind.
+    """Return the candidate groups, in one list for each position within the repeated layers.
 
-    `taken` holds the paths of the reading kernels whose groups are known already.
+    For example, one list holds the attention heads of every layer. `taken` holds the module paths
+    of the kernels whose inputs are known to be a group already, and those are left out.
     """
     calls = {path: calls for path, calls in trace.calls_of.items() if _is_dense(network, path)}
     producers_of = _nearest_producers(trace, calls)

@@ -1,4 +1,4 @@
-"""Rules for attention, whose units are heads."""
+"""Rules that say how channels pass through Keras attention layers. Whole heads are removed."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Rules for elementwise layers and ops: activations, dropout, sums and gates."""
+"""Rules that say how channels pass through elementwise ops: activations, dropout, sums, gates."""
 
 from collections.abc import Sequence
 

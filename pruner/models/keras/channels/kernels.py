@@ -1,4 +1,4 @@
-"""Rules for the layers whose kernels compute new channels: Dense, Embedding and convolutions."""
+"""Rules that say which channels Dense, Embedding and convolution layers read and produce."""
 
 import re
 

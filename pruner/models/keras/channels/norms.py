@@ -1,6 +1,6 @@
-"""Rules for normalisations and reductions.
+"""Rules that say how channels pass through normalisations and reductions.
 
-The axes that they pool over stay whole, because removing a channel would change all the others.
+The axes that they pool over are never cut, because removing a channel would change all the others.
 """
 
 from pruner.models.keras.channels.rules import Axes, LayerCall, positions, rule, without

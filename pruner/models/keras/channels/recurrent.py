@@ -1,4 +1,7 @@
-"""Rules for recurrent layers. They read channels like any kernel, but keep all of their units."""
+"""Rules that say how channels pass through recurrent layers.
+
+Their input channels can be cut, as for any kernel, but their hidden units never are.
+"""
 
 from pruner.models.keras._internals import built_in_name
 from pruner.models.keras.channels.rules import (

@@ -1,4 +1,4 @@
-"""Rules for layers that move or pool values: pooling, padding, reshapes, concatenation, slices."""
+"""Rules that say how channels pass through pooling, padding, reshapes, concatenation and slices."""
 
 import math
 from collections.abc import Iterator, Sequence
