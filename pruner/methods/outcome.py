@@ -26,7 +26,9 @@ class KernelResult(NamedTuple):
 
     method: str | None = None
     threshold: float | None = None
+    """The lowest score of a block that stays."""
     error: float | None = None
+    """The relative L2 error of the layer's output on the calibration samples."""
     note: str | None = None
 
 
@@ -90,6 +92,7 @@ class Outcome:
         return self._tensor_report().model_sparsity or 0
 
     def report(self, comparison: Comparison | None = None) -> Report:
+        """Build the report, with the `comparison` of the pruned and the dense model, if any."""
         report = self._tensor_report()
         check_removes_something(report)
         tensors = (

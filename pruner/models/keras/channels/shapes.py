@@ -1,4 +1,10 @@
-"""Rules that say how channels pass through pooling, padding, reshapes, concatenation and slices."""
+"""Rules that say how channels pass through pooling, padding, reshapes, concatenation and slices.
+
+A rule takes one call of a Keras layer or op, and returns the `Axes` of its output: for each axis,
+an array that identifies the channel at each index. On the way, it records which channels must be
+cut together (`join`), and which must never be cut (`keep_whole`). A *fixed* axis holds nothing that
+can be cut, such as the pixels of an image.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
