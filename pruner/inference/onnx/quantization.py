@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 import onnxruntime
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedOpsetsPass
@@ -69,6 +70,18 @@ def quantize(
             extra_options={"EnableSubgraph": True},  # The steps of a recurrent layer lie in a loop.
             **_WEIGHT_OPTIONS,
         )
+        _remove_inferred_shapes(output)
+
+
+def _remove_inferred_shapes(path: Path) -> None:
+    """Delete the shapes of inner tensors, which the quantizer inferred and the runtime can infer.
+
+    The quantizer names each unknown axis. With those names, ONNX Runtime fuses a residual sum and
+    its norm into `SkipLayerNormalization`, which on a CPU is slower than the two ops apart.
+    """
+    model = onnx.load(path)
+    model.graph.ClearField("value_info")
+    onnx.save(model, path)
 
 
 def _optimize(graph: Path, output: Path) -> ir.Model:
