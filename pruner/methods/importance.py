@@ -1,9 +1,10 @@
 """Measures how much the model's output depends on each row and each output of a linear op.
 
-One backward pass without labels gives the gradient `g` of the model's output with respect to each
-row of an op's output. An error `e` in that row moves the model's output by `g · e`. The square of
-that is approximated as `weight × e M eᵀ`, with a weight for each row and one matrix `M` for the op.
-Least squares can minimise that form, and it has the same scale in every layer.
+A row is the op's output for one token, pixel or sample. One backward pass without labels gives the
+gradient `g` of the model's output with respect to each row. An error `e` in that row moves the
+model's output by `g · e`. The square of that is approximated as `weight × e M eᵀ`, with a weight
+for each row and one matrix `M` for the op. Least squares can minimise that form, and it has the
+same scale in every layer.
 """
 
 import math

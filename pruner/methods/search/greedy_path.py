@@ -1,4 +1,4 @@
-"""Orders all layers' possible cuts from cheapest to dearest, and finds a place in that order."""
+"""Orders all layers' possible cuts by their cost for what they save, and searches that order."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -23,6 +23,7 @@ class Limit:
     """A little below `required`, so that the final model meets it as well."""
     measure: Callable[[Outcome], float]
     tries: int
+    """How many models may be measured between the dense one and the smallest."""
     out_of_reach: Callable[[float], str]
     """Words the error, given the smallest model's value."""
     of_dense: float | None = None
@@ -46,6 +47,7 @@ class LimitSearch:
         return self.smallest <= self.limit.required
 
     def first_step(self) -> int:
+        """Return the step with the least pruning that is within the limit's aim."""
         path = self.space.path
         if not self._known:
             self._known[path.last_step] = self.smallest
@@ -54,10 +56,15 @@ class LimitSearch:
         return path.first_step_within(aim, self._measure, self._known, tries, _TOLERANCE)
 
     def estimate(self, step: int) -> float:
+        """Interpolate the quantity at `step` between the models that were measured."""
         return self.space.path.interpolate(self._known, step)
 
     def correct(self, step: int, value: float) -> None:
-        """Take in the final model's `value`, which missed the limit, and doubt what was before."""
+        """Record that the final model missed the limit with `value`.
+
+        The measurements between the two ends of the path are discarded, since they led to that
+        miss, and the aim is lowered by the error of the estimate.
+        """
         error = max(value / self.estimate(step), 1)
         self._known = {
             at: known for at, known in self._known.items() if at in (0, max(self._known))

@@ -1,4 +1,9 @@
-"""Puts the costs that were estimated for each layer on one scale, so that they can be compared."""
+"""Puts the costs that were estimated for each layer on one scale, so that they can be compared.
+
+A cost is the estimated squared error that removing some weights causes. Where it was weighted by
+gradients, it is an error in the model's output. Otherwise it is an error in that layer's own output
+or weights, and needs a factor before it can be set against another layer's.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -25,7 +30,9 @@ class LayerEstimate:
     halved: Callable[[], Weights]
     """Returns its weights with the less important half set to zero."""
     cost_of_half: float
+    """The estimated cost of that change, with nothing refitted."""
     cost_of_all: float
+    """The same for setting all its weights to zero."""
 
 
 def cost_scales(
@@ -36,7 +43,8 @@ def cost_scales(
     """Return the factor for each layer's costs, or 0 for a layer with no effect on these samples.
 
     With gradients, every factor is 1. If a layer that does affect the output has no gradient, each
-    layer is halved alone instead, and its costs are scaled to the divergence that this causes.
+    layer is halved alone instead. Its factor is then the measured divergence of the model's outputs
+    from the dense model's, divided by the cost that was estimated for that change.
     """
 
     def divergence_with(weights: Weights) -> float:

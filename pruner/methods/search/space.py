@@ -12,7 +12,10 @@ NO_EFFECT = "it has no effect on these samples, so its cost cannot be measured"
 
 
 class SearchSpace(Protocol):
-    """The models that a search can choose from, ordered along a path from dense to smallest."""
+    """The models that a search can choose from, ordered along a path from dense to smallest.
+
+    A step is a position on that path, and stands for one amount of pruning in every layer.
+    """
 
     @property
     def path(self) -> GreedyPath:
@@ -24,7 +27,8 @@ class SearchSpace(Protocol):
         None stands for the smallest model, and needs no estimate of the costs.
         """
 
-    def calibrated(self, step: int) -> Outcome: ...
+    def calibrated(self, step: int) -> Outcome:
+        """Prune to the amounts of a step by the recipe's own method, which is the slow part."""
 
     def rules(self, step: int) -> Sequence[dict[str, Any]]:
         """Return a recipe's `rules` that give the amounts of this step without a search."""

@@ -1,4 +1,9 @@
-"""The sparsities that `sparsity: auto` can choose, with what each saves and what it costs."""
+"""The sparsities that `sparsity: auto` can choose, with what each saves and what it costs.
+
+A target is a kernel that the recipe prunes. It is open if no rule fixes its sparsity. A saving is
+a count of weights or multiplications, and a cost is the estimated squared error in the model's
+output. A step of the search stands for one sparsity in every open target.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -30,7 +35,7 @@ _SPARSITIES = np.round(np.arange(0, 0.96, 0.025), 3)
 
 
 class SparsitySpace:
-    """The targets of a plan that have no amount of their own. See `SearchSpace`."""
+    """The `SearchSpace` of a plan's open targets. `prune` calibrates a plan of fixed amounts."""
 
     def __init__(
         self,
@@ -54,6 +59,7 @@ class SparsitySpace:
         )
 
     def uncalibrated(self, step: int | None) -> Outcome:
+        """Prune by magnitude to the sparsities of a step, or for None to the highest ones."""
         sparsest = dict.fromkeys(self._open, _SPARSITIES[-1])
         plan = self._plan_with(sparsest if step is None else self._sparsities(step))
         return magnitude.prune(Context(plan, self._context.read))
@@ -62,6 +68,7 @@ class SparsitySpace:
         return self._prune(replace(self._context, plan=self._plan_with(self._sparsities(step))))
 
     def rules(self, step: int) -> list[dict[str, Any]]:
+        """Return a recipe's `rules` that give the sparsities of a step without a search."""
         plan, rules = self._plan_with(self._sparsities(step)), []
         for name, target in plan.targets.items():
             rule = plan.recipe.rule_for(name)
@@ -85,6 +92,7 @@ class SparsitySpace:
         return dict(zip(self._costs, _SPARSITIES[self.path.amounts(step)], strict=True))
 
     def _plan_with(self, sparsities: Mapping[str, float]) -> Plan:
+        """Fix each open target's sparsity. One that would lose no block is listed as skipped."""
         plan = self._context.plan
         targets, skipped = dict(plan.targets), dict(plan.skipped)
         for name, target in self._open.items():

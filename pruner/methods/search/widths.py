@@ -1,4 +1,10 @@
-"""The widths that `shrink: auto` can choose, with what each saves and what it costs."""
+"""The widths that `shrink: auto` can choose, with what each saves and what it costs.
+
+A group is a set of channels, neurons or heads, and its width is how many of those units stay. It is
+open if no rule fixes its width. Groups are tied if the output's format needs them equally wide. A
+saving is a count of weights or multiplications, and a cost is the estimated squared error in the
+model's output. A step of the search stands for one width in every open group.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -116,7 +122,7 @@ class WidthEstimates:
 
 
 class WidthSpace:
-    """The open widths of a plan, once the layers `dropped` are gone. See `SearchSpace`."""
+    """The `SearchSpace` of a plan's open groups, once the layers `dropped` are gone."""
 
     def __init__(self, estimates: WidthEstimates, dropped: Sequence[ResidualLayer]) -> None:
         self._estimates, self._context = estimates, estimates.context
@@ -129,12 +135,14 @@ class WidthSpace:
         return GreedyPath([self._curve(tied) for tied in self._measured])
 
     def uncalibrated(self, step: int | None) -> Outcome:
+        """Keep each group's first units, at the widths of a step or for None at the narrowest."""
         narrowest = {group: self._plan.choices[group][-1] for tied in self._open for group in tied}
         plan = self._plan_with(narrowest if step is None else self._widths(step))
         edits = Edits(kept_units=first_units(plan.widths), dropped=plan.dropped)
         return Outcome(replace(self._context, plan=plan), edits)
 
     def calibrated(self, step: int) -> Outcome:
+        """Choose the units and refit the layers that read them, at the widths of a step."""
         estimates, shrink = self._estimates, self._estimates.shrink
         if shrink is shrinking.by_reconstruction and len(self._open) > 1:
             shrink = partial(shrinking.by_reconstruction, costs=estimates.costs)
@@ -145,6 +153,7 @@ class WidthSpace:
         return outcome
 
     def rules(self, step: int) -> list[dict[str, Any]]:
+        """Return a recipe's `rules` that give the widths of a step without a search."""
         recipe, widths = self._plan.recipe, self._plan.widths | self._widths(step)
         if recipe.shrink != "auto":
             return []

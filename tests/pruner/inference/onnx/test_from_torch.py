@@ -44,6 +44,7 @@ def test_int8_needs_no_samples_and_leaves_no_float_product_with_a_weight(kind):
     assert (report.int8_share, report.outputs) == (1, ("logits",))
     ops = ops_that_run()
     assert ops["MatMul"] + ops["FusedMatMul"] + ops["Gemm"] == 4  # Two in each layer's attention.
+    assert ops["SkipLayerNormalization"] == 0  # It is slower than a sum and a norm.
     assert_logits_match(folder, 0.1)
 
 

@@ -221,6 +221,8 @@ def test_a_keras_export_has_the_linear_ops_of_the_live_model(tmp_path, dtype):
     x, live, batches = np.arange(35, dtype="int32").reshape(7, 5) % 9, KerasModel(model), DiskList()
     batches.append(x)
     kernels = [name for name, weight in live.weights.items() if weight.info.role == "kernel"]
+    # The export multiplies by this kernel inside its loop, where only a live model can observe it.
+    kernels.remove("gru/gru_cell/kernel")
 
     def summary(calibration):
         inputs = [
