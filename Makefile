@@ -26,8 +26,8 @@ lint: .venv/with-dev
 schema: .venv/with-dev
 	$(BIN)/python -c "import json, pruner; print(json.dumps(pruner.Recipe.model_json_schema(), indent=2))" > configs/recipe.schema.json
 
-# Every figure in the docs, a page at a time. Run them one after another, on an idle machine.
-BENCHMARKS := masks data formats roles scale packing ops window training calibration shrinking goals inference api jobs
+# Every figure of docs/results.md. Run them one after another, on an idle machine.
+BENCHMARKS := masks data formats roles scale packing ops window training calibration shrinking goals export inference api jobs
 GPT2 := hf://openai-community/gpt2
 SMOLLM2 := hf://HuggingFaceTB/SmolLM2-135M-Instruct
 FASHION := $(if $(DATA),--data "$(DATA)")
@@ -77,6 +77,8 @@ bench-training: .venv-peers/ready .venv/with-dev
 
 bench-calibration: .venv/with-dev demo
 	$(PRETRAINED) $(foreach case,distilgpt2/4x4 minilm/4x1 distilbert/4x4 distilbert/2:4 vit/4x4 vit/2:4 t5/4x1 dinov2/4x1 smollm2/2:4,$(case) $(case)+magnitude)
+	$(BIN)/python -m benchmarks.sparsegpt "$(NEEDED_CORPORA)/imagenet-sample"
+	$(BIN)/python -m benchmarks.weighting "$(NEEDED_CORPORA)" $(FASHION)
 	$(BIN)/python -m benchmarks.calibration_images $(FASHION)
 	$(BIN)/python -m benchmarks.calibration_cost
 	$(BIN)/python -m benchmarks.calibration_scaling
@@ -91,9 +93,13 @@ bench-shrinking: .venv-peers/ready .venv/with-dev
 	$(BIN)/python -m benchmarks.shrink_architectures
 
 bench-goals: .venv/with-dev
-	$(PRETRAINED) distilbert/twice distilbert/twice+brief distilbert/twice+recover distilgpt2/half-mlp+recover distilgpt2/4x4+recover minilm/4x1+recover
-	! $(PRETRAINED) distilbert/thrice  # It is refused, with the most that is possible.
-	$(RESNET) recovered
+	$(BIN)/python -m benchmarks.export_goals "$(NEEDED_CORPORA)" classifier reranker
+	$(PRETRAINED) distilbert/thrice distilgpt2/half-mlp+recover distilgpt2/4x4+recover minilm/4x1+recover
+	$(RESNET) goal --depth 50 --samples 250 --speedup 1.3
+
+bench-export: .venv/with-dev
+	$(BIN)/python -m benchmarks.export_onnx "$(NEEDED_CORPORA)/sst-2" dense shrunk search --runs 5
+	$(BIN)/python -m benchmarks.export_microcontroller $(FASHION)
 
 bench-inference: .venv/with-dev fashion-mnist
 	$(BIN)/python -m benchmarks.inference_litert
