@@ -58,7 +58,7 @@ def _no_worse_than_masking(
     output: NativeOutput | ExportedOutput,
     evaluator: Evaluator,
 ) -> tuple[Outcome, Comparison]:
-    """Fall back to plain magnitude masks if they do better than the refitted weights.
+    """Fall back to plain magnitude masks if they do clearly better than the refitted weights.
 
     That can happen where the calibration samples are unlike the test samples.
     """
@@ -70,7 +70,9 @@ def _no_worse_than_masking(
         return outcome, comparison
     masked = magnitude.prune(Context(plan, outcome.context.read))
     plain = evaluator.compare(output.runnable(masked))
-    if comparison.drop <= plain.drop:
+    # On a few samples, masking can win by chance and still be far worse.
+    least_drop = comparison.drop_interval[0] if comparison.drop_interval else comparison.drop
+    if least_drop <= plain.drop:
         return outcome, comparison
     warning = (
         f"refitting made the model worse than plain masking ({comparison}), so it is pruned by "

@@ -88,7 +88,7 @@ class BlockSparseLayer(keras.Layer):
 
     def assign(self, values: Sequence[Any]) -> None:
         """Set each group's blocks, each group's rows, the order of the columns and any bias."""
-        bias = [self.bias] if self.use_bias else []
+        bias = [] if self.bias is None else [self.bias]
         variables = [*self._kernels, *self._rows, self._order, *bias]
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)

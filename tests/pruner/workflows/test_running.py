@@ -60,6 +60,27 @@ def test_a_refit_that_is_worse_on_unfitted_samples_gives_way_to_masking(mislead)
     assert report.comparison.drop == pytest.approx(relative_error(model(X), mlp()(X)), rel=1e-3)
 
 
+def test_masking_that_wins_by_one_sample_in_four_does_not_replace_the_refit():
+    def classifier():
+        return sequential([16], dense(32, "a", "relu"), dense(6, "b", "softmax"))
+
+    fitted, unseen = np.split(correlated(2080, 16), [80])
+    refitted, masked, model = classifier(), classifier(), classifier()
+    prune_model(refitted, HALF, fitted, unseen)
+    prune_model(masked, HALF)
+    refit_agrees, mask_agrees = (
+        np.argmax(pruned(unseen), 1) == np.argmax(model(unseen), 1) for pruned in (refitted, masked)
+    )
+    assert refit_agrees.mean() > mask_agrees.mean()
+    unlucky = [*unseen[mask_agrees & ~refit_agrees][:1], *unseen[mask_agrees & refit_agrees][:3]]
+
+    with pytest.warns(PruningWarning):
+        report = prune_model(model, HALF, fitted, np.array(unlucky))
+
+    assert report.comparison.drop == 0.25
+    assert weight_bytes(model) == weight_bytes(refitted)
+
+
 def test_a_dict_of_batches_that_vary_in_length_is_read_once():
     tokens = keras.Input([None], dtype="int32")
     embedded = keras.layers.Embedding(10, 8, mask_zero=True)(tokens)
