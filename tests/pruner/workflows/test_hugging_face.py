@@ -123,7 +123,8 @@ def test_a_fused_value_that_is_small_loses_no_more_than_its_query_and_key(tmp_pa
     prune_checkpoint(dense, "out", Recipe(sparsity=0.5, calibration={**TEXT, "length": 16}))
 
     zeros = load_file(tmp_path / "out/model.safetensors")[name].numpy() == 0
-    np.testing.assert_allclose(zeros.reshape(16, 3, 16).mean(axis=(0, 2)), 0.5, atol=0.1)
+    query, key, value = zeros.reshape(16, 3, 16).mean(axis=(0, 2))
+    assert 0.25 < value <= max(query, key)
 
 
 def test_the_card_of_a_shrunk_model_gives_the_cost_and_no_adapter_is_copied(tmp_path):

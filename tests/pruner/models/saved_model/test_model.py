@@ -216,7 +216,7 @@ def test_a_keras_export_has_the_linear_ops_of_the_live_model(tmp_path, dtype):
     h = layers.Embedding(9, 8, dtype=dtype)(inputs)
     h += layers.MultiHeadAttention(2, 4, dtype=dtype)(h, h)
     h = layers.Conv1D(4, 2, data_format="channels_first", dtype=dtype)(h)
-    model = keras.Model(inputs, layers.Dense(4, dtype=dtype)(layers.GRU(4)(h)))
+    model = keras.Model(inputs, layers.Dense(4, dtype=dtype)(layers.GRU(4, name="gru")(h)))
     model.export(str(tmp_path), verbose=False)
     x, live, batches = np.arange(35, dtype="int32").reshape(7, 5) % 9, KerasModel(model), DiskList()
     batches.append(x)
