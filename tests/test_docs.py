@@ -46,6 +46,7 @@ def has_something_to_run(page):
     return runnable and page.name != TESTED_WITH_THE_SERVER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(has_something_to_run, PAGES)), ids=lambda p: p.name)
 def test_examples_run_in_order_and_their_assertions_hold(page, tmp_path, monkeypatch):
     """A page has the project's `configs` and `examples`, and its last recipe as `recipe.yaml`."""

@@ -54,6 +54,7 @@ def guarded():
         yield client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "status"),
     [({}, 413), ({"Authorization": "wrong"}, 401), ({"Content-Type": "text/plain"}, 415)],

@@ -5,8 +5,11 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from pruner import Report
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 

@@ -27,6 +27,7 @@ def test_examples_fit_their_schemas_and_work(client, path):
     jsonschema.validate(response.json(), reply["schema"])
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(client, tmp_path):
     command = [
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{client.base_url}/openapi.json"),

@@ -137,6 +137,7 @@ def test_a_busy_server_says_503_and_stays_healthy(monkeypatch):
         assert client.post("/v1/tile", json=TILE).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_stalled_client_loses_its_place_but_slow_work_does_not(monkeypatch):
     with serving_in_thread(transfer_timeout=0.5) as client:
         port = client.base_url.port
@@ -169,6 +170,7 @@ def test_requests_are_counted_and_logged(server, client):
     assert '"POST /v1/tile?reps=77 HTTP/1.1" 200' in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_process_obeys_its_variables_and_finishes_its_requests_on_sigterm():
     token = {"Authorization": "Bearer secret"}
     variables = {"PRUNER_API_TOKEN": "secret", "PRUNER_MAX_COMPILATIONS": "1"}

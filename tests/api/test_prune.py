@@ -44,6 +44,7 @@ def upload(client, name="model.npz", content=None, recipe="sparsity: 0.5", **que
     return client.post("/v1/prune", files=files, data={"recipe": recipe}, params=query)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_the_file_and_the_reports_equal_the_librarys(client, name, tmp_path):
     source, output = tmp_path / name, tmp_path / f"pruned-{name}"
@@ -128,6 +129,7 @@ def test_bad_form(client):
     assert_refused(client.post("/v1/prune", json={}), 415, "multipart/form-data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 @settings(max_examples=60)
 @given(at=st.integers(-220, 220), byte=st.integers(0, 255))

@@ -39,6 +39,7 @@ def sample(shape, dtype="float32"):
     return (values if "float" in dtype else abs(values * 9).astype(int)).astype(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", MASKS, ids=str)
 def test_masks_equal_the_librarys_before_and_after_a_graph_is_traced(client, options):
     for size in range(5, 17):
@@ -68,6 +69,7 @@ def test_threshold_is_the_lowest_kept_score_and_sparsity_counts_weights(client):
     assert "X-Pruner-Threshold" not in post_npy(client, "masks", sample((2, 2)), sparsity=1).headers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", OPS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_ops_equal_the_librarys(client, route, dtype):
@@ -146,6 +148,7 @@ def test_accept_chooses_the_reply(client, accept, expected):
     assert response.headers["Content-Type"] == expected
 
 
+@pytest.mark.slow
 def test_a_256_mib_tensor_passes_and_only_large_tensors_are_compiled(client):
     before = metric(client, "pruner_xla_compilations")
     post_npy(client, "masks", sample((37, 41)), sparsity=0.5, block="4x4").raise_for_status()

@@ -3,9 +3,12 @@ import re
 
 import keras
 import numpy as np
+import pytest
 
 from examples import block_sparse_transformer
 from pruner.inference.block_sparse import gain
+
+pytestmark = pytest.mark.slow
 
 
 def write_noisy_patterns(folder):

@@ -1,6 +1,10 @@
 import re
 
+import pytest
+
 from examples import scan_segmentation
+
+pytestmark = pytest.mark.slow
 
 
 def test_both_networks_segment_a_small_scan(capsys):

@@ -82,6 +82,7 @@ def graph_with_gradients(name, known_sizes, xla):
     return traced(with_gradients(case.op), *inputs, known_sizes=known_sizes, xla=xla)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
     ("known_sizes", "xla"),
@@ -100,12 +101,14 @@ def test_values_and_gradients_are_the_same_in_every_mode(name, known_sizes, xla)
         assert shape.is_fully_defined() or not known_sizes
 
 
+@pytest.mark.slow
 @every_op
 def test_first_and_second_gradients_match_finite_differences(case):
     assert_gradient_matches_differences(case.op, *case.inputs())
     assert_gradient_matches_differences(gradient_of(case.op), *case.inputs())
 
 
+@pytest.mark.slow
 @every_op
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_precision_has_dense_gradients(case, dtype):
@@ -170,6 +173,7 @@ def test_an_unknown_rank_is_refused(case):
         tf.function(case.op, autograph=False).get_concrete_function(*specs)
 
 
+@pytest.mark.slow
 def test_a_saved_model_keeps_the_gradients(tmp_path, caplog):
     cases = [CASES[name] for name in ("tile", "max pool", "dilated patches")]
     module = tf.Module()
@@ -222,6 +226,7 @@ def test_docstring_examples(module):
     assert not results.failed
 
 
+@pytest.mark.slow
 def test_importing_the_ops_leaves_the_rest_of_pruner_alone():
     script = "import sys, pruner.ops; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -18,6 +18,8 @@ from pruner.ops import _blending, _overlap_add, dispatch
 from tests.ops import oracles
 from tests.ops.helpers import random, traced
 
+pytestmark = pytest.mark.slow
+
 SEED = 0
 TYPES = [np.float64, np.float16, np.float32, np.uint16, np.float64, np.int32]
 TOLERANCES = {np.float16: 4e-3, np.float32: 1e-5}

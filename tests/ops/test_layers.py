@@ -25,6 +25,7 @@ def test_a_model_saves_and_loads(tmp_path, dtype):
     assert_same(model(x), expected)
 
 
+@pytest.mark.slow
 def test_a_model_trains_through_the_layers_under_xla():
     inputs = keras.Input([2, 4, 3, 1])
     scale = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")

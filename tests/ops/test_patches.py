@@ -52,6 +52,7 @@ def test_undilated_patches_match_tensorflow(sliding):
     assert_same(extract(x, ksizes, strides, padding), expected.numpy())
 
 
+@pytest.mark.slow
 @given(slidings())
 @example(((2, 3, 4, 12, 2), (2, 2, 4), (1, 2, 2), "VALID", (1, 1, 1)))
 @example(STRIDED_AND_DILATED[0])
@@ -63,6 +64,7 @@ def test_patches_match_a_loop(sliding):
     assert_gradient_matches_differences(lambda x: extract(x, *windows), x)
 
 
+@pytest.mark.slow
 @given(slidings(), st.sampled_from(["sum", "mean"]))
 @example(STRIDED_AND_DILATED[0], "mean")
 @example(STRIDED_AND_DILATED[1], "sum")
@@ -74,6 +76,7 @@ def test_folding_matches_a_loop(sliding, reduce):
     assert_gradient_matches_differences(lambda y: fold(y, shape, *windows, reduce), patches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.parametrize(
     "windows",
@@ -97,6 +100,7 @@ def test_one_graph_serves_every_size(windows, xla):
         np.testing.assert_allclose(volume, oracles.fold_volume_patches(expected, shape, *windows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.parametrize(("padding", "rates"), [("VALID", 1), ("SAME", (2, 1, 3))])
 def test_the_compiled_gradient_of_large_patches_is_the_general_one(mode, padding, rates):
@@ -116,6 +120,7 @@ def test_dilated_planes_match_image_patches():
     assert_same(extract(x, [1, 3, 2], 1, "SAME", [1, 2, 3])[:, 0], image.numpy())
 
 
+@pytest.mark.slow
 def test_a_real_sized_volume_survives_the_round_trip():
     x = np.random.default_rng(0).standard_normal([1, 256, 256, 256, 1], np.float32)
     patches = extract(x, 64, 48, "VALID")
@@ -144,6 +149,7 @@ def test_nan_stays_in_its_own_voxel():
     assert_same(fold(extract(x, 3, 1, "SAME"), x.shape, 3, 1, "SAME", reduce="mean"), x)
 
 
+@pytest.mark.slow
 def test_static_shapes():
     def round_trip(x):
         return fold(extract(x, 3, 2, "VALID"), tf.shape(x), 3, 2, "VALID")
@@ -229,6 +235,7 @@ def test_bad_arguments_to_fold(arguments, message):
         fold(**good | arguments, ksizes=2, strides=1, padding="VALID")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.parametrize(
     ("op", "node"),

@@ -22,6 +22,7 @@ def slopes(values, dims, pooling):
     return tape.gradient(y, x).numpy().tolist()
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.lists(st.tuples(st.integers(0, 5), st.integers(1, 4)), max_size=3),

@@ -65,6 +65,7 @@ def problems(draw):
     return volume, ksizes, strides, draw(st.sampled_from(["gaussian", "mean"]))
 
 
+@pytest.mark.slow
 @given(problems(), st.integers(1, 5), st.sampled_from([np.asarray, tf.constant]))
 def test_matches_a_numpy_loop(problem, batch_size, kind):
     volume, ksizes, strides, blend = problem
@@ -86,6 +87,7 @@ def test_one_graph_serves_every_size(graph_for_any_size, batch, lengths):
     assert_blends(graph_for_any_size(volume), contextual, volume)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("known_sizes", "xla", "batch_size"), [(True, False, 1), (True, True, 1), (False, True, 4)]
 )
@@ -97,6 +99,7 @@ def test_in_a_graph(known_sizes, xla, batch_size):
         assert_blends(graph(VOLUME), contextual)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [contextual, in_numpy])
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_a_large_volume_compiles_once(programs, model, batch_size):
@@ -132,6 +135,7 @@ def test_a_wide_volume_is_added_in_runs_of_columns(columns):
     np.testing.assert_allclose(actual, expected, atol=2e-6)
 
 
+@pytest.mark.slow
 def test_one_large_window_in_a_larger_batch():
     def double(volume):
         return ops.sliding_window(lambda windows: windows * 2, volume, 64, 32, batch_size=4)
@@ -140,6 +144,7 @@ def test_one_large_window_in_a_larger_batch():
         np.testing.assert_allclose(function(tf.ones((1, 64, 64, 64, 1))), 2, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_runs_of_a_graph_at_the_same_time_share_no_sum(programs, tmp_path):
     module = tf.Module()
     module.run = tf.function(lambda x: run(contextual, x), [tf.TensorSpec(VOLUME.shape)])
@@ -158,6 +163,7 @@ def test_a_pointwise_model_gives_what_one_call_gives(blend):
     np.testing.assert_allclose(actual, tf.sigmoid(volume), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_each_call_runs_the_model_as_it_is_then(network):
     def add_lora():
         network.layers[0].enable_lora(2)
@@ -179,6 +185,7 @@ def test_a_model_may_reuse_the_array_that_it_returns():
     assert_blends(run(lambda windows: np.add(in_numpy(windows), 0, out=buffer)), contextual)
 
 
+@pytest.mark.slow
 def test_a_keras_model_is_not_kept_alive():
     model = keras.Sequential([keras.layers.Dense(2)])
     assert_blends(run(model), model)
@@ -197,6 +204,7 @@ def test_a_models_assertions_hold(programs):
         run(model)
 
 
+@pytest.mark.slow
 def test_exports_with_its_model_and_takes_a_loaded_signature(network, tmp_path):
     module = tf.Module()
     module.weights = [weight.value for weight in network.variables]
@@ -218,6 +226,7 @@ def test_the_model_sees_full_batches_and_no_more_of_them_than_needed():
     assert shapes == [(4, *KSIZES, 1)] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["eager", "compiled", "graph"])
 def test_lists_and_dicts_of_outputs(way, request):
     def model(windows):

@@ -4,9 +4,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from benchmarks import stablehlo_export, stablehlo_run
 from pruner import ops
+
+pytestmark = pytest.mark.slow
 
 WITHOUT_TENSORFLOW = """
 import runpy, sys

@@ -59,6 +59,7 @@ def test_rank_8_has_second_gradients_and_compiles(op):
     assert_same(traced(op, x, xla=True)(x), op(x).numpy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xla", [False, True])
 def test_arguments_known_only_at_run_time(xla):
     x = random([2, 1, 3])

@@ -12,6 +12,8 @@ from pruner.api.jobs import processes
 from tests.api.jobs.helpers import STAND_IN, finished, folder_of, started, submit, wait_until_dead
 from tests.api.servers import serving_in_thread
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.usefixtures("stand_in")
 TILE = {"input": [1], "reps": [2]}
 
 
+@pytest.mark.slow
 def test_a_job_goes_from_queued_to_succeeded_within_the_limits(serve, folder):
     with serve(max_jobs=1, max_queued_jobs=1, max_requests=1) as client:
         first = submit(client, plan="wait")
@@ -49,6 +50,7 @@ def test_a_job_goes_from_queued_to_succeeded_within_the_limits(serve, folder):
         wait_until_dead(pids)
 
 
+@pytest.mark.slow
 def test_deleting_stops_a_job_with_its_children_and_removes_it(serve, folder):
     with serve(max_jobs=1) as client:
         done = submit(client)
@@ -62,6 +64,7 @@ def test_deleting_stops_a_job_with_its_children_and_removes_it(serve, folder):
         assert names_in(folder) == EMPTY_FOLDER
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_but_not_for_ever(serve, folder):
     with serve() as client:
         unlucky = submit(client, plan="wait")
@@ -79,6 +82,7 @@ def test_a_killed_worker_is_replaced_but_not_for_ever(serve, folder):
         assert metric(client, "pruner_worker_crashes_total") == 6
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_or_hangs_is_not_run_again(serve, folder):
     with serve(max_job_minutes=0.02) as client:
         failing, hanging = submit(client, plan="fail"), submit(client, plan="wait")
@@ -90,6 +94,7 @@ def test_a_job_that_fails_or_hangs_is_not_run_again(serve, folder):
         assert names_in(folder_of(folder, hanging)) == ["job.json", "recipe.yaml"]
 
 
+@pytest.mark.slow
 def test_only_finished_jobs_expire(serve, folder):
     with serve(keep_days=1e-6) as client:
         running, done = submit(client, plan="wait"), submit(client)
@@ -105,6 +110,7 @@ def test_a_repeated_request_with_an_id_makes_one_job(serve):
         assert_refused(post(client, id="../x"), 422, "id")
 
 
+@pytest.mark.slow
 def test_the_token_guards_each_route_and_stays_in_the_server(serve, folder, monkeypatch):
     monkeypatch.setenv("PRUNER_API_TOKEN", "the-secret")
     with serve(api_token="the-secret") as client:

@@ -17,6 +17,8 @@ from pruner.cli import main
 from tests.api.jobs.helpers import EMPTY_FOLDER, folder_of, names_in
 from tests.api.servers import serving_in_thread, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def work(tmp_path, monkeypatch):

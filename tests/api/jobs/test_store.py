@@ -25,6 +25,8 @@ from tests.api.jobs.helpers import (
 )
 from tests.api.servers import wait_until
 
+pytestmark = pytest.mark.slow
+
 # A server's queue without its routes, which would import TensorFlow.
 QUEUE_ALONE = """
 import sys, time

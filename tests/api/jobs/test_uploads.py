@@ -206,6 +206,7 @@ def test_the_recipe_may_be_a_file_and_come_last(client):
     assert finished(client, job)["state"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_an_upload_times_out_only_when_it_stalls(client):
     def slowly():
         for character in END:

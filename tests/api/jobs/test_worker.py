@@ -16,6 +16,8 @@ from pruner.api.jobs.sandbox import landlock_version
 from tests.api.jobs.helpers import finished, submit, zipped
 from tests.api.servers import assert_refused
 
+pytestmark = pytest.mark.slow
+
 WEIGHT = np.ones((4, 4), np.float32)
 
 

@@ -93,6 +93,7 @@ def test_tensor_names_stay_text(run):
     assert r"[bold]:smile:\x1b[2J.weight" in run("inspect", "odd.safetensors").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "extra"),
     [("--help", ""), ("prune r.yaml", "blok: 1"), ("prune r.yaml", "rules: [{match: nothing}]")],
@@ -133,6 +134,7 @@ main(["prune", "r.yaml", "--report", "page.html"])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_to_stop_leaves_no_partial_output(number):
     result = subprocess.run([sys.executable, "-c", STOPPED_RUN, str(int(number))], check=False)

@@ -236,6 +236,7 @@ def test_ten_times_the_rows_need_the_same_memory(name):
     assert peak(100) * 1.5 > peak(1000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_a_keras_model_that_takes_strings_is_compared_on_a_table(shape, capsys):
     words = keras.layers.TextVectorization(vocabulary=["good", "bad"], output_mode="multi_hot")

@@ -46,6 +46,7 @@ def opened(folder):
         return kind_of(folder).open(folder, checkpoint)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["keras", "saved model"])
 def test_batch_norm_statistics_show_a_wrong_scale(kind, tmp_path):
     model = KerasModel(convolutional())

@@ -8,6 +8,8 @@ import pruner
 from pruner import PrunerError
 from tests.pruner.inference.sparse_models import random_input
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):

@@ -33,6 +33,7 @@ def nonzero_arrays(shapes, seed=0, levels=1000, dtype=np.float32):
     return {name: rng.integers(1, levels, shape).astype(dtype) for name, shape in shapes.items()}
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     seed=st.integers(0, 999),
@@ -96,6 +97,7 @@ def test_erk_meets_the_budget_to_half_a_block(seed):
     assert abs(sum((~mask).sum() for mask in masks.values()) - wanted) <= 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["global", "erk"])
 def test_a_compiled_ramp_allocates_as_an_eager_one(kind):
     arrays = nonzero_arrays({"a": (16, 12), "b": (9, 7)}, levels=4)

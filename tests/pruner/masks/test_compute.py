@@ -41,6 +41,7 @@ def cases(draw):
     return weights.astype(dtype), dict(amount, block=block, pooling=pooling, layout=layout)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(cases())
 def test_matches_a_plain_loop(case):
@@ -76,6 +77,7 @@ def test_a_block_of_equal_values_passes_that_threshold(dtype, pooling):
         assert np.all(compute_mask(weights, threshold=value, block=(3, 3), pooling=pooling))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("pooling", ["mean", "l2"])
 def test_scores_have_the_same_bits_in_every_mode_and_layout(dtype, pooling):
@@ -89,6 +91,7 @@ def test_scores_have_the_same_bits_in_every_mode_and_layout(dtype, pooling):
     assert len({result.numpy().tobytes() for result in results}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -106,6 +109,7 @@ def test_graphs_select_the_same_blocks(options):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize(
     "options",
@@ -145,6 +149,7 @@ def test_a_large_weight_is_compiled_and_left_unchanged(dtype):
     assert weights.tobytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparsity", [1e-5, 0.3, 0.5, 0.5001, 0.69, 0.9999, 1])
 @pytest.mark.parametrize("kind", ["distinct", "half zeros", "few values", "equal"])
 def test_sampled_selection_is_a_stable_sort(kind, sparsity):
@@ -200,6 +205,7 @@ def test_removed_weights_are_positive_zero_and_kept_ones_keep_their_bits(dtype):
     assert result.tobytes() == bytes(weights.nbytes // 2) + weights[256:].tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("pooling", ["mean", "max", "l2"])
 @pytest.mark.parametrize(("size", "dtype"), [(8, np.float16), (512, np.float32), (512, np.float64)])
@@ -211,6 +217,7 @@ def test_nan_or_infinity_is_an_error(bad, pooling, size, dtype):
             compute_mask(weights, sparsity=0.5, block=(2, 2), pooling=pooling)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_nan_or_infinity_is_an_error_among_single_weights(bad, dtype):

@@ -14,6 +14,8 @@ from tests.pruner.methods.samples import (
     weight_bytes,
 )
 
+pytestmark = pytest.mark.slow
+
 X = correlated(64, 16)
 METHODS = ["magnitude", "wanda", "reconstruct"]
 

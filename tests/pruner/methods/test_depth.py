@@ -27,6 +27,7 @@ def blocks_of(model):
     return [int(layer.name[2:]) for layer in model.layers if layer.name.startswith("up")]
 
 
+@pytest.mark.slow
 def test_a_count_drops_the_layers_of_least_effect_and_the_rest_make_up_for_them():
     model = residual_network()
     small, report = shrink_model(model, Recipe(drop_layers=2), X, UNSEEN)
@@ -39,6 +40,7 @@ def test_a_count_drops_the_layers_of_least_effect_and_the_rest_make_up_for_them(
     assert as_html(report).count(">dropped<") == 2
 
 
+@pytest.mark.slow
 def test_layers_that_a_dry_run_names_are_dropped_without_data(tmp_path):
     paths = tmp_path / "model.keras", tmp_path / "small.keras"
     residual_network().save(paths[0])
@@ -53,6 +55,7 @@ def test_layers_that_a_dry_run_names_are_dropped_without_data(tmp_path):
     np.testing.assert_allclose(keras.saving.load_model(paths[1])(UNSEEN), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_search_drops_layers_where_widths_alone_cannot_reach_the_speed():
     model, rules = residual_network(), [{"match": "down*", "shrink": 0}]
     with pytest.raises(PrunerError, match="out of reach"):
@@ -67,12 +70,14 @@ def test_a_search_drops_layers_where_widths_alone_cannot_reach_the_speed():
     assert again.count_params() == small.count_params()
 
 
+@pytest.mark.slow
 def test_a_search_drops_as_many_layers_as_a_drop_allows():
     model = residual_network((1, 0.001, 1, 0.002))
     recipe = Recipe(drop_layers="auto", goal={"max_drop": "1%"})
     assert blocks_of(shrink_model(model, recipe, X, UNSEEN)[0]) == [0, 2]
 
 
+@pytest.mark.slow
 def test_a_rule_that_skips_a_layer_keeps_it():
     recipe = Recipe(drop_layers=1, rules=[{"match": "up1/*", "skip": True}])
     assert blocks_of(shrink_model(residual_network(), recipe, X, UNSEEN)[0]) == [0, 1, 2]

@@ -71,6 +71,7 @@ def test_a_sure_classifier_still_has_a_gradient_of_its_margin(task):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amount", [{"shrink": 0.75}, {"sparsity": 0.75}], ids=str)
 def test_weighting_helps_a_model_whose_output_reads_one_token(monkeypatch, amount):
     def tokens(seed):

@@ -17,6 +17,8 @@ from tests.pruner.methods.samples import (
     weight_bytes,
 )
 
+pytestmark = pytest.mark.slow
+
 X = correlated(80, 16)
 HALF = Recipe(sparsity=0.5, block=(2, 2))
 settings = tf.config.experimental

@@ -26,6 +26,7 @@ def network(**options):
     return sequential([16], first, norm, *rest, dense(4, "last", **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_it_lowers_the_error_and_holds_masks_statistics_and_skipped_weights(dtype):
     plain, recovered, expected = (network(dtype=dtype) for _ in range(3))
@@ -44,6 +45,7 @@ def test_it_lowers_the_error_and_holds_masks_statistics_and_skipped_weights(dtyp
     assert weight_bytes(recovered.layers[1])[2:] == weight_bytes(expected.layers[1])[2:]
 
 
+@pytest.mark.slow
 def test_a_shrunk_model_recovers_at_its_new_widths():
     model = network()
     plain, _ = shrink_model(model, Recipe(shrink=0.5), X, UNSEEN)
@@ -53,6 +55,7 @@ def test_a_shrunk_model_recovers_at_its_new_widths():
     assert errors[0] < 0.97 * errors[1]
 
 
+@pytest.mark.slow
 def test_a_step_size_that_is_far_too_large_leaves_the_weights_as_they_were(monkeypatch):
     monkeypatch.setattr(training, "_FIRST_RATE", 1e4)
     ruined, untrained = network(), network()
@@ -65,6 +68,7 @@ def test_a_step_size_that_is_far_too_large_leaves_the_weights_as_they_were(monke
     assert report.remarks == ("Recovery found no better weights, so it changed none",)
 
 
+@pytest.mark.slow
 def test_minutes_end_it_on_a_clock_that_counts_steps(monkeypatch):
     steps, now, loss = itertools.count(1), [0], distillation._loss
 

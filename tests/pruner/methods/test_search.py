@@ -56,6 +56,7 @@ def test_each_step_has_the_least_cost_for_its_saving():
         assert cost == pytest.approx(min(own for saved, own in every if saved >= saving))
 
 
+@pytest.mark.slow
 def test_a_speedup_is_met_where_it_costs_least_and_its_rules_repeat_the_widths():
     model = network()
 
@@ -77,6 +78,7 @@ def test_a_speedup_is_met_where_it_costs_least_and_its_rules_repeat_the_widths()
     assert as_html(report).count("<circle") == 1
 
 
+@pytest.mark.slow
 def test_shrinking_goes_as_far_as_a_drop_allows():
     model = network()
     small, report = shrink_model(model, Recipe(shrink="auto", goal={"max_drop": "3%"}), X, UNSEEN)
@@ -85,6 +87,7 @@ def test_shrinking_goes_as_far_as_a_drop_allows():
     assert "guided the search" in str(report).splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_sparsity_is_shared_by_sensitivity_within_a_drop_and_its_rules_repeat_it():
     model, expected = network(), network()(UNSEEN)
     recipe = Recipe(sparsity="auto", block=(2, 2), goal={"max_drop": 0.05})
@@ -98,6 +101,7 @@ def test_sparsity_is_shared_by_sensitivity_within_a_drop_and_its_rules_repeat_it
     assert [row.removed for row in again.tensors] == [row.removed for row in report.tensors]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -117,6 +121,7 @@ def test_a_missed_goal_gives_the_figures_and_writes_nothing(tmp_path, settings, 
     assert {path.name for path in tmp_path.iterdir()} == {"model.keras", "x.npz"}
 
 
+@pytest.mark.slow
 def test_a_gate_passes_or_leaves_a_live_model_as_it_was():
     model = network()
     before = weight_bytes(model)
@@ -134,6 +139,7 @@ def test_an_impossible_speedup_is_refused_before_any_calibration(monkeypatch):
         shrink_model(model, Recipe(shrink="auto", goal={"speedup": 10}), X)
 
 
+@pytest.mark.slow
 def test_an_interrupt_in_a_later_candidate_changes_nothing(monkeypatch):
     calls = itertools.count()
 
@@ -180,6 +186,7 @@ def test_a_search_or_a_gate_without_data_says_what_to_pass():
         shrink_model(network(), Recipe(shrink=0.5, goal={"speedup": 2}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [1.1, 1.2])
 def test_a_reachable_speedup_is_met_although_early_timings_were_too_hopeful(monkeypatch, error):
     model, truly = sequential([16], dense(512, "a", "tanh"), dense(8, "b")), Evaluator.speedup
@@ -200,6 +207,7 @@ def test_a_size_is_read_as_users_write_it(text, size):
     assert Recipe(shrink=0.5, goal={"max_size": text}).goal.max_size == size
 
 
+@pytest.mark.slow
 def test_a_search_for_a_size_writes_nearly_the_largest_file_within_it(tmp_path):
     sequential([16], dense(512, "a", "tanh"), dense(8, "b")).save(tmp_path / "model.keras")
     np.savez(tmp_path / "x.npz", X)
@@ -215,6 +223,7 @@ def test_a_search_for_a_size_writes_nearly_the_largest_file_within_it(tmp_path):
         prune_checkpoint(tmp_path / "model.keras", tmp_path / "small.keras", recipe)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amount", [{"sparsity": 0.5}, {"shrink": 0.5}], ids=str)
 def test_a_size_is_a_gate_without_any_samples(tmp_path, amount):
     network().save(tmp_path / "model.keras")
@@ -226,6 +235,7 @@ def test_a_size_is_a_gate_without_any_samples(tmp_path, amount):
     assert paths[1].exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amount", [{"shrink": "auto"}, {"sparsity": "auto"}], ids=str)
 def test_layers_without_a_gradient_are_measured_alone_and_still_ranked(amount):
     inputs = keras.Input([16])

@@ -48,6 +48,7 @@ def widths(report):
     return {group.name: group.kept for group in report.groups if not group.whole}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -120,6 +121,7 @@ def test_of_two_large_twins_one_goes_and_the_other_takes_over():
     assert report.comparison.times_smaller == model.count_params() / small.count_params()
 
 
+@pytest.mark.slow
 def test_a_residual_network_does_far_better_calibrated_and_its_stream_shrinks_too():
     model, unseen = residual_network(), correlated(8, 6, 6, 3, seed=1)
     blind, _ = shrink_model(model, Recipe(shrink=0.25))
@@ -134,6 +136,7 @@ def test_a_residual_network_does_far_better_calibrated_and_its_stream_shrinks_to
     assert prune_model(small, Recipe(sparsity=0.5)).sparsity == pytest.approx(0.5, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_reader_that_cannot_be_calibrated_is_only_cut():
     up = layers.Conv2DTranspose(2, 2, strides=2, name="up")
     model = sequential([6, 6, 3], layers.Conv2D(8, 1), layers.Conv2D(8, 3, activation="relu"), up)
@@ -175,6 +178,7 @@ def test_outputs_in_bfloat16_are_checked_too():
     assert cut_check._largest_relative_error([expected[0] + expected[0]], expected) == 1
 
 
+@pytest.mark.slow
 def test_half_precision_passes_the_check():
     stack = [dense(n, f"d{n}", "relu", dtype="mixed_bfloat16") for n in (256, 128, 64, 4)]
     small, _ = shrink_model(sequential([16], *stack), Recipe(shrink=0.5), X)
@@ -206,6 +210,7 @@ def test_bare_weights_and_saved_models_cannot_shrink(tmp_path):
         prune_checkpoint(tmp_path / "saved", None, Recipe(shrink=0.5), dry_run=True)
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_file_that_loads_without_pruner(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     network().save("model.keras")

@@ -16,6 +16,8 @@ from pruner.weights.groups import removed_indices
 from tests.pruner.methods.samples import correlated, dense
 from tests.pruner.models.transformers.folders import batch_for, make_folder
 
+pytestmark = pytest.mark.slow
+
 SHRINKABLE = ["keras", "bert", "llama", "resnet"]
 
 

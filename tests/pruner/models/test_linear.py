@@ -11,6 +11,8 @@ from pruner.models.keras.forms import linear_form
 from pruner.models.keras.weights import model_weights
 from tests.pruner.methods.samples import correlated, relative_error, sequential
 
+pytestmark = pytest.mark.slow
+
 FIRST = {"data_format": "channels_first"}
 LAYERS = {
     "dense": ((3, 6), lambda: Dense(4)),

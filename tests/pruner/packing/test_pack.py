@@ -117,6 +117,7 @@ def test_a_version_1_file_still_loads(tmp_path):
     assert metadata_of(tmp_path / "out.safetensors") == {"format": "pt"}
 
 
+@pytest.mark.slow
 def test_no_damaged_byte_passes_for_other_values(packed):
     whole = packed.read_bytes()
     for at in range(len(whole)):
@@ -170,6 +171,7 @@ def test_inputs_are_never_replaced(packed, tmp_path):
             function(path, path, force=True)
 
 
+@pytest.mark.slow
 def test_tensorflow_is_not_imported():
     script = "import sys; from pruner import pack, unpack; assert 'tensorflow' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -118,6 +118,7 @@ def test_the_schema_file_is_current():
     assert stored == Recipe.model_json_schema(), "run `make schema`"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
 def test_shipped_recipes_fit_the_schema_and_survive_a_round_trip(path):
     jsonschema.validate(read_yaml(path), Recipe.model_json_schema())

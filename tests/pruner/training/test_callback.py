@@ -33,6 +33,7 @@ def sparsity_by_step(model, callback, **options):
     return seen
 
 
+@pytest.mark.slow
 def test_the_callback_and_the_hook_train_alike():
     fitted, looped = network(), network()
     callback, hook = PruningCallback(RECIPE), PruningHook(looped, RECIPE)
@@ -45,6 +46,7 @@ def test_the_callback_and_the_hook_train_alike():
     assert callback.report().sparsity == 0.75
 
 
+@pytest.mark.slow
 def test_with_no_schedule_the_ramp_fits_the_run():
     seen = sparsity_by_step(network(), PruningCallback(Recipe(sparsity=0.75)), epochs=5)
     ramp = [0.75 * (1 - (1 - done / 18) ** 3) for done in range(19)]
@@ -57,6 +59,7 @@ def test_with_no_schedule_a_run_of_unknown_length_asks_for_one():
         fit(network(), PruningCallback(Recipe(sparsity=0.5)), x=data, y=None)
 
 
+@pytest.mark.slow
 def test_the_schedule_starts_with_the_pruning_fit_after_a_dense_one():
     model = network()
     fit(model)
@@ -65,11 +68,13 @@ def test_the_schedule_starts_with_the_pruning_fit_after_a_dense_one():
     assert 0 < seen[3] < seen[5] < seen[9] == seen[-1] == 0.75
 
 
+@pytest.mark.slow
 def test_a_function_of_the_step_is_followed_to_the_end_of_the_run():
     callback = PruningCallback(Recipe(sparsity=0.75), ramp=lambda step: step // 3 / 2)
     assert sparsity_by_step(network(), callback, epochs=1) == [0, 0, 0.375, 0.375, 0.375, 0.75]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amount", [{"pattern": "2:4"}, {"threshold": 0.3}])
 def test_patterns_and_thresholds_hold(amount):
     model, callback = network(), PruningCallback(Recipe(**amount))
@@ -83,6 +88,7 @@ def test_patterns_and_thresholds_hold(amount):
         assert 0 < kept.mean() < 0.6
 
 
+@pytest.mark.slow
 def test_sparsity_is_in_every_log_even_of_earlier_callbacks(tmp_path, capsys):
     loggers = keras.callbacks.CSVLogger(tmp_path / "log.csv"), keras.callbacks.TensorBoard(tmp_path)
     history = fit(network(), *loggers, PruningCallback(RECIPE), verbose=1, validation_data=(X, Y))
@@ -96,6 +102,7 @@ def test_sparsity_is_in_every_log_even_of_earlier_callbacks(tmp_path, capsys):
     assert "sparsity: 0.7500" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crash_in", [None, "on_epoch_end", "on_train_batch_begin"])
 def test_after_fit_the_model_is_an_ordinary_one(crash_in):
     model, callback = network(), PruningCallback(Recipe(sparsity=0.5, schedule={"end_step": 0}))
@@ -122,6 +129,7 @@ def test_a_short_run_warns_before_it_starts_and_names_the_sparsity_reached():
     assert callback.report().warnings == (late,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
 def test_early_stopping_that_restores_denser_weights_warns(order):
     model, callback = network(), PruningCallback(RECIPE)
@@ -133,6 +141,7 @@ def test_early_stopping_that_restores_denser_weights_warns(order):
     assert callback.report().sparsity == share_of_zeros(*kernels(model)) < 0.75
 
 
+@pytest.mark.slow
 def test_early_stopping_after_the_ramp_is_silent():
     model = network()
     stop = keras.callbacks.EarlyStopping("loss", restore_best_weights=True, start_from_epoch=1)
@@ -140,6 +149,7 @@ def test_early_stopping_after_the_ramp_is_silent():
     assert share_of_zeros(*kernels(model)) == 0.75
 
 
+@pytest.mark.slow
 def test_lora_is_named_as_keeping_a_kernel_dense():
     model = network()
     model.get_layer("hidden").enable_lora(2)
@@ -147,6 +157,7 @@ def test_lora_is_named_as_keeping_a_kernel_dense():
         fit(model, PruningCallback(RECIPE))
 
 
+@pytest.mark.slow
 def test_quantised_kernels_are_named():
     model = network()
     model.get_layer("hidden").quantize("int8")
@@ -157,6 +168,7 @@ def test_quantised_kernels_are_named():
         fit(model, PruningCallback(RECIPE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"keep_zeros": True}, {"threshold": 1e-20}])
 def test_a_run_that_removes_nothing_warns(settings):
     with pytest.warns(PruningWarning, match="no weight was removed"):

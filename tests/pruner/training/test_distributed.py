@@ -6,6 +6,9 @@ import sys
 from contextlib import ExitStack
 
 import numpy as np
+import pytest
+
+pytestmark = pytest.mark.slow
 
 
 def run_workers(environments, tmp_path, root):

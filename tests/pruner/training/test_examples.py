@@ -4,6 +4,8 @@ import pytest
 
 from examples.training import conv3d_loop, conv_fit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.filterwarnings("error::pruner.PruningWarning")
 @pytest.mark.parametrize(("example", "sparsity"), [(conv_fit, "80.0%"), (conv3d_loop, "75.0%")])

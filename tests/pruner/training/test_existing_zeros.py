@@ -40,6 +40,7 @@ def pruned(**options):
     return model
 
 
+@pytest.mark.slow
 def test_after_an_earlier_fit_and_a_new_optimizer():
     model = network()
     fit(model, PruningCallback(RECIPE), epochs=2)
@@ -48,6 +49,7 @@ def test_after_an_earlier_fit_and_a_new_optimizer():
     assert share_of_zeros(*kernels(model)) == 0.75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("allocation", ["uniform", "global"])
 def test_from_a_file_to_exactly_a_higher_sparsity(allocation, tmp_path):
     pruned().save_weights(tmp_path / "pruned.weights.h5")
@@ -58,11 +60,13 @@ def test_from_a_file_to_exactly_a_higher_sparsity(allocation, tmp_path):
     assert share_of_zeros(*kernels(model)) == 0.75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [{"sparsity": 0.75, "block": (4, 1)}, {"sparsity": 0.25}])
 def test_under_other_blocks_or_a_lower_sparsity(recipe):
     fit_and_check_that_zeros_stay(pruned(), Recipe(**recipe), epochs=1)
 
 
+@pytest.mark.slow
 def test_when_such_a_run_is_resumed(tmp_path):
     recipe = Recipe(sparsity=0.75, block=(2, 2), schedule=RAMP | {"end_step": 16, "power": 1})
     backup = keras.callbacks.BackupAndRestore(tmp_path)
@@ -79,6 +83,7 @@ def nudge(model):
         weight.assign_add(tf.fill(weight.shape, 0.01))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_with_the_hook_and_its_checkpoint(jit_compile, tmp_path):
     first, model = pruned(), network()

@@ -36,6 +36,7 @@ def train(weights, step, numbers):
         yield number + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -73,6 +74,7 @@ def test_masks_follow_the_schedule_and_removed_weights_are_plus_zero():
     assert list(hook.masks) == ["conv", "dense"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -92,6 +94,7 @@ def test_python_graph_and_xla_give_the_same_weights(recipe):
     assert trails[0] == trails[1] == trails[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["python", "xla"])
 def test_a_function_of_the_step_replaces_the_formula(mode):
     def ramp(step):
@@ -141,6 +144,7 @@ def test_keep_zeros_holds_them_while_a_ramp_goes_further():
     assert share_of_zeros(weights[1].numpy()) == 0.8
 
 
+@pytest.mark.slow
 def test_raw_variables_and_weight_averages_stay_masked_in_a_compiled_loop():
     model, optimizer = network(), keras.optimizers.AdamW(0.1, use_ema=True)
     raw = [weight.value for weight in model.trainable_weights]

@@ -72,6 +72,7 @@ SETUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS)
 def test_every_forward_pass_sees_the_zeros(setup):
     if setup == "two optimizers" and not hasattr(optimizers, "MultiOptimizer"):
@@ -105,6 +106,7 @@ def test_the_users_constraint_holds_too_and_is_given_back():
     assert spy.kernel.constraint is shifted_unit_norm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
 def test_validation_and_files_have_the_zeros_in_any_order_of_callbacks(order, tmp_path):
     model, validated = network(averaging()), []
@@ -127,6 +129,7 @@ def test_validation_and_files_have_the_zeros_in_any_order_of_callbacks(order, tm
         assert share_of_zeros(*kernels(model)) == 0.75
 
 
+@pytest.mark.slow
 def test_a_model_saved_during_fit_has_no_trace_of_this_package(tmp_path):
     path = tmp_path / "model.keras"
     fit(network(), PruningCallback(RECIPE), keras.callbacks.ModelCheckpoint(path), epochs=2)
@@ -138,6 +141,7 @@ def test_a_model_saved_during_fit_has_no_trace_of_this_package(tmp_path):
     assert [weight.constraint for weight in loaded.weights] == [None] * 4
 
 
+@pytest.mark.slow
 def test_compiling_again_during_fit_does_not_lose_the_masks():
     spy = SpyDense(16)
     model = network(hidden=spy)
@@ -148,6 +152,7 @@ def test_compiling_again_during_fit_does_not_lose_the_masks():
     assert spy.zeros_seen == [0] * 4 + [0.75] * (2 * STEPS - 4)
 
 
+@pytest.mark.slow
 def test_every_kind_of_layer_is_pruned():
     keras.utils.set_random_seed(0)
     inputs = keras.Input([8])
@@ -226,6 +231,7 @@ def test_a_model_that_fit_has_yet_to_build_keeps_the_zeros_of_its_built_parts(st
     assert int(model.optimizer.iterations.numpy()) == STEPS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", ["averaging", "raw variables", "xla, 4 steps at once"])
 def test_kernels_that_are_not_masked_before_the_first_update_are_masked_after(setup, monkeypatch):
     monkeypatch.setattr(masking, "_SMALLEST_SKIPPED", 0)

@@ -48,6 +48,7 @@ def descend(model, optimizer):
     return {"loss": loss}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rules", [[], [{"match": "large/*", "skip": True}]])
 def test_a_distiller_has_only_its_student_pruned(rules):
     teacher, student = named("large"), named("small")
@@ -111,6 +112,7 @@ PLACES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES)
 def test_averages_are_masked_wherever_their_optimizer_is_held(place):
     part, optimizer = network(), keras.optimizers.SGD(0.1, use_ema=True)

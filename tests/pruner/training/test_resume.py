@@ -38,6 +38,7 @@ def unbroken(recipe, model=None, **options):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "epoch", "order"),
     [
@@ -58,6 +59,7 @@ def test_backup_and_restore(recipe, epoch, order, tmp_path):
     assert_same_weights(resumed, unbroken(recipe))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [{}, UNKNOWN_LENGTH], ids=["arrays", "unknown length"])
 def test_initial_epoch_on_a_reloaded_model(data, tmp_path):
     def make():
@@ -72,6 +74,7 @@ def test_initial_epoch_on_a_reloaded_model(data, tmp_path):
     assert_same_weights(resumed, unbroken(RECIPE, make(), **data))
 
 
+@pytest.mark.slow
 def test_one_callback_continues_across_fits_with_its_thresholds():
     model, callback = network(), PruningCallback(DECAYING)
     for _ in range(3):
@@ -79,6 +82,7 @@ def test_one_callback_continues_across_fits_with_its_thresholds():
     assert_same_weights(model, unbroken(DECAYING))
 
 
+@pytest.mark.slow
 def test_a_new_callback_continues_a_model_that_it_finds_on_schedule():
     model = network()
     fit(model, PruningCallback(RECIPE), epochs=1)
@@ -95,6 +99,7 @@ def test_resuming_does_not_freeze_a_kernel_that_is_still_all_zeros():
     assert share_of_zeros(kernels(model)[0]) == 0.75
 
 
+@pytest.mark.slow
 def test_lost_thresholds_are_named():
     model = network()
     fit(model, PruningCallback(DECAYING), epochs=1)
@@ -103,6 +108,7 @@ def test_lost_thresholds_are_named():
     assert share_of_zeros(*kernels(model)) == 0.75
 
 
+@pytest.mark.slow
 def test_dense_weights_behind_the_schedule_catch_up_with_a_warning():
     model = network()
     with pytest.warns(PruningWarning, match="jumps to 75.0%"):
@@ -110,6 +116,7 @@ def test_dense_weights_behind_the_schedule_catch_up_with_a_warning():
     assert share_of_zeros(*kernels(model)) == 0.75
 
 
+@pytest.mark.slow
 def test_dense_weights_with_no_schedule_get_a_ramp_over_the_epochs_that_are_left():
     history = fit(network(), PruningCallback(Recipe(sparsity=0.75)), initial_epoch=20, epochs=23)
     first, *_, last = history.history["sparsity"]

@@ -31,6 +31,7 @@ def living_units(model):
     return read.any(axis=1)
 
 
+@pytest.mark.slow
 def test_units_go_on_the_schedule_and_stay_gone():
     model, callback, alive = network(), PruningCallback(SHRINK), []
     spy = keras.callbacks.LambdaCallback(
@@ -74,6 +75,7 @@ def branching():
     return model
 
 
+@pytest.mark.slow
 def test_shrink_model_then_cuts_exactly_the_dead_units():
     model = branching()
     rules = [{"match": "inner/*", "shrink": 0.75}, {"match": "side/*", "skip": True}]
@@ -93,6 +95,7 @@ def nudge(model, number):
         weight.assign_add(rng.normal(scale=0.1, size=weight.shape).astype("float32"))
 
 
+@pytest.mark.slow
 def test_the_hook_gives_the_same_weights_under_xla_and_from_its_checkpoint(tmp_path):
     unbroken, resumed = network(), network()
     hook, compiled = PruningHook(unbroken, SHRINK), PruningHook(resumed, SHRINK)
@@ -111,6 +114,7 @@ def test_the_hook_gives_the_same_weights_under_xla_and_from_its_checkpoint(tmp_p
     assert living_units(resumed).sum() == 4
 
 
+@pytest.mark.slow
 def test_a_resumed_fit_ends_as_an_unbroken_one(tmp_path):
     first, resumed, unbroken = (network(run_eagerly=True) for _ in range(3))
     backup = keras.callbacks.BackupAndRestore(tmp_path)
@@ -133,6 +137,7 @@ def test_dead_units_stay_dead_on_the_way_to_fewer():
     assert living_units(model).sum() == 4
 
 
+@pytest.mark.slow
 def test_only_a_student_is_shrunk_even_if_its_features_are_matched():
     teacher, student = network(), network()
     teacher.name, student.name = "large", "small"

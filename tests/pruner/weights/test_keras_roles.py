@@ -94,6 +94,7 @@ def save(model, path):
     return path
 
 
+@pytest.mark.slow
 def test_the_list_has_every_built_in_layer_that_adds_weights():
     classes = {c.__name__: c for _, c in inspect.getmembers(layers, inspect.isclass)}
     covered = {getattr(layers, name) for name in BUILT_IN if hasattr(layers, name)}
@@ -121,6 +122,7 @@ def originals():
     return {name: (model, model.get_weights()) for name, model in models.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "file"),
     [

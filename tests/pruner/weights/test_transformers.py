@@ -33,6 +33,7 @@ TINY = {
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trap", "name"), [(t, n) for t, names in TRAPS.items() for n in names])
 def test_guesses_match_the_true_modules(trap, name):
     verdicts = list(judge(roles_owners.saved_tensors(roles_owners.build(name))))

@@ -2,7 +2,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from pruner.workflows.process import set_tensorflow_defaults
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_choice_of_kernels_is_left_to_tensorflow(monkeypatch):

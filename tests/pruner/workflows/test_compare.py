@@ -37,6 +37,7 @@ def run(saved, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_files_live_models_and_the_command_agree_with_keras(saved, run):
     folder, whole, pruned = saved
     labels = np.argmax(whole(X), 1)

@@ -9,6 +9,8 @@ from pruner import PrunerError, PruningWarning, Recipe, prune_checkpoint, prune_
 from pruner.inference.runtimes import Runtime
 from tests.pruner.methods.samples import correlated, dense, relative_error, sequential
 
+pytestmark = pytest.mark.slow
+
 X, UNSEEN = correlated(512, 16), correlated(64, 16, seed=1)
 
 

@@ -22,6 +22,7 @@ def data(tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text("\n".join(sentences(256)))
 
 
+@pytest.mark.slow
 def test_an_onnx_output_loses_heads_that_a_config_cannot_and_its_report_is_the_files(tmp_path):
     folder = make_folder(tmp_path / "dense", "bert", num_hidden_layers=3)
     texts = sentences(32, seed=1)
@@ -44,6 +45,7 @@ def test_an_onnx_output_loses_heads_that_a_config_cannot_and_its_report_is_the_f
     assert report.comparison.drop == pytest.approx(float(error), rel=1e-2)
 
 
+@pytest.mark.slow
 def test_a_decoder_that_drops_a_layer_and_recovers_generates_in_stock_transformers(tmp_path):
     folder = make_folder(tmp_path / "dense", "qwen3", num_hidden_layers=3)
     calibration = {"data": "text.txt", "length": 16, "samples": 32}
@@ -61,6 +63,7 @@ def test_a_decoder_that_drops_a_layer_and_recovers_generates_in_stock_transforme
     assert cached.tolist() == plain.tolist()
 
 
+@pytest.mark.slow
 def test_what_no_sample_reaches_is_left_whole_by_a_search_and_named_for_an_amount(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1}
     text = {**sizes, "vocab_size": folders.VOCABULARY, "num_attention_heads": 2, "head_dim": 8}
@@ -82,6 +85,7 @@ def test_what_no_sample_reaches_is_left_whole_by_a_search_and_named_for_an_amoun
         prune_checkpoint("dense", "b", Recipe(sparsity=0.5, **data))
 
 
+@pytest.mark.slow
 def test_too_few_tokens_for_the_widest_layer_are_named(tmp_path):
     folder = make_folder(tmp_path / "dense", "bert", intermediate_size=256)
     recipe = Recipe(shrink=0.5, calibration={"data": "text.txt", "samples": 32})

@@ -47,6 +47,7 @@ def stock_outputs(folder, texts=None):
         return module(**batch)[0].numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "llama", "t5", "vit"])
 def test_a_shrunk_folder_loads_whole_and_beats_magnitude(tmp_path, kind):
     dense = make_folder(tmp_path / "dense", kind)
@@ -62,6 +63,7 @@ def test_a_shrunk_folder_loads_whole_and_beats_magnitude(tmp_path, kind):
     assert report.removed == sizes[0] - sizes[1]
 
 
+@pytest.mark.slow
 def test_only_pruned_tensors_change_and_they_keep_their_names_types_and_shards(tmp_path):
     dense = make_folder(tmp_path / "whole", "llama", dtype=torch.bfloat16)
     stock_module(dense).bfloat16().save_pretrained(dense, max_shard_size="5KB")
@@ -85,6 +87,7 @@ def test_only_pruned_tensors_change_and_they_keep_their_names_types_and_shards(t
                 assert torch.equal(after[name], before[name])
 
 
+@pytest.mark.slow
 def test_the_comparisons_accuracy_is_that_of_a_plain_script(tmp_path):
     dense, texts = make_folder(tmp_path / "dense", "bert"), sentences(200, seed=1)
     texts = [" ".join(text.split()[:10]) for text in texts]
@@ -114,6 +117,7 @@ def test_without_data_torch_is_not_needed_and_with_data_the_extra_is_named(tmp_p
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_fused_value_that_is_small_loses_no_more_than_its_query_and_key(tmp_path):
     dense, name = make_folder(tmp_path / "dense", "gpt2"), "transformer.h.0.attn.c_attn.weight"
     weights = load_file(dense / "model.safetensors")
@@ -127,6 +131,7 @@ def test_a_fused_value_that_is_small_loses_no_more_than_its_query_and_key(tmp_pa
     assert 0.25 < value <= max(query, key)
 
 
+@pytest.mark.slow
 def test_the_card_of_a_shrunk_model_gives_the_cost_and_no_adapter_is_copied(tmp_path):
     dense = make_folder(tmp_path / "dense", "bert")
     (dense / "README.md").write_text("# Dense")
@@ -165,6 +170,7 @@ def process_settings():
     )
 
 
+@pytest.mark.slow
 def test_two_threads_give_the_result_of_one_and_leave_the_process_as_it_was(tmp_path):
     dense = make_folder(tmp_path / "dense", "bert", num_hidden_layers=1)
     recipe = Recipe(sparsity=0.5, calibration={**TEXT, "samples": 32}, recover={})

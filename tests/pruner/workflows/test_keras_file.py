@@ -19,6 +19,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_command_writes_what_python_gives_and_keeps_the_rest(folder, monkeypatch, capsys):
     model = mlp()
     model.compile(keras.optimizers.Adam(use_ema=True), "mse")
@@ -108,6 +109,7 @@ def test_a_bad_samples_file_is_named(folder, spoil, message):
         prune_model(mlp(), RECIPE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["unzipped", "unzipped/", "model.v2"])
 def test_an_unzipped_model_is_calibrated_as_it_is_in_memory(name):
     model = mlp()
@@ -117,6 +119,7 @@ def test_an_unzipped_model_is_calibrated_as_it_is_in_memory(name):
     assert weight_bytes(keras.saving.load_model("pruned")) == weight_bytes(model)
 
 
+@pytest.mark.slow
 def test_a_file_that_was_unpacked_by_hand_is_calibrated():
     model = mlp()
     model.save("model.keras")

@@ -87,6 +87,7 @@ def test_averages_are_masked_wherever_the_model_holds_its_optimizers():
     assert np.mean(model.get_weights()[0] == 0) == 0.5
 
 
+@pytest.mark.slow
 def test_a_stateful_model_gets_only_batches_of_its_size_and_keeps_its_state():
     layers = [keras.layers.GRU(8, stateful=True), keras.layers.Dense(8, name="head")]
     model = keras.Sequential([keras.Input(batch_shape=[6, 3, 4]), *layers])

@@ -21,12 +21,14 @@ pytestmark = pytest.mark.usefixtures("times_by_size")
 X, HALF = correlated(128, 16), Recipe(shrink=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float64", "uint8", "int64"])
 def test_samples_need_not_have_the_type_of_the_input(dtype):
     small, _ = shrink_model(mlp(), HALF, np.abs(X).astype(dtype))
     assert small.layers[0].units == 12
 
 
+@pytest.mark.slow
 def test_a_model_that_needs_long_input_is_checked_on_its_samples():
     model = sequential([None, 1], layers.Conv1D(8, 100, strides=20), layers.Conv1D(2, 1))
     assert shrink_model(model, HALF, correlated(32, 200, 1))[0].layers[0].filters == 4
@@ -46,6 +48,7 @@ def test_positions_that_keras_masks_do_not_count():
     assert same[:, :2].mean() != same.mean()
 
 
+@pytest.mark.slow
 def test_the_first_key_is_the_main_output_and_a_ruined_other_one_misses_the_goal():
     inputs = keras.Input([16])
     box = dense(4, "box")(dense(24, "hidden", "relu")(inputs))
@@ -78,6 +81,7 @@ def classifier():
     return sequential([16], dense(24, "a"), dense(1, "b", "sigmoid"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "settings", "data", "message"),
     [
@@ -101,6 +105,7 @@ def test_recipes_mean_what_they_look_like():
         Recipe(shrink=0.5, block="4x4")
 
 
+@pytest.mark.slow
 def test_the_rules_of_a_search_carry_its_multiple():
     model = mlp()
     small, report = shrink_model(model, Recipe(shrink="auto", goal={"speedup": 1.3}, multiple=5), X)

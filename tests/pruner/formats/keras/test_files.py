@@ -59,6 +59,7 @@ def write_zip(path, named, compression=zipfile.ZIP_STORED):
             archive.writestr(name, data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [*SUFFIXES, ""])
 def test_keras_loads_the_model_that_was_pruned_in_memory(suffix, tmp_path):
     model = network()
@@ -78,6 +79,7 @@ def test_a_subclassed_model_needs_no_code(tmp_path):
     assert_same_model(load(tmp_path / "b.weights.h5", subclassed), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".keras", ".weights.json"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_every_float_type(dtype, suffix, tmp_path):
@@ -99,6 +101,7 @@ def test_only_the_removed_weights_change(tmp_path):
     assert list(new.items()) == list(old.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".keras", ".weights.h5", ".weights.json"])
 def test_averages_take_their_weights_masks_and_other_slots_stay(suffix, tmp_path):
     def build():

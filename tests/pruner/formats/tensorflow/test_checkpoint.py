@@ -37,6 +37,7 @@ def save_matrix(folder, **others):
     return tf.train.Checkpoint(w=tf.Variable(VALUES), **others).save(str(folder / "ckpt"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [network, stack])
 def test_weights_stored_under_the_optimizer_are_pruned_with_their_averages(build, tmp_path):
     model = trained_with_averages(build())
@@ -53,6 +54,7 @@ def test_weights_stored_under_the_optimizer_are_pruned_with_their_averages(build
     assert_same_values(loaded.optimizer.variables, model.optimizer.variables)
 
 
+@pytest.mark.slow
 def test_a_saved_model_predicts_as_the_pruned_model_and_has_its_own_fingerprint(tmp_path):
     model, dense, pruned = network(), tmp_path / "dense", tmp_path / "pruned"
     model.export(dense, verbose=False)
@@ -134,6 +136,7 @@ def stateful_module():
     return module, VALUES[:4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "save"),
     [

@@ -75,6 +75,7 @@ def convert_and_reload(model, x, count, folder, *classes):
     return fast, loaded
 
 
+@pytest.mark.slow
 def test_a_masked_causal_decoder_saves_loads_exports_and_takes_any_length(
     every_layer_gains, tmp_path
 ):
@@ -98,6 +99,7 @@ def test_a_masked_causal_decoder_saves_loads_exports_and_takes_any_length(
     assert_close(reloaded(loaded, tmp_path)(TOKENS), model(TOKENS))
 
 
+@pytest.mark.slow
 def test_a_vit_gives_the_same_outputs(every_layer_gains, tmp_path):
     model = pruned(architectures.vit(width=16, depth=1, heads=2, size=8, patch=4))
     fast, _ = convert_and_reload(model, random_input(2, 8, 8, 3), 7, tmp_path)
@@ -160,6 +162,7 @@ class Subclassed(keras.Model):
         return {"y": self.head(self.body(x))}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`build\\(\\)` was called")
 def test_layers_are_reached_however_a_subclassed_model_holds_them(every_layer_gains, tmp_path):
     x = random_input(2, 3, 16)
@@ -190,6 +193,7 @@ class Backbone(keras.Model):
         return {"width": self.width, "name": self.name}
 
 
+@pytest.mark.slow
 def test_a_shared_backbone_and_its_parts_can_be_reused(every_layer_gains, tmp_path):
     backbone, inputs, x = Backbone(), keras.Input((3, 16)), random_input(2, 3, 16)
     model = pruned(keras.Model(inputs, backbone(backbone(inputs))))
@@ -202,6 +206,7 @@ def test_a_shared_backbone_and_its_parts_can_be_reused(every_layer_gains, tmp_pa
     assert_close(clone(x), model(x))
 
 
+@pytest.mark.slow
 def test_a_trained_model_can_be_evaluated_and_trained_further(every_layer_gains, tmp_path):
     model, x = architectures.encoder(width=16, depth=1, heads=2), random_input(4, 3, 16)
     model.compile("adam", "mse", metrics=["mae"])
@@ -217,6 +222,7 @@ def test_a_trained_model_can_be_evaluated_and_trained_further(every_layer_gains,
     assert fast.evaluate(x, x, verbose=0)[0] < score[0]
 
 
+@pytest.mark.slow
 def test_one_import_lets_a_new_process_load_every_kind(every_layer_gains, tmp_path):
     inputs, x = keras.Input((3, 16)), random_input(2, 3, 16)
     hidden = layers.Conv1D(16, 1)(layers.MultiHeadAttention(2, 8)(inputs, inputs))
@@ -269,6 +275,7 @@ def test_the_shipped_recipe_converts_to_one_group_and_an_unpruned_head_is_no_sur
     assert fast.block_sparse_report.passed_over == {"head": "it is not pruned"}
 
 
+@pytest.mark.slow
 def test_each_layer_that_is_passed_over_has_its_reason(every_layer_gains):
     class Scaled(layers.Dense):
         pass
@@ -333,6 +340,7 @@ def test_the_real_timer_gives_a_figure():
     assert fast.block_sparse_report.times_faster["a"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [None, random_input(2, 512)])
 def test_a_model_whose_code_tests_for_dense_layers_is_refused(every_layer_gains, samples):
     class Picky(keras.Layer):

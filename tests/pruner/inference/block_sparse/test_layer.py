@@ -56,6 +56,7 @@ def test_an_unbalanced_mask_is_found_and_stored_in_a_few_groups_with_little_padd
     np.testing.assert_array_equal(layer.kernel, kernel)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("known_batch", [False, True])
 @pytest.mark.parametrize("height", [8, 32], ids=["by columns", "by tokens"])
@@ -78,6 +79,7 @@ def test_a_prime_count_of_columns_takes_no_more_steps_than_the_next_round_one():
     assert 1 < products(47) <= products(48) < 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("height", [4, 16])
 def test_the_input_gradient_equals_the_dense_layers(height):
     dense = dense_model(40, 19, (height, 3), 0.7).layers[0]
@@ -187,6 +189,7 @@ def test_einsum_layers_give_the_outputs_of_keras(equation, output_shape, bias_ax
     assert_stands_in_for(BlockSparseEinsumDense, dense, random_input(2, 3, 4, 6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

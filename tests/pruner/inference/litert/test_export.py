@@ -23,6 +23,7 @@ CONFIGS = Path(__file__).parents[4] / "configs"
 pytestmark = pytest.mark.usefixtures("exporting")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "int8", "times_smaller", "tolerance"),
     [("litert-float", False, 8, 1e-5), ("litert-int8", True, 7, 0.03)],
@@ -38,6 +39,7 @@ def test_the_shipped_recipes_reach_the_sparse_kernels(recipe, int8, times_smalle
     assert_file_matches(model, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inputs", "block", "sparsity", "int8", "encoding", "advice"),
     [
@@ -119,6 +121,7 @@ def test_named_inputs_and_outputs_attention_and_shared_or_equal_weights():
         np.testing.assert_allclose(found[name], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_models_with_loops_export_at_batch_1():
     sparse = pruner.BlockSparseDense.from_dense(dense_model(32, 32, (8, 8), 0.5).layers[0])
     model = sparsify(keras.Sequential([keras.Input((5, 64)), keras.layers.LSTM(32)]), (4, 1), 0.95)
@@ -244,6 +247,7 @@ def test_the_command_refuses_bad_files(capsys, arguments, message):
     assert not Path("m.tflite").exists()
 
 
+@pytest.mark.slow
 def test_help_and_the_missing_extra_need_no_tensorflow():
     script = (
         "import sys; sys.modules.update(tensorflow=None, ai_edge_litert=None); "

@@ -31,6 +31,7 @@ def pruned(shape, *layers):
     return sparsify(keras.Sequential([keras.Input(shape), *layers]), (16, 1), 0.93)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -53,6 +54,7 @@ def test_an_older_runtime_refuses_sparse_int8():
         tf.lite.Interpreter("m.tflite")
 
 
+@pytest.mark.slow
 def test_wrong_outputs_or_a_crash_in_tensorflows_interpreter_alone_stop_the_export(monkeypatch):
     layers = [keras.Input((8,), name="x"), keras.layers.Dense(4)]
     model = keras.Sequential(layers)

@@ -21,6 +21,7 @@ def sequential(shape, *parts, sparsity=0):
     return sparsify(keras.Sequential([keras.Input(shape), *parts]), (4, 1), sparsity)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "bfloat16", "float16"])
 def test_any_float_policy_exports_in_float32(policy):
     def network(dtype):
@@ -75,6 +76,7 @@ def test_a_model_whose_outputs_change_from_call_to_call_is_refused(make):
     np.testing.assert_equal(model.get_weights(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["int8", "float8"])
 def test_a_model_that_keras_has_quantized_is_refused(mode):
     model = sequential((8,), layers.Dense(8, name="head"))
@@ -83,6 +85,7 @@ def test_a_model_that_keras_has_quantized_is_refused(mode):
         pruner.export_litert(model, "m.tflite")
 
 
+@pytest.mark.slow
 def test_a_quantized_embedding_exports():
     model = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(4, 8)])
     model.quantize("int8")
@@ -104,6 +107,7 @@ def test_inputs_keep_any_name_and_samples_go_by_it(names):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "make"),
     [
@@ -147,6 +151,7 @@ def test_the_reference_is_computed_without_tensor_float_32():
     assert tf.config.experimental.tensor_float_32_execution_enabled()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("exporting")
 FILE = Path("m.tflite")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Keras", "SavedModel"])
 def test_new_block_sparse_values_give_a_sparse_file_and_leave_the_model_as_it_was(kind):
     network, x = dense_model(256, 64, (1, 1), 0, name="head"), random_input(5, 256)
@@ -58,6 +59,7 @@ def test_a_model_that_depends_on_its_batch_size_is_exported_with_it(full_integer
     assert_close(LITERT.open(FILE, KerasModel(model)).run(x[:7])[0], expected, 0.03)
 
 
+@pytest.mark.slow
 def test_outputs_keep_the_order_of_the_model():
     x = keras.Input((4,))
     model = keras.Model(x, [keras.layers.Dense(width)(x) for width in range(1, 13)])

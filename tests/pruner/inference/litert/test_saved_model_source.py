@@ -24,6 +24,7 @@ def save_function(function, *specs):
     tf.saved_model.save(module, "saved", signatures=module.serve)
 
 
+@pytest.mark.slow
 def test_a_pruned_saved_model_exports_sparse_or_with_integers_from_a_file_of_samples():
     model, x = dense_model(64, 32, (4, 1), 0.95, name="head"), random_input(40, 64)
     model.export("saved", verbose=False)
@@ -46,6 +47,7 @@ def test_several_inputs_with_a_fixed_batch_go_by_name():
     assert_close(run_file(a=a[:3], b=b[:3])["y"], (a - 2 * b)[:3])
 
 
+@pytest.mark.slow
 def test_a_recurrent_model_needs_a_batch_of_1():
     model = keras.Sequential([keras.Input((3, 4)), keras.layers.SimpleRNN(4)])
     model.export("saved", verbose=False)

@@ -43,6 +43,7 @@ def command(capsys, *arguments, status=0):
     return output
 
 
+@pytest.mark.slow
 def test_convolutions_run_in_static_int8_and_need_samples_for_it(capsys):
     model, x = residual_network(), random_input(20, 8, 8, 3) * 50
     model.save("m.keras")
@@ -58,6 +59,7 @@ def test_convolutions_run_in_static_int8_and_need_samples_for_it(capsys):
     assert_close(run_file(image=x[:3])[0], model(x[:3]), 0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("int8", [False, True])
 def test_an_encoder_with_exact_gelu_takes_any_batch_and_length(int8):
     keras.utils.set_random_seed(0)
@@ -77,6 +79,7 @@ def test_an_encoder_with_exact_gelu_takes_any_batch_and_length(int8):
             assert_close(found, model(tokens)[name], 0.05 if int8 else 1e-4)
 
 
+@pytest.mark.slow
 def test_recurrent_layers_are_quantized_too():
     model = sequential((None, 8), layers.Bidirectional(layers.LSTM(8)))
     assert pruner.export_onnx(model, FILE, int8=True).int8_share == 1

@@ -37,6 +37,7 @@ def assert_logits_match(folder, tolerance=1e-4):
         assert_close(found[real], expected[real], tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["distilbert", "vit"])
 def test_int8_needs_no_samples_and_leaves_no_float_product_with_a_weight(kind):
     folder = make_folder("model", kind)
@@ -57,6 +58,7 @@ def test_a_convolutional_model_takes_its_ranges_from_samples():
     assert_logits_match(folder, 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "distilbert"])
 def test_the_file_takes_all_that_the_tokenizer_gives_for_pairs(kind):
     folder = make_folder("model", kind)
@@ -78,6 +80,7 @@ def test_a_sentence_model_gives_its_embedding():
     assert_close(run_file(**batch)[0], sums / np.linalg.norm(sums, axis=1, keepdims=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_a_language_model_exports_without_a_cache_and_says_so(kind):
     folder = make_folder("model", kind)
@@ -95,6 +98,7 @@ def test_a_generator_with_an_encoder_and_any_tflite_are_refused():
     assert list(Path().iterdir()) == [folder]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_layers_may_differ_in_their_heads_and_widths(quantize):
     model = open_folder(make_folder("model", "bert"))

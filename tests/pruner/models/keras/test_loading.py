@@ -32,6 +32,7 @@ def as_keras_2(path, edit):
         file.attrs.update(model_config=json.dumps(config), keras_version="2.13.1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amount", [{"shrink": 0.5}, {"sparsity": 0.5, "block": (2, 2)}])
 def test_an_h5_model_gives_what_its_keras_file_gives(amount):
     model, recipe, results = mlp(), Recipe(calibration=SAMPLES, **amount), []
@@ -42,6 +43,7 @@ def test_an_h5_model_gives_what_its_keras_file_gives(amount):
     assert results[0] == results[1] != weight_bytes(model)
 
 
+@pytest.mark.slow
 def test_an_h5_model_is_compared_and_exported(folder):
     model = mlp()
     model.save("dense.h5")
@@ -50,6 +52,7 @@ def test_an_h5_model_is_compared_and_exported(folder):
     assert (folder / "dense.tflite").read_bytes()[4:8] == b"TFL3"
 
 
+@pytest.mark.slow
 def test_a_keras_file_with_averaged_weights_shrinks():
     model = mlp()
     model.compile(keras.optimizers.Adam(use_ema=True), "mse")
@@ -76,6 +79,7 @@ def test_code_in_an_h5_file_is_not_run(folder):
     assert not (folder / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_keras_2_sequence_model_shrinks_under_the_names_in_its_file():
     recurrent = layers.Bidirectional(
         layers.LSTM(3, return_sequences=True, name="lstm"), name="both"

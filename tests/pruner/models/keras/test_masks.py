@@ -34,6 +34,7 @@ def row_counts(model, inputs):
     return {op.kernel: op.form.rows(x.inputs[0]).shape[1] for ops, x in seen.items() for op in ops}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "kernels"),
     [
@@ -56,6 +57,7 @@ def test_keys_do_not_take_the_mask_of_the_queries_and_a_convolution_reads_paddin
     assert counts["cross/key/kernel"] == counts["conv/kernel"] == TOKENS.size
 
 
+@pytest.mark.slow
 def test_more_padding_does_not_change_the_result():
     model = padded_model(layers.Dense(8, "tanh"), layers.Dense(8), layers.GlobalAveragePooling1D())
     dense, results = model.get_weights(), []

@@ -12,6 +12,8 @@ from pruner.methods.calibration import collection
 from pruner.models.graph import replay
 from tests.pruner.methods.samples import correlated, dense, mlp, relative_error, sequential
 
+pytestmark = pytest.mark.slow
+
 X = correlated(40, 5, 8)
 HALF = Recipe(sparsity=0.5, block=(2, 2))
 WANDA = Recipe(sparsity=0.5, block=(2, 2), method="wanda")

@@ -56,6 +56,7 @@ def test_each_weight_is_listed_once_with_its_layer(zoo):
     assert {w.layer.name for w in weights if w.info.assumed} == {"affine"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["m.keras", "m.weights.h5"])
 def test_files_agree_with_the_live_model(zoo, file, tmp_path):
     path = tmp_path / file
@@ -107,6 +108,7 @@ def test_lora_adapters_are_not_kernels():
     assert roles["first/lora_kernel_a"] == roles["first/lora_kernel_b"] == ("other", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["int8", "int4", "float8"])
 @pytest.mark.parametrize("use_bias", [True, False])
 def test_quantised_layers_keep_their_names_in_a_file(mode, use_bias, tmp_path):

@@ -72,6 +72,7 @@ def served(folder, x):
     return y.numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "x_shape", "w_shape", "matrix"),
     [
@@ -114,6 +115,7 @@ def test_a_kernel_for_each_position(tmp_path):
     np.testing.assert_array_equal(op.form.matrices(tf.constant(w)), w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "size", "margins"),
     [
@@ -186,6 +188,7 @@ def test_anything_else_is_an_obstacle_or_no_bias(tmp_path):
     np.testing.assert_allclose(opened(tmp_path).run({"x": x})[0], served(tmp_path, x), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_convolutional_model_beats_magnitude_in_tensorflows_own_loader(tmp_path):
     keras.utils.set_random_seed(0)
     inputs = keras.Input((8, 8, 4))
@@ -210,6 +213,7 @@ def test_a_convolutional_model_beats_magnitude_in_tensorflows_own_loader(tmp_pat
     assert report.comparison.drop == pytest.approx(fitted, rel=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
 def test_a_keras_export_has_the_linear_ops_of_the_live_model(tmp_path, dtype):
     inputs = keras.Input((5,), dtype="int32")

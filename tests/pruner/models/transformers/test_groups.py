@@ -58,6 +58,7 @@ def uneven_units(groups):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "settings", "expected"), CASES.values(), ids=CASES)
 def test_a_cut_model_reloads_and_equals_the_silenced_one(
     folder_of, tmp_path, kind, settings, expected
@@ -82,6 +83,7 @@ def test_a_cut_model_reloads_and_equals_the_silenced_one(
     assert cut.parameters == stock_module(tmp_path / "cut").num_parameters() < model.parameters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "widths"),
     [
@@ -106,6 +108,7 @@ def test_each_layer_can_have_its_own_heads_and_width(folder_of, tmp_path, kind, 
     assert not (tmp_path / "cut").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "gpt2", "llama", "qwen3", "vit"])
 def test_fewer_heads_and_layers_run_in_onnx_runtime(folder_of, tmp_path, kind):
     model = opened(folder_of(kind))
@@ -183,6 +186,7 @@ def test_what_cannot_be_cut_has_an_obstacle(folder_of, kind, settings, name, rea
     assert reason in obstacle
 
 
+@pytest.mark.slow
 def test_a_nested_config_has_dotted_keys(tmp_path):
     tower = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1}
     tower["num_attention_heads"] = 1

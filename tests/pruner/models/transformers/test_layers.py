@@ -46,6 +46,7 @@ def logits(module, batch):
     return module.requires_grad_(False)(**arguments).logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "settings", "name", "path"), CASES.values(), ids=CASES)
 def test_a_model_without_a_layer_reloads_and_equals_the_one_that_skips_it(
     folder_of, tmp_path, kind, settings, name, path

@@ -20,6 +20,8 @@ from tests.pruner.models.transformers.folders import (
     sentences,
 )
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = "{% for m in messages %}the story {{ m['content'] }} . {% endfor %}"
 TEXTS = sorted(sentences(6), key=lambda text: len(text.split()))
 

@@ -100,6 +100,7 @@ def check_inputs(folder, every=1):
         return sequential
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("swin", "qwen3")])
 def test_inputs_are_those_of_forward_hooks(folder_of, kind):
     sequential = check_inputs(folder_of(kind))
@@ -108,11 +109,13 @@ def test_inputs_are_those_of_forward_hooks(folder_of, kind):
     assert sorted(found) == sorted(kernels_of(folder_of(kind)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["t5", "resnet"])
 def test_ops_may_be_left_out(folder_of, kind):
     check_inputs(folder_of(kind), every=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings", "name"),
     [
@@ -214,6 +217,7 @@ SUMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "op", "reader", "gain"), SUMS, ids=[row[0] for row in SUMS])
 def test_skip_and_gain_are_those_of_the_residual_sum(folder_of, kind, op, reader, gain):
     folder = folder_of(kind)

@@ -87,6 +87,7 @@ def assert_equals_alone(found, module, batch, output):
         np.testing.assert_allclose(actual[real] if has_tokens else actual, expected, atol=2e-5)
 
 
+@pytest.mark.slow
 @by_class(TEXT_MODELS)
 def test_padding_changes_no_sample(folder_of, tmp_path, kind, architecture, settings, output):
     folder = folder_of(kind, architecture, **settings)
@@ -105,6 +106,7 @@ def test_padding_changes_no_sample(folder_of, tmp_path, kind, architecture, sett
     assert model.input_spec.ignores_padding != architecture.startswith(("FNet", "Conv", "XLNet"))
 
 
+@pytest.mark.slow
 @by_class(OTHER_MODELS)
 def test_a_model_of_arrays_gives_its_main_output(folder_of, kind, architecture, settings, output):
     folder = folder_of(kind, architecture, **(STAGES if settings is None else settings))

@@ -55,6 +55,7 @@ def with_fault(monkeypatch, fault):
     monkeypatch.setattr(run, "PruneTask", Faulty)
 
 
+@pytest.mark.slow
 def test_the_command_writes_what_a_local_run_does(address, model, tmp_path):
     (tmp_path / "recipe.yaml").write_text(RECIPE.model_dump_json())
     command = [sys.executable, "-m", "pruner", "prune", "recipe.yaml", "--json", "--ray", address]
@@ -69,6 +70,7 @@ def test_the_command_writes_what_a_local_run_does(address, model, tmp_path):
     assert files_in(tmp_path / "out") == files_in(tmp_path / "local")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("allocation", ["uniform", "global", "erk"])
 @pytest.mark.parametrize("source", ["", "part-0.safetensors"], ids=["folder", "file"])
 def test_bytes_and_report_match_a_local_run(joined, model, tmp_path, allocation, source):
@@ -119,6 +121,7 @@ def test_a_failed_run_resumes_on_ray(joined, model, tmp_path, monkeypatch):
     assert files_in(tmp_path / "out") == files_in(tmp_path / "local")
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_retried(joined, model, tmp_path, monkeypatch):
     mark = str(tmp_path / "killed")
 
@@ -160,6 +163,7 @@ def test_other_formats_are_refused(tmp_path):
         prune_checkpoint(tmp_path / "in.npz", tmp_path / "out.npz", RECIPE, ray="auto")
 
 
+@pytest.mark.slow
 def test_only_the_flag_needs_ray(model, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     assert prune_checkpoint(model, tmp_path / "out", RECIPE).removed

@@ -49,6 +49,7 @@ def stop_in_third_shard(model, output, error=KeyboardInterrupt, raised=KeyboardI
             prune_checkpoint(model, output, RECIPE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("allocation", ["uniform", "global", "erk"])
 @pytest.mark.parametrize("sparsity", [0.1, 0.37, 0.9])
 def test_shards_are_pruned_as_one_file_is(model, tmp_path, allocation, sparsity):
@@ -61,6 +62,7 @@ def test_shards_are_pruned_as_one_file_is(model, tmp_path, allocation, sparsity)
     assert as_bits(pruned) == as_bits(np.load(tmp_path / "out.npz"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["out", f"beside/{INDEX}", "new/folders/out"])
 @pytest.mark.parametrize(
     "errors", [(), (OSError(errno.ENOSPC, "No space"), PrunerError)], ids=["interrupt", "full"]
@@ -85,6 +87,7 @@ def test_a_stopped_run_resumes_from_its_finished_shards(
     assert steps[-1] == (report.selected, report.selected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["recipe", "input"])
 def test_a_changed_recipe_or_input_starts_again(model, tmp_path, shards_read, change):
     stop_in_third_shard(model, tmp_path / "out")
@@ -104,6 +107,7 @@ def test_a_changed_recipe_or_input_starts_again(model, tmp_path, shards_read, ch
     assert names_in(tmp_path) == ["fresh", "model", "out"]
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_though_another_run_came_between(model, tmp_path, shards_read):
     program = f"""
 import os, sys, pruner

@@ -1,6 +1,10 @@
 """Real architectures. The benchmark has the rest, which are slow to build."""
 
+import pytest
+
 from benchmarks.shrink_architectures import measure
+
+pytestmark = pytest.mark.slow
 
 
 def test_half_of_the_units_take_40_percent_of_the_parameters_and_stock_keras_loads_it(tmp_path):

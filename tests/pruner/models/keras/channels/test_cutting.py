@@ -130,6 +130,7 @@ def adapted_normalization():
     return layer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -161,6 +162,7 @@ def test_an_adapted_vocabulary_is_copied():
     np.testing.assert_array_equal(cut_model(model, {}, {})(text), model(text))
 
 
+@pytest.mark.slow
 def test_a_quantised_model_is_copied():
     attention = layers.MultiHeadAttention(2, 4)
     model = randomize(around(lambda x: attention(x, x), (4, 3)), np.random.default_rng(0))

@@ -8,6 +8,8 @@ from keras import layers, ops
 from pruner.models.keras.channels import find_groups
 from tests.pruner.models.keras.channels.oracle import check_cut, keep, randomize
 
+pytestmark = pytest.mark.slow
+
 
 class RandomGraph:
     """Each step takes a (batch, 4, channels) tensor to another, and may use earlier ones."""

@@ -222,6 +222,7 @@ FREE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", FREE)
 def test_channels_pass_through(case):
     rank, make, widths = FREE[case]
@@ -231,6 +232,7 @@ def test_channels_pass_through(case):
     assert small.count_params() < model.count_params()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "widths"),
     [
@@ -318,6 +320,7 @@ WHOLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", WHOLE)
 def test_channels_stay_whole_and_the_rest_is_cut(case):
     make, reason = WHOLE[case]

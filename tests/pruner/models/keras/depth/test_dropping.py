@@ -13,6 +13,8 @@ from tests.pruner.models.keras.channels import oracle
 from tests.pruner.models.keras.depth import networks
 from tests.pruner.models.keras.depth.networks import dense_and_skipped, transformer
 
+pytestmark = pytest.mark.slow
+
 CASES = {
     "resnet": (networks.resnet, ["block2"]),
     "backbone": (networks.with_backbone, ["body/block2", "body/block3"]),
