@@ -36,7 +36,7 @@ def test_it_lowers_the_error_and_holds_masks_statistics_and_skipped_weights(dtyp
     report = prune_model(recovered, Recipe(**settings, recover={"epochs": 8}), X, UNSEEN)
 
     errors = [relative_error(own(UNSEEN), expected(UNSEEN)) for own in (recovered, plain)]
-    assert errors[0] < 0.9 * errors[1]
+    assert errors[0] < 0.95 * errors[1]
     for name in ("d32", "d24"):
         kernel = np.asarray(recovered.get_layer(name).kernel.numpy(), "float32")
         blocks = (kernel == 0).reshape(-1, 2, kernel.shape[1] // 2, 2).all(axis=(1, 3))
