@@ -11,6 +11,7 @@ from time import perf_counter
 from unittest import mock
 
 import keras
+from keras import layers
 
 from benchmarks import calibration_images, fashion_mnist
 from benchmarks.timing import print_table
@@ -28,19 +29,36 @@ def both_ways(name, run):
     return [*cells, found.metric]
 
 
-def keras_rows(folder):
+def transformer(width=64, depth=3):
+    """Return a vision transformer of 16 patches, whose head reads only the first token."""
+    images = keras.Input([784])
+    patches = layers.Conv2D(width, 7, 7, name="first")(layers.Reshape([28, 28, 1])(images))
+    positions = layers.EinsumDense(
+        "btw,tw->btw", (16, width), bias_axes="tw", kernel_initializer="ones", name="position"
+    )
+    x = positions(layers.Reshape([16, width])(patches))
+    for _ in range(depth):
+        normed = layers.LayerNormalization()(x)
+        x += layers.MultiHeadAttention(4, width // 4)(normed, normed)
+        x += layers.Dense(width)(layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x)))
+    return keras.Model(images, layers.Dense(10, name="last")(layers.LayerNormalization()(x[:, 0])))
+
+
+def keras_rows(make_model, name, folder):
     images, labels = fashion_mnist.load(folder, "train")
     test = fashion_mnist.load(folder, "t10k")
     keras.utils.set_random_seed(0)
-    model = calibration_images.network()
-    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model = make_model()
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("adam", loss, jit_compile=make_model is transformer)
     model.fit(images, labels, batch_size=128, epochs=3, verbose=0)
-    dense, rules = model.get_weights(), [{"match": ["first/*", "last/*"], "skip": True}]
+    dense = model.get_weights()
+    whole = [x.name for x in model.layers if x.name in ("first", "position", "last")]
+    rules = [{"match": [f"{layer}/*" for layer in whole], "skip": True}]
 
     def shrunk():
-        return shrink_model(model, Recipe(shrink=0.75, rules=rules), images[:512], test)[
-            1
-        ].comparison
+        _, report = shrink_model(model, Recipe(shrink=0.75, rules=rules), images[:512], test)
+        return report.comparison
 
     def blocks(sparsity):
         recipe = Recipe(sparsity=sparsity, block=(4, 4), rules=rules)
@@ -48,10 +66,10 @@ def keras_rows(folder):
         model.set_weights(dense)
         return found
 
-    print(f"The Keras network's accuracy is {shrunk().dense:.3f} before pruning.\n")
-    yield both_ways("Fashion-MNIST, shrink: 0.75", shrunk)
+    print(f"{name}: the accuracy is {shrunk().dense:.3f} before pruning.\n")
+    yield both_ways(f"{name}, shrink: 0.75", shrunk)
     for sparsity in (0.7, 0.85):
-        yield both_ways(f"Fashion-MNIST, {sparsity:.0%} in 4×4", lambda s=sparsity: blocks(s))
+        yield both_ways(f"{name}, {sparsity:.0%} in 4×4", lambda s=sparsity: blocks(s))
 
 
 def embedding_rows(corpora):
@@ -77,7 +95,8 @@ def main():
     parser.add_argument("--data", type=Path, default=fashion_mnist.DEBIAN_FOLDER)
     options = parser.parse_args()
     rows = [
-        *keras_rows(options.data),
+        *keras_rows(transformer, "Keras transformer", options.data),
+        *keras_rows(calibration_images.network, "Keras convolutional network", options.data),
         *(embedding_rows(options.corpora) if options.corpora else ()),
     ]
     print_table(["Model and recipe", "Unweighted", "Time", "Weighted", "Time", "Metric"], rows)
