@@ -211,7 +211,7 @@ class Comparison(BaseModel):
 
     def _basis(self) -> str:
         if self.chosen_on_these:
-            return f"the {_counted(self.samples, 'sample')} that guided the search"
+            return f"the {_counted(self.samples, 'sample')} that the result was chosen on"
         return _counted(self.samples, "held-out sample")
 
 

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from pruner.data import Samples, thinned
-from pruner.data.augmentation import ENOUGH_IMAGES, has_too_few_photographs, with_crops_and_flips
 from pruner.data.disk_list import DiskList
 from pruner.data.splits import Splits
 from pruner.evaluation.evaluator import Evaluator
@@ -42,8 +41,6 @@ class Pruning:
         progress: Progress,
     ) -> None:
         self._recipe, self._prune = config.recipe, config.method_function()
-        self._refits = config.method == "reconstruct"
-        self.warnings: list[str] = []
         self._context, self._model, self._splits = context, model, splits
         self._stack, self._progress = stack, progress
         self._enough = _ENOUGH_WINDOWS if model.task == "language" else _ENOUGH_SAMPLES
@@ -58,14 +55,6 @@ class Pruning:
             return self._prune(self._context)
         if self._recipe.recover:
             train = self._closing(thinned(train, self._enough))
-        if self._refits and has_too_few_photographs(train):
-            more = self._closing(with_crops_and_flips(train))
-            if more.count < ENOUGH_IMAGES:
-                self.warnings.append(
-                    f"{train.count} calibration images are too few, even with crops and flips of "
-                    "them; a few hundred keep far more of the model's quality"
-                )
-            train = more
         return self._calibrated(train, evaluator, output)
 
     def _calibrated(self, train: Samples, evaluator: Evaluator | None, output: Output) -> Outcome:

@@ -51,7 +51,7 @@ def run(
         while True:
             outcome = pruning.recovered(outcome)
             outcome = _checked(outcome, model, output, (splits.train or splits.test).inputs[0])
-            outcome = outcome.noting([*splits.warnings, *pruning.warnings], splits.remarks)
+            outcome = outcome.noting(splits.warnings, splits.remarks)
             if evaluator is None:
                 return _unmeasured(outcome, output)
             progress.begin("Comparing")

@@ -84,7 +84,7 @@ def test_shrinking_goes_as_far_as_a_drop_allows():
     small, report = shrink_model(model, Recipe(shrink="auto", goal={"max_drop": "3%"}), X, UNSEEN)
     assert relative_error(small(UNSEEN), model(UNSEEN)) <= 0.03
     assert small.layers[0].units <= 24
-    assert "guided the search" in str(report).splitlines()[-1]
+    assert "was chosen on" in str(report).splitlines()[-1]
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from pruner.reporting.comparison import Comparison, Speedup
             ("accuracy", 0.9, 0.91, -0.011),
             {"chosen_on_these": True, "times_faster": 1.25, "times_smaller": 500},
             "1.25 times as fast with 99.80% fewer parameters; "
-            "accuracy 90.0% → 91.0% (no drop) on the 872 samples that guided the search",
+            "accuracy 90.0% → 91.0% (no drop) on the 872 samples that the result was chosen on",
         ),
         (
             ("perplexity", 44.9, 67.5, 0.503),

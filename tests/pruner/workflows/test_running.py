@@ -83,6 +83,17 @@ def test_masking_that_wins_by_one_sample_in_four_does_not_replace_the_refit():
     assert weight_bytes(model) == weight_bytes(refitted)
 
 
+@pytest.mark.parametrize(
+    ("shape", "warns"),
+    [((3, 64, 64, 3), True), ((128, 64, 64, 3), False), ((3, 28, 28, 3), False)],
+)
+def test_a_run_warns_of_few_photographs_but_not_of_few_small_images(shape, warns, recwarn):
+    model = sequential(shape[1:], keras.layers.Conv2D(4, 3, 4))
+    images = np.random.default_rng(0).random(shape, "float32")
+    prune_model(model, Recipe(sparsity=0.5), images, 1 - images[:3])
+    assert any("only 3 images to fit on" in str(found.message) for found in recwarn) == warns
+
+
 def test_a_dict_of_batches_that_vary_in_length_is_read_once():
     tokens = keras.Input([None], dtype="int32")
     embedded = keras.layers.Embedding(10, 8, mask_zero=True)(tokens)
