@@ -77,7 +77,7 @@ bench-training: .venv-peers/ready .venv/with-dev
 
 bench-calibration: .venv/with-dev demo
 	$(PRETRAINED) $(foreach case,distilgpt2/4x4 minilm/4x1 distilbert/4x4 distilbert/2:4 vit/4x4 vit/2:4 t5/4x1 dinov2/4x1 smollm2/2:4,$(case) $(case)+magnitude)
-	$(BIN)/python -m benchmarks.sparsegpt "$(NEEDED_CORPORA)/imagenet-sample"
+	$(BIN)/python -m benchmarks.sparsegpt "$(NEEDED_CORPORA)/imagenet-sample" --beside out/pretrained/vit-2of4
 	$(BIN)/python -m benchmarks.weighting "$(NEEDED_CORPORA)" $(FASHION)
 	$(BIN)/python -m benchmarks.calibration_images $(FASHION)
 	$(BIN)/python -m benchmarks.calibration_cost

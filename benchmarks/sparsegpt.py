@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from benchmarks import stock
+from benchmarks.timing import print_table
 
 MODEL = "google/vit-base-patch16-224"
 DAMPING, COLUMNS_AT_ONCE = 0.01, 128
@@ -55,10 +56,16 @@ def prune_layer(layer, states):
     return [layer(x) for x in states]
 
 
+def top_1(model, files):
+    guesses = torch.cat([model(**b).logits.argmax(-1) for b in stock.image_batches(MODEL, files)])
+    return f"{np.mean(guesses.numpy() == [int(file.stem) for file in files]):.1%}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path, help="a folder with calibration/ and test/")
     parser.add_argument("--samples", type=int, default=40)
+    parser.add_argument("--beside", type=Path, nargs="*", default=[], help="other pruned folders")
     arguments = parser.parse_args()
     files = sorted(arguments.images.glob("calibration/*.jpg"))
     files = [
@@ -69,12 +76,12 @@ def main():
     [layers] = [m for m in model.modules() if isinstance(m, torch.nn.ModuleList)]
     for layer in layers:
         states = prune_layer(layer, states)
-    seconds = time.perf_counter() - started
+    print(f"SparseGPT took {time.perf_counter() - started:.0f} s on {len(files)} images.\n")
 
-    test = sorted(arguments.images.glob("test/*.jpg"))[::5]
-    guesses = torch.cat([model(**b).logits.argmax(-1) for b in stock.image_batches(MODEL, test)])
-    top_1 = np.mean(guesses.numpy() == [int(file.stem) for file in test])
-    print(f"SparseGPT on {len(files)} images: top-1 {top_1:.0%} of {len(test)}, in {seconds:.0f} s")
+    test = sorted(arguments.images.glob("test/*.jpg"))
+    rows = [("SparseGPT", top_1(model, test))]
+    rows += [(folder.name, top_1(stock.load(folder), test)) for folder in arguments.beside]
+    print_table(["Model", f"Top-1 on {len(test)} images"], rows)
 
 
 if __name__ == "__main__":
