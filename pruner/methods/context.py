@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.data.disk_list import DiskList
+from pruner.data.runnable import Inputs
 from pruner.masks.arrays import as_tensor
 from pruner.methods.importance import Importance
 from pruner.models.protocol import Model
@@ -23,6 +24,8 @@ from pruner.reporting.progress import Progress
 
 Read = Callable[[str], Any]
 """Returns a dense weight by its name, as an array or a tensor."""
+
+ENOUGH_PHOTOGRAPHS, _LEAST_PHOTOGRAPH_SIDE = 128, 64
 
 PlanType = TypeVar("PlanType", bound=BasePlan, covariant=True)
 
@@ -62,3 +65,17 @@ class CalibrationContext(Context[PlanType]):
             for row in range(min(map(len, arrays)))
         ]
         return len(set(digests)) / len(digests)
+
+    @cached_property
+    def photographs(self) -> int:
+        """The number of calibration samples if they are large colour images, and otherwise 0."""
+        return sum(map(_count_photographs, self.batches))
+
+
+def _count_photographs(batch: Inputs) -> int:
+    """Return the size of a batch of large colour images, or 0 for a batch of anything else."""
+    first = tf.nest.flatten(batch)[0]
+    if first.ndim != 4:
+        return 0
+    channels, shorter_side, _ = sorted(first.shape[1:])
+    return len(first) if channels == 3 and shorter_side >= _LEAST_PHOTOGRAPH_SIDE else 0

@@ -4,6 +4,7 @@ The aim is that the pruned layer's output stays close to the dense one's on the 
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -15,7 +16,7 @@ from pruner.methods.calibration.dtypes import narrowed, widened
 from pruner.methods.calibration.layerwise import Choice, Layer, prune_layerwise
 from pruner.methods.calibration.moments import Moments
 from pruner.methods.calibration.solver import LeastSquares, noise_after
-from pruner.methods.context import CalibrationContext
+from pruner.methods.context import ENOUGH_PHOTOGRAPHS, CalibrationContext
 from pruner.methods.outcome import Outcome
 from pruner.recipes.options import MaskOptions
 from pruner.recipes.plan import Plan
@@ -25,13 +26,22 @@ _NO_BETTER = "only masked: a refit was no better"
 
 def prune(context: CalibrationContext[Plan]) -> Outcome:
     """Choose each layer's mask by ADMM, and refit its kept weights and bias by least squares."""
-    return prune_layerwise(context, allocate_by_wanda_scores(context), _choose, weighted=True)
+    # Much of the error that a layer inherits is particular to each photograph. A fit that makes up
+    # for all of it on a few of them learns those by heart, and does worse on all others.
+    compensation = min(context.photographs / ENOUGH_PHOTOGRAPHS, 1) if context.photographs else 1
+    choose = partial(_choose, compensation=compensation)
+    return prune_layerwise(context, allocate_by_wanda_scores(context), choose, weighted=True)
 
 
-def _choose(layer: Layer) -> Choice:
-    """Return the mask with its refitted kernel, or a plain mask if that has the lower error."""
+def _choose(layer: Layer, compensation: float) -> Choice:
+    """Return the mask with its refitted kernel, or a plain mask if that has the lower error.
+
+    `compensation` is the share of the earlier layers' error that the fit tries to make up for.
+    """
     form, kernel, grid = layer.form, layer.kernel, layer.target.grid
     moments, dense = layer.statistics.for_fit(layer.has_free_bias), form.matrices(widened(kernel))
+    if compensation < 1:
+        moments = moments.blended_with(dense, compensation)
     if layer.target.options.threshold is None:
         threshold, (kept, start) = None, _search_for_mask(layer, moments, dense)
         problem = LeastSquares.damped(moments, dense, noise_after(moments, start))

@@ -15,7 +15,7 @@ from pruner.methods.calibration.statistics import (
     LayerStatistics,
     collect_statistics,
 )
-from pruner.methods.context import CalibrationContext
+from pruner.methods.context import ENOUGH_PHOTOGRAPHS, CalibrationContext
 from pruner.models.protocol import UNREACHED, ParallelOps, SequentialPass
 from pruner.recipes.plan import BasePlan
 
@@ -25,7 +25,6 @@ MOST_FEATURES = 16_384
 _FEWEST_ROWS, _MOST_FEATURES_A_ROW = 8, 64
 _TOKENS_A_FEATURE = 2
 """With fewer tokens for each input of the widest layer, the fit overfits the samples."""
-_ENOUGH_PHOTOGRAPHS, _LEAST_PHOTOGRAPH_SIDE = 128, 64
 
 
 class StatisticsCollector:
@@ -59,7 +58,7 @@ class StatisticsCollector:
         self._short_of_data: dict[str, str] = {}
         self._most_rows = 0
         self._is_text = _is_text(context.batches[0])
-        self._photographs = sum(map(_count_photographs, context.batches))
+        self._photographs = context.photographs
         self._distinct_share = context.distinct_share  # Now, while nothing else reads the batches.
 
     def __iter__(self) -> Iterator[tuple[str, LayerStatistics | str]]:
@@ -108,7 +107,7 @@ class StatisticsCollector:
         ]
 
     def _warnings_of_few_photographs(self) -> list[str]:
-        if not 0 < self._photographs < _ENOUGH_PHOTOGRAPHS:
+        if not 0 < self._photographs < ENOUGH_PHOTOGRAPHS:
             return []
         return [
             f"the calibration data has only {self._photographs} images to fit on; with a few "
@@ -144,15 +143,6 @@ def affordable_ops(layer_pass: SequentialPass) -> tuple[list[ParallelOps], dict[
 def _is_text(batch: Inputs) -> bool:
     """Return whether a batch holds token ids: whole numbers of `[samples, tokens]`."""
     return any(x.dtype.kind in "iu" and x.ndim == 2 for x in tf.nest.flatten(batch))
-
-
-def _count_photographs(batch: Inputs) -> int:
-    """Return the size of a batch of large colour images, or 0 for a batch of anything else."""
-    first = tf.nest.flatten(batch)[0]
-    if first.ndim != 4:
-        return 0
-    channels, shorter_side, _ = sorted(first.shape[1:])
-    return len(first) if channels == 3 and shorter_side >= _LEAST_PHOTOGRAPH_SIDE else 0
 
 
 def _lack_of_data(statistics: LayerStatistics, distinct_share: float) -> str | None:

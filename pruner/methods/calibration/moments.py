@@ -93,6 +93,13 @@ class Moments:
             yy=self.yy + y * y,
         )
 
+    def blended_with(self, weights: tf.Tensor, share: float) -> Self:
+        """Return the moments for the targets `share * y + (1 - share) * x @ weights`."""
+        rest = (1 - share) * weights
+        xy = share * self.xy + self.xx @ rest
+        yy = share**2 * self.yy + tf.reduce_sum(rest * (xy + share * self.xy), 1, keepdims=True)
+        return replace(self, y=share * self.y + self.x @ rest, xy=xy, yy=yy)
+
     def mean_squares(self) -> tf.Tensor:
         """Return each input's mean square, as `[groups, features, 1]`."""
         variances = tf.linalg.diag_part(self.xx)[..., None] / self.count

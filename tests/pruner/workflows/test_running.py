@@ -1,5 +1,6 @@
 import errno
 import tracemalloc
+import warnings
 
 import keras
 import numpy as np
@@ -92,6 +93,24 @@ def test_a_run_warns_of_few_photographs_but_not_of_few_small_images(shape, warns
     images = np.random.default_rng(0).random(shape, "float32")
     prune_model(model, Recipe(sparsity=0.5), images, 1 - images[:3])
     assert any("only 3 images to fit on" in str(found.message) for found in recwarn) == warns
+
+
+def test_a_fit_on_half_enough_photographs_makes_up_for_half_of_the_earlier_error():
+    """The second layer has zeros to lose, so its own pruning gives it no reason to change."""
+    images = correlated(72, 64, 64, 3)
+
+    def change(calibration):
+        first, second = (keras.layers.Conv2D(8, 1, 2, name=name) for name in ("first", "second"))
+        model = sequential([64, 64, 3], first, second)
+        second.kernel.assign(second.kernel * (np.arange(8) % 2))
+        before = second.kernel.numpy()
+        with warnings.catch_warnings(action="ignore"):
+            prune_model(model, Recipe(sparsity=0.5), calibration, images[64:])
+        return np.linalg.norm(second.kernel.numpy() - before)
+
+    in_full = change(np.concatenate([images[:64]] * 2))
+    assert in_full > 0.1
+    assert change(images[:64]) == pytest.approx(in_full / 2, rel=0.2)
 
 
 def test_a_dict_of_batches_that_vary_in_length_is_read_once():
