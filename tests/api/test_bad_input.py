@@ -22,6 +22,7 @@ def header(shape, descr="<f4"):
     return file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("members", "cause"),
     [
@@ -89,6 +90,7 @@ def test_a_damaged_npy_header_is_never_a_server_error(client, at, byte):
 SIZES = st.sampled_from([1, 1, 1, 2, 2, 3, 0, -1, 2**31 - 1, 2**62, -(2**63), 2**64])
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.data(), st.sampled_from(["tile", "expand-tensor", "expand-size", "patches"]))
 def test_odd_shapes_and_sizes_are_never_a_server_error(strict, data, route):

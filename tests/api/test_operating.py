@@ -101,6 +101,7 @@ def test_help_imports_neither_tensorflow_nor_fastapi():
     assert not imported & {"tensorflow", "fastapi"}
 
 
+@pytest.mark.slow
 def test_every_route_but_health_needs_the_token():
     with serving_in_thread(api_token="secret") as client:
         document = client.get("/openapi.json", headers={"Authorization": "bearer secret"}).json()
@@ -113,6 +114,7 @@ def test_every_route_but_health_needs_the_token():
         assert client.get("/healthz").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_busy_server_says_503_and_stays_healthy(monkeypatch):
     running, go_on, tile = [], threading.Event(), operations.TileTensor.run
 
@@ -153,6 +155,7 @@ def test_a_stalled_client_loses_its_place_but_slow_work_does_not(monkeypatch):
         assert client.post("/v1/tile", json=TILE).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_client_that_leaves_frees_its_place(server, client):
     with unfinished_post(server.port, "/v1/tile?reps=1", BODY[:-1], len(BODY)):
         wait_until(lambda: in_progress(client) == 1)

@@ -154,6 +154,7 @@ def test_bools_and_strings_pass_where_data_only_moves(case):
         assert_same(traced(case.op, *flags, xla=True)(*flags), case.oracle(*flags))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_empty_tensors(name):
     case = CASES[name]
@@ -190,6 +191,7 @@ def test_a_saved_model_keeps_the_gradients(tmp_path, caplog):
         np.testing.assert_allclose(actual[0], expected[0], rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.slow
 @needs_cuda_build
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("known_sizes", [True, False], ids=["known", "unknown"])

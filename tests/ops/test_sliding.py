@@ -80,6 +80,7 @@ def graph_for_any_size():
     return trace(lambda volume: run(contextual, volume, batch_size=4), ANY_SIZE)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(batch=st.integers(1, 2), lengths=st.tuples(*[st.integers(1, 9)] * 3))
 def test_one_graph_serves_every_size(graph_for_any_size, batch, lengths):

@@ -24,6 +24,7 @@ def axes(sizes, counts):
     return pairs.map(lambda pairs: ([size for size, _ in pairs], [count for _, count in pairs]))
 
 
+@pytest.mark.slow
 @given(axes(st.sampled_from([1, 2, 1, 2, 0]), st.sampled_from([1, 2, 1, 2, 3, 0])))
 def test_tile_matches_numpy(axes):
     shape, reps = axes

@@ -103,6 +103,7 @@ def test_only_finished_jobs_expire(serve, folder):
         assert client.get(running).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_repeated_request_with_an_id_makes_one_job(serve):
     with serve() as client:
         assert submit(client, id="a" * 32) == submit(client, id="a" * 32) == f"/v1/jobs/{'a' * 32}"

@@ -67,6 +67,7 @@ def test_samples_that_the_model_would_scale_again_are_found():
         assert not message(model, 255 * IMAGES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-3, 1, 255])
 @pytest.mark.parametrize("momentum", [0.99, 1])
 def test_statistics_of_little_or_no_training_never_stop_the_training_data(scale, momentum):

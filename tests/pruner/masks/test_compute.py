@@ -138,6 +138,7 @@ def test_a_call_repeated_until_it_is_traced_keeps_its_result():
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 def test_a_large_weight_is_compiled_and_left_unchanged(dtype):
     weights = normal((600, 513), dtype)[1:]  # neither aligned nor a whole number of blocks

@@ -119,6 +119,7 @@ def test_after_fit_the_model_is_an_ordinary_one(crash_in):
     assert not {"train_step", "_get_metrics_result_or_logs"} & set(vars(model))
 
 
+@pytest.mark.slow
 def test_a_short_run_warns_before_it_starts_and_names_the_sparsity_reached():
     callback = PruningCallback(RECIPE)
     with pytest.warns(PruningWarning) as caught:

@@ -86,12 +86,14 @@ def test_every_forward_pass_sees_the_zeros(setup):
     assert history.history["sparsity"] == [0.75, 0.75]
 
 
+@pytest.mark.slow
 def test_a_step_with_several_updates_is_masked_after_each():
     spy = SpyDense(16)
     fit(network(hidden=spy, model_class=TwoUpdates), PruningCallback(AT_STEP_4), epochs=1)
     assert spy.zeros_seen == [0] * 8 + [0.75] * 4
 
 
+@pytest.mark.slow
 def test_the_users_constraint_holds_too_and_is_given_back():
     class ShiftedUnitNorm(keras.constraints.UnitNorm):
         def __call__(self, weights):
@@ -219,6 +221,7 @@ class Subclassed(keras.Model):
         return self.head(self.backbone(inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_per_execution", [1, 4])
 def test_a_model_that_fit_has_yet_to_build_keeps_the_zeros_of_its_built_parts(steps_per_execution):
     spy = SpyDense(16)
@@ -255,6 +258,7 @@ def test_no_mask_is_applied_before_the_first_update(monkeypatch):
     assert seen == [0, 0, 0, 0, 2, 4]
 
 
+@pytest.mark.slow
 def test_constraints_are_installed_only_while_the_step_is_traced(monkeypatch):
     installed, seen = mock.Mock(wraps=patches._MaskConstraint.installed), []
     monkeypatch.setattr(patches._MaskConstraint, "installed", lambda self: installed(self))

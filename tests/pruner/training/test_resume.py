@@ -90,6 +90,7 @@ def test_a_new_callback_continues_a_model_that_it_finds_on_schedule():
     assert_same_weights(model, unbroken(RECIPE))
 
 
+@pytest.mark.slow
 def test_resuming_does_not_freeze_a_kernel_that_is_still_all_zeros():
     model = network(hidden=keras.layers.Dense(16, kernel_initializer="zeros"))
     recipe = Recipe(

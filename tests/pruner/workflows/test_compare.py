@@ -81,6 +81,7 @@ def test_what_cannot_be_run_is_refused(saved):
         pruner.compare(whole, whole.get_weights(), X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_saved_model", [False, True])
 def test_several_sigmoid_outputs_are_each_a_decision(as_saved_model, tmp_path):
     models = [sequential([16], dense(4, "a", "sigmoid")) for _ in range(2)]

@@ -48,6 +48,7 @@ def test_the_command_writes_what_python_gives_and_keeps_the_rest(folder, monkeyp
         assert weight_bytes(copy)[::2] == refitted, "the averages of the kernels follow"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_dict", [False, True])
 def test_arrays_reach_the_inputs_that_they_are_named_after(as_dict):
     left, right = keras.Input([16], name="z"), keras.Input([4], name="a")

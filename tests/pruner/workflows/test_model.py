@@ -58,6 +58,7 @@ def test_emptying_a_layer_gets_a_warning():
     assert report["head/kernel"].threshold is None
 
 
+@pytest.mark.slow
 def test_a_weight_average_cannot_bring_dense_weights_back():
     model = network()
     model.compile(keras.optimizers.SGD(0.0, use_ema=True), "mse", run_eagerly=True)

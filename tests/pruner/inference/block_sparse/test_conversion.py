@@ -106,6 +106,7 @@ def test_a_vit_gives_the_same_outputs(every_layer_gains, tmp_path):
     assert fast.block_sparse_report.passed_over == {"patches": "its window is larger than 1×1"}
 
 
+@pytest.mark.slow
 def test_a_mobilenet_gives_the_same_outputs(every_layer_gains):
     whole = architectures.mobilenet(alpha=0.25, size=32)
     model = sparsify(
@@ -238,6 +239,7 @@ def test_one_import_lets_a_new_process_load_every_kind(every_layer_gains, tmp_pa
     assert_close(np.load(tmp_path / "y.npy"), model(x))
 
 
+@pytest.mark.slow
 def test_without_samples_size_and_sparsity_decide(tmp_path):
     def part(name, units, block, sparsity=0.9):
         parts = [keras.Input((1024,)), layers.Dense(units, "tanh", name="dense")]

@@ -29,6 +29,7 @@ def by_numpy(dense, x):
     return x @ dense.kernel.numpy() + dense.bias.numpy()
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     shape=st.tuples(st.sampled_from([50, 32, 7, 1]), st.integers(1, 24)),
@@ -69,6 +70,7 @@ def test_compiled_for_small_and_large_batches(jit_compile, known_batch, height):
         assert_close(run(x), by_numpy(dense, x))
 
 
+@pytest.mark.slow
 def test_a_prime_count_of_columns_takes_no_more_steps_than_the_next_round_one():
     def products(columns):
         layer = BlockSparseDense.from_dense(dense_model(8, columns, (8, 1), 0).layers[0], (8, 1))
@@ -116,6 +118,7 @@ def test_keras_round_trip(tmp_path, options, frozen):
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(x), dense(x))
 
 
+@pytest.mark.slow
 def test_saved_model_round_trip(tmp_path):
     dense, x = ragged_dense(), random_input(5, 22)
     model = keras.Sequential([keras.Input((22,)), BlockSparseDense.from_dense(dense)])

@@ -64,6 +64,7 @@ def test_what_cannot_run_faster_is_explained_and_still_right(
     assert_file_matches(model, 0.03 if int8 else 1e-5)
 
 
+@pytest.mark.slow
 def test_the_int8_kernels_limits_are_exact():
     model = dense_model(4096, 32, (16, 1), 0.95)
     kernel = model.layers[0].kernel.numpy()
@@ -101,6 +102,7 @@ def test_convolutions_shrink_without_a_speed_up():
     assert_file_matches(model)
 
 
+@pytest.mark.slow
 def test_named_inputs_and_outputs_attention_and_shared_or_equal_weights():
     inputs = {
         "Token-Ids": keras.Input((None,), dtype="int32", name="Token-Ids"),

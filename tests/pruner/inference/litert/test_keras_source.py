@@ -39,6 +39,7 @@ def test_any_float_policy_exports_in_float32(policy):
     np.testing.assert_array_equal(model(x).numpy(), before, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -94,6 +95,7 @@ def test_a_quantized_embedding_exports():
     assert_close(run_file(ids)["output_0"], model(ids))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [("z", "a"), ("a b", "größe"), ("_x", "x:0")])
 def test_inputs_keep_any_name_and_samples_go_by_it(names):
     inputs = [keras.Input((size,), name=name) for size, name in zip((4, 6), names, strict=True)]

@@ -49,6 +49,7 @@ def test_int8_needs_no_samples_and_leaves_no_float_product_with_a_weight(kind):
     assert_logits_match(folder, 0.1)
 
 
+@pytest.mark.slow
 def test_a_convolutional_model_takes_its_ranges_from_samples():
     folder = make_folder("model", "resnet")
     with pytest.raises(PrunerError, match="convolutions takes the ranges"):

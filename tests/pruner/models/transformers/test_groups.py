@@ -143,6 +143,7 @@ def test_a_cut_model_can_be_cut_again_and_trained(folder_of):
     assert not np.allclose(trained.run(batch)[0], twice.run(batch)[0])
 
 
+@pytest.mark.slow
 def test_only_the_config_forbids_fewer_heads_in_bert(folder_of):
     heads = opened(folder_of("bert")).groups()[0]
     assert (heads.name, heads.obstacle) == ("bert.encoder.layer.0.attention.self.query", None)

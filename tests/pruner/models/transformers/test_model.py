@@ -46,6 +46,7 @@ def edited(folder_of, tmp_path):
     return edit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "architecture", "task", "output"),
     [

@@ -80,6 +80,7 @@ def test_bytes_and_report_match_a_local_run(joined, model, tmp_path, allocation,
     assert files_in(tmp_path / "remote") == files_in(tmp_path / "local")
 
 
+@pytest.mark.slow
 def test_a_task_sees_no_gpu(joined, model, tmp_path, monkeypatch):
     devices = tmp_path / "devices"
     with_fault(
@@ -98,6 +99,7 @@ def test_an_error_in_the_input_reads_as_it_does_locally(joined, tmp_path):
     assert names_in(tmp_path) == ["model"]
 
 
+@pytest.mark.slow
 def test_a_failed_run_resumes_on_ray(joined, model, tmp_path, monkeypatch):
     def lose_storage(task):
         deadline = time.monotonic() + 60
@@ -157,6 +159,7 @@ def test_a_wrong_address_is_refused(model, tmp_path, monkeypatch, wrong, cause):
     assert names_in(tmp_path) == ["model"]
 
 
+@pytest.mark.slow
 def test_other_formats_are_refused(tmp_path):
     np.savez(tmp_path / "in.npz", **tied_tensors())
     with pytest.raises(PrunerError, match="only safetensors"):
