@@ -57,8 +57,8 @@ def prune_layer(layer, states):
 
 
 def top_1(model, files):
-    guesses = torch.cat([model(**b).logits.argmax(-1) for b in stock.image_batches(MODEL, files)])
-    return f"{np.mean(guesses.numpy() == [int(file.stem) for file in files]):.1%}"
+    labels = [int(file.stem) for file in files]
+    return f"{stock.accuracy(model, stock.image_batches(MODEL, files), labels):.1%}"
 
 
 def main():

@@ -42,21 +42,20 @@ def read_labelled(path: Path):
     return [row["text"] for row in rows], [row["label"] for row in rows]
 
 
-def accuracy(folder, batches, labels):
-    model = load(folder)
+def accuracy(model, batches, labels):
     guesses = torch.cat([model(**batch).logits.argmax(-1) for batch in batches])
     return float(np.mean(guesses.numpy() == labels))
 
 
 def text_accuracy(folder, path):
     texts, labels = read_labelled(path)
-    return accuracy(folder, text_batches(folder, texts), labels)
+    return accuracy(load(folder), text_batches(folder, texts), labels)
 
 
 def image_accuracy(folder, images):
     """`images` has a subfolder for each class index."""
     files = sorted(images.glob("*/*.jpg"))
-    return accuracy(folder, image_batches(folder, files), [int(f.parent.name) for f in files])
+    return accuracy(load(folder), image_batches(folder, files), [int(f.parent.name) for f in files])
 
 
 def perplexity(folder, windows):

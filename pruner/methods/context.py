@@ -69,7 +69,8 @@ class CalibrationContext(Context[PlanType]):
     @cached_property
     def photographs(self) -> int:
         """The number of calibration samples if they are large colour images, and otherwise 0."""
-        return sum(map(_count_photographs, self.batches))
+        has_photographs = _count_photographs(self.batches[0])  # If not, no more is read.
+        return has_photographs and sum(map(_count_photographs, self.batches))
 
 
 def _count_photographs(batch: Inputs) -> int:

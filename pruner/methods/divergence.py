@@ -16,15 +16,24 @@ from pruner.data.runnable import BINARY_TASKS, CLASS_TASKS, Task
 _LEAST_PROBABILITY = 1e-12
 
 
-def divergence(task: Task, dense: Sequence[Any], pruned: Sequence[Any]) -> tf.Tensor:
+def divergence(
+    task: Task, dense: Sequence[Any], pruned: Sequence[Any], real_positions: Any = None
+) -> tf.Tensor:
     """Return the distance between two models' lists of outputs for one batch, as a scalar.
 
     `task` describes the first output. For classes and tokens, its distance is the mean
     Kullback-Leibler divergence in nats, and otherwise it is the relative squared error. The
-    relative squared error of each further floating-point output is added.
+    relative squared error of each further floating-point output is added. `real_positions` is None,
+    or a mask of `[samples, tokens]` that is False for padding, which then does not count.
     """
+
+    def real_rows(y: Any) -> tf.Tensor:
+        y = tf.cast(y, tf.float32)
+        has_padding = real_positions is not None and y.shape[:-1][:2] == real_positions.shape
+        return tf.boolean_mask(y, real_positions) if has_padding else y
+
     pairs = [
-        (tf.cast(a, tf.float32), tf.cast(b, tf.float32))
+        (real_rows(a), real_rows(b))
         for a, b in zip(dense, pruned, strict=True)
         if tf.as_dtype(a.dtype).is_floating
     ]
@@ -74,7 +83,8 @@ def _between(task: Task, dense: tf.Tensor, pruned: tf.Tensor) -> tf.Tensor:
     if task not in BINARY_TASKS and not _has_classes(task, dense):
         return relative_squared_error(dense, pruned)
     wanted, found = (tf.nn.log_softmax(_as_logits(task, y)) for y in (dense, pruned))
-    return tf.reduce_mean(tf.reduce_sum(tf.exp(wanted) * (wanted - found), axis=-1))
+    rows = tf.reduce_sum(tf.exp(wanted) * (wanted - found), axis=-1)
+    return tf.reduce_mean(rows) if tf.size(rows) else tf.reduce_sum(rows)  # All may be padding.
 
 
 def _log_odds_gradient(logits: tf.Tensor, random: np.random.Generator) -> tf.Tensor:

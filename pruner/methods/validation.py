@@ -9,6 +9,7 @@ import tensorflow as tf
 from pruner.data import Samples, thinned
 from pruner.data.disk_list import DiskList
 from pruner.data.runnable import Runnable
+from pruner.evaluation.predictions import real_positions
 from pruner.methods.divergence import divergence
 
 _MOST_BATCHES = 6
@@ -23,10 +24,11 @@ class ValidationSet:
 
     def divergence_of(self, other: Runnable) -> float:
         """Return the mean divergence of `other`: 0 if no output differs, and infinity for NaN."""
-        values = [
-            0.0 if _are_equal(dense, found) else float(divergence(self._dense.task, dense, found))
-            for dense, found in ((dense, other.run(inputs)) for inputs, dense in self._batches)
-        ]
+        values = []
+        for inputs, dense, real in self._batches:
+            found = other.run(inputs)
+            is_same = all(map(np.array_equal, dense, found))
+            values.append(0 if is_same else float(divergence(self._dense.task, dense, found, real)))
         return abs(float(np.nan_to_num(np.mean(values), nan=np.inf)))
 
     def close(self) -> None:
@@ -34,15 +36,13 @@ class ValidationSet:
 
     @cached_property
     def _batches(self) -> DiskList:
-        """Pairs of inputs and dense outputs, computed only if some divergence is asked for."""
+        """Each batch's inputs, dense outputs and padding mask, computed only when needed."""
         first = self._samples.inputs[0]
         values = sum(y.size for y in self._dense.run(first))
         batches = int(np.clip(_MOST_OUTPUT_VALUES // values, 1, _MOST_BATCHES))
         with closing(thinned(self._samples, batches * len(tf.nest.flatten(first)[0]))) as few:
-            for inputs in few.inputs:
-                self._disk.append((inputs, self._dense.run(inputs)))
+            for batch in few:
+                outputs = self._dense.run(batch.inputs)
+                real = real_positions(batch, self._dense.input_spec, outputs[0])
+                self._disk.append((batch.inputs, outputs, real))
         return self._disk
-
-
-def _are_equal(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
-    return all(map(np.array_equal, first, second))

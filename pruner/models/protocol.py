@@ -141,7 +141,7 @@ class HasConfig(Protocol):
 
 
 class Activations(NamedTuple):
-    """What recovery compares between two models. Padding is left out."""
+    """What recovery compares between two models. The states leave out any padding."""
 
     outputs: list[tf.Tensor]
     """As `Model.run` gives them, or some of their rows: the same ones for the same inputs."""

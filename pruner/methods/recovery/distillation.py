@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -26,11 +27,11 @@ class Distillation:
 
     def __init__(self, teacher: Trainable, student: Student, validation: DiskList) -> None:
         self._teacher, self._student, self._task = teacher, student, teacher.task
+        self._real_positions = teacher.input_spec.real_positions or (lambda _: None)
         self._validation = DiskList()
         for inputs in validation:
-            self._validation.append(
-                (inputs, [y.numpy() for y in teacher.activations(inputs).outputs])
-            )
+            outputs = [y.numpy() for y in teacher.activations(inputs).outputs]
+            self._validation.append((inputs, outputs, self._real_positions(inputs)))
         self._sizes = {name: _size(weight) for name, weight in student.weights.items()}
         # A weight whose gradient is always zero never moves, so masks hold exactly.
         self._masks = {
@@ -42,14 +43,12 @@ class Distillation:
 
     def validation_loss(self) -> float:
         """Return the student's divergence on the validation samples, or infinity for NaN."""
-        parts = [
-            (
-                float(divergence(self._task, dense, self._student.activations(x).outputs)),
-                len(dense[0]),
-            )
-            for x, dense in self._validation
-        ]
-        mean = float(np.average([part for part, _ in parts], weights=[rows for _, rows in parts]))
+        losses, rows = [], []
+        for inputs, dense, real in self._validation:
+            pruned = self._student.activations(inputs).outputs
+            losses.append(float(divergence(self._task, dense, pruned, real)))
+            rows.append(len(dense[0]))
+        mean = float(np.average(losses, weights=rows))
         return mean if math.isfinite(mean) else math.inf
 
     def steps(self, batches: Iterable[Inputs], rates: Iterable[float]) -> Iterator[None]:
@@ -64,7 +63,8 @@ class Distillation:
             for name, weight in weights.items()
         }
         for step, rate, inputs in zip(itertools.count(1), rates, batches):
-            loss = partial(_loss, self._task, self._teacher.activations(inputs))
+            dense, real = self._teacher.activations(inputs), self._real_positions(inputs)
+            loss = partial(_loss, self._task, real, dense)
             for name, gradient in self._student.gradients(inputs, loss).items():
                 if name in self._masks:
                     gradient = tf.where(self._masks[name], gradient, 0.0)
@@ -86,10 +86,10 @@ class Distillation:
         self._validation.close()
 
 
-def _loss(task: Task, dense: Activations, pruned: Activations) -> tf.Tensor:
+def _loss(task: Task, real_positions: Any, dense: Activations, pruned: Activations) -> tf.Tensor:
     pairs = _matching_states(dense.states, pruned.states)
     states = sum(itertools.starmap(relative_squared_error, pairs)) / max(len(pairs), 1)
-    return divergence(task, dense.outputs, pruned.outputs) + _STATES_WEIGHT * states
+    return divergence(task, dense.outputs, pruned.outputs, real_positions) + _STATES_WEIGHT * states
 
 
 def _matching_states(

@@ -21,7 +21,7 @@ class OpOutputs(NamedTuple):
     products: Sequence[tf.Tensor]
     """For each time that the kernel is applied, the result before any activation."""
     masks: Sequence[tf.Tensor | None]
-    """Nothing, or for each product the mask that `without_padding` takes."""
+    """For each product, the mask that `without_padding` takes."""
     gain: tf.Tensor | None
     """The factor by which the model then multiplies each output, as in a batch norm, if any."""
 
@@ -96,7 +96,7 @@ def _as_rows(
     form: LinearForm, kernel: tf.Variable, op: OpOutputs, gradients: Sequence[tf.Tensor]
 ) -> tf.Tensor:
     rows, outputs = [], kernel.shape.num_elements() // form.features
-    for gradient, mask in zip(gradients, op.masks or [None] * len(gradients), strict=True):
+    for gradient, mask in zip(gradients, op.masks, strict=True):
         real = without_padding(tf.convert_to_tensor(gradient), mask)
         if not form.outputs_last:
             real = tf.transpose(real, [0, *range(2, real.shape.rank), 1])

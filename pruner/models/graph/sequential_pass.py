@@ -26,9 +26,9 @@ class GraphLinearOp:
     """One for each time that the kernel is applied."""
     output: tf.Tensor | None
     """The product plus the bias, if the kernel is applied once and that tensor is known."""
-    masks: Masks = ()
-    """If any input has padding, then for each the mask that `without_padding` takes, or None."""
-    products: Sequence[tf.Tensor] = ()
+    masks: Masks
+    """For each input, the mask that `without_padding` takes, or None if it has no padding."""
+    products: Sequence[tf.Tensor]
     """For each input, the result before any activation, if all of those are known."""
 
 
@@ -67,10 +67,8 @@ class GraphPass:
         def as_layer_inputs(values: Sequence[tf.Tensor], masks: Masks) -> LayerInputs:
             inputs, rest = values[: len(wanted.inputs)], iter(values[len(wanted.inputs) :])
             skip, gain = (None if x is None else next(rest) for x in (wanted.skip, wanted.gain))
-            if masks:
-                inputs = list(map(without_padding, inputs, masks))
-                skip = None if skip is None else without_padding(skip, masks[0])
-            return LayerInputs(inputs, skip, gain)
+            skip = None if skip is None else without_padding(skip, masks[0])
+            return LayerInputs(list(map(without_padding, inputs, masks)), skip, gain)
 
         for dense, pruned in self._replay.advance(self._numbers[ops]):
             # The dense model's masks serve for both, so that their rows correspond.

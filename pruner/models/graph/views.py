@@ -10,7 +10,7 @@ import tensorflow as tf
 
 RESHAPES = ("Reshape", "ExpandDims", "Squeeze")
 VIEWS = ("ReadVariableOp", "Cast", "Transpose", *RESHAPES)
-_SHAPE_OPS = ("Shape", "VariableShape", "Size", "Rank")
+SHAPE_OPS = ("Shape", "VariableShape", "Size", "Rank")
 
 
 class ObstacleError(Exception):
@@ -22,7 +22,7 @@ def consumers_of(tensor: tf.Tensor) -> Iterator[tuple[tf.Operation, tf.Tensor]]:
     for op in dict.fromkeys(tensor.consumers()):
         if op.type in VIEWS and (op.type != "Cast" or op.outputs[0].dtype.is_floating):
             yield from consumers_of(op.outputs[0])
-        elif op.type not in _SHAPE_OPS:
+        elif op.type not in SHAPE_OPS:
             yield op, tensor
 
 
@@ -33,7 +33,7 @@ def source_of(view: tf.Tensor) -> tf.Tensor:
 
 def only_consumer(tensor: tf.Tensor, *kinds: str) -> tf.Operation | None:
     """Return the one op that uses the values of `tensor`, if it is of one of these types."""
-    consumers = [op for op in tensor.consumers() if op.type not in _SHAPE_OPS]
+    consumers = [op for op in tensor.consumers() if op.type not in SHAPE_OPS]
     return consumers[0] if len(consumers) == 1 and consumers[0].type in kinds else None
 
 

@@ -16,6 +16,9 @@ from pruner._internals import keras_mask
 from pruner.models.keras._internals import graph_of, layers_within
 from pruner.models.keras.patching import intercepting
 
+_MASK_ARGUMENTS = ("padding_mask", "decoder_padding_mask", "mask", "query_mask")
+"""The arguments that can hold the mask of a layer's first input. The first two are KerasHub's."""
+
 
 class PaddingMasks:
     def __init__(self) -> None:
@@ -33,7 +36,7 @@ class PaddingMasks:
 
     def of_input(self, x: tf.Tensor, kwargs: dict[str, Any]) -> tf.Tensor | None:
         """Return the mask of `x`, the first argument of a call that has these keyword arguments."""
-        given = kwargs.get("mask", kwargs.get("query_mask"))
+        given = next((kwargs[key] for key in _MASK_ARGUMENTS if kwargs.get(key) is not None), None)
         mask = given if tf.is_tensor(given) else keras_mask(x)
         if mask is None and self._enclosing:
             first, others = self._enclosing[-1]

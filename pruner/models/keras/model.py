@@ -270,9 +270,7 @@ class KerasModel:
         linear_op = LinearOp(name, self._name_of.get(id(output_bias(weight))), form)
         is_linear = weight.layer.activation in (None, keras.activations.linear)
         output = calls.outputs[0] if is_linear and len(calls.outputs) == 1 else None
-        has_padding = any(mask is not None for mask in calls.masks)
-        masks = calls.masks if has_padding else ()
-        return GraphLinearOp(linear_op, calls.inputs, output, masks, calls.products)
+        return GraphLinearOp(linear_op, calls.inputs, output, calls.masks, calls.products)
 
 
 def _name(tensor: keras.KerasTensor) -> str:

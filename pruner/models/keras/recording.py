@@ -1,6 +1,5 @@
 """Records what each kernel is applied to while a Keras model is traced."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -10,11 +9,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from pruner.models.graph.padding import mask_of_rows
 from pruner.models.keras.forms import applying_layer, linear_form
 from pruner.models.keras.masks import PaddingMasks
 from pruner.models.keras.patching import intercepting
 from pruner.models.keras.weights import ModelWeight
-from pruner.models.linear import LinearForm, Projection
 
 
 @dataclass
@@ -58,7 +57,7 @@ def recording_calls(
             x, mask = _steps_as_samples(x), None if mask is None else _steps_as_samples(mask)
         calls = recorded.setdefault(name, KernelCalls())
         calls.inputs.append(x)
-        calls.masks.append(mask if mask is not None and _selects_rows(mask, x, form) else None)
+        calls.masks.append(mask_of_rows(mask, x, form))
         calls.outputs.append(outputs if layer is kernels[name].layer else None)
         calls.kernel_reads |= set(kernel.consumers()) - earlier_reads
         return outputs
@@ -83,12 +82,3 @@ def recording_calls(
 def _steps_as_samples(x: tf.Tensor) -> tf.Tensor:
     """Reshape `[batch, steps, ...]` to `[batch * steps, ...]`."""
     return tf.reshape(x, [-1, *keras.ops.shape(x)[2:]])
-
-
-def _selects_rows(mask: tf.Tensor, x: tf.Tensor, form: LinearForm | None) -> bool:
-    """Return whether the layer treats each position of the mask alike, and apart from the rest."""
-    if not isinstance(form, Projection):
-        return bool(mask.shape.rank == 1)  # A convolution reads the padding beside each token.
-    before, after = form.to_rows.split("->")
-    inner = math.prod(size or 1 for size in x.shape[mask.shape.rank :])
-    return form.groups == 1 and before == after and inner % form.features == 0

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -24,6 +25,7 @@ from pruner.models.graph.graph import Graph, GraphRunner, common_specs
 from pruner.models.graph.inlining import inline
 from pruner.models.graph.linear_ops import find_linear_ops
 from pruner.models.graph.normalization import NormalizationProbe
+from pruner.models.graph.padding import find_masks
 from pruner.models.graph.sequential_pass import GraphPass
 from pruner.models.protocol import SequentialPass, Values
 from pruner.models.saved_model.safety import load_checked
@@ -47,6 +49,7 @@ class _Signature:
         self.batch_size: int | None = sizes.pop() if len(sizes) == 1 else None
         """The batch size, if the signature fixes it."""
         self.runner = GraphRunner(self.trace)
+        self.mask_runner = GraphRunner(self._trace_output_mask)
         self.normalization_probe = NormalizationProbe(self.trace)
         self.variables: dict[str, tf.Variable] = {}
         self.captured: list[tuple[str, tf.Variable]] = []
@@ -75,6 +78,11 @@ class _Signature:
         except (ValueError, TypeError, tf.errors.OpError) as error:
             raise self._mismatch_error(specs, cause_of(error)) from error
         return Graph(function, inputs, outputs, self.variables)
+
+    def _trace_output_mask(self, specs: Any) -> Graph:
+        graph = self.trace(specs)
+        mask = find_masks(graph).get(graph.outputs[0].name)
+        return replace(graph, outputs=[] if mask is None else [mask])
 
     def _call(self, inputs: Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
         for name, spec in self.specs.items():
@@ -120,7 +128,8 @@ class SavedModel:
 
     @property
     def input_spec(self) -> InputSpec:
-        return InputSpec({name: name for name in self._signature.specs})
+        names = {name: name for name in self._signature.specs}
+        return InputSpec(names, real_positions=self._real_positions)
 
     @property
     def task(self) -> Task:
@@ -140,17 +149,7 @@ class SavedModel:
         return sum(v.shape.num_elements() or 0 for v in self._signature.variables.values())
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
-        run, size = self._signature.runner, self._signature.batch_size
-        if size is None:
-            return run(inputs, self.overrides)
-        parts = [
-            [y[: batch.size] if y.shape[:1] == (size,) else y for y in outputs]
-            for batch in in_batches_of(size, [Batch(inputs)])
-            for outputs in [run(_repeated_to_size(batch, size), self.overrides)]
-        ]
-        return [
-            np.concatenate(list(map(np.atleast_1d, pieces))) for pieces in zip(*parts, strict=True)
-        ]
+        return self._run(self._signature.runner, inputs)
 
     def normalization_variances(self, inputs: Inputs) -> list[ChannelVariances]:
         if size := self._signature.batch_size:
@@ -190,6 +189,22 @@ class SavedModel:
             if name in self.overrides:
                 variable.assign(self.overrides[name])
         return signature.loaded, signature.function
+
+    def _real_positions(self, inputs: Inputs) -> NDArray[np.bool_] | None:
+        return next(iter(self._run(self._signature.mask_runner, inputs)), None)
+
+    def _run(self, run: GraphRunner, inputs: Inputs) -> list[NDArray[Any]]:
+        """Run a batch of any size, even if the signature fixes one."""
+        if (size := self._signature.batch_size) is None:
+            return run(inputs, self.overrides)
+        parts = [
+            [y[: batch.size] if y.shape[:1] == (size,) else y for y in outputs]
+            for batch in in_batches_of(size, [Batch(inputs)])
+            for outputs in [run(_repeated_to_size(batch, size), self.overrides)]
+        ]
+        return [
+            np.concatenate(list(map(np.atleast_1d, pieces))) for pieces in zip(*parts, strict=True)
+        ]
 
     @cached_property
     def _signature(self) -> _Signature:

@@ -27,8 +27,8 @@ def network(**options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_it_lowers_the_error_and_holds_masks_statistics_and_skipped_weights(dtype):
+@pytest.mark.parametrize(("dtype", "share"), [("float32", 0.9), ("bfloat16", 0.95)])
+def test_it_lowers_the_error_and_holds_masks_statistics_and_skipped_weights(dtype, share):
     plain, recovered, expected = (network(dtype=dtype) for _ in range(3))
     settings = {**SPARSE, "rules": [{"match": "last/*", "skip": True}]}
     prune_model(plain, Recipe(**settings), X, UNSEEN)
@@ -36,7 +36,7 @@ def test_it_lowers_the_error_and_holds_masks_statistics_and_skipped_weights(dtyp
     report = prune_model(recovered, Recipe(**settings, recover={"epochs": 8}), X, UNSEEN)
 
     errors = [relative_error(own(UNSEEN), expected(UNSEEN)) for own in (recovered, plain)]
-    assert errors[0] < 0.95 * errors[1]
+    assert errors[0] < share * errors[1]
     for name in ("d32", "d24"):
         kernel = np.asarray(recovered.get_layer(name).kernel.numpy(), "float32")
         blocks = (kernel == 0).reshape(-1, 2, kernel.shape[1] // 2, 2).all(axis=(1, 3))

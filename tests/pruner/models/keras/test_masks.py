@@ -5,11 +5,13 @@ from contextlib import closing
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
-from pruner import Recipe, prune_model
+from pruner import Recipe, compare, prune_checkpoint, prune_model
 from pruner.data.disk_list import DiskList
 from pruner.models.keras.model import KerasModel
+from pruner.models.saved_model.model import SavedModel
 from tests.pruner.models.keras.depth.networks import Encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
@@ -27,6 +29,10 @@ def row_counts(model, inputs):
     """Return the number of rows that each kernel's statistics are taken from."""
     model = KerasModel(model)
     kernels = [name for name, weight in model.weights.items() if weight.info.role == "kernel"]
+    return rows_seen(model, kernels, inputs)
+
+
+def rows_seen(model, kernels, inputs):
     with closing(DiskList()) as batches:
         batches.append(inputs)
         with closing(model.sequential_pass(kernels, batches)) as run:
@@ -66,3 +72,87 @@ def test_more_padding_does_not_change_the_result():
         prune_model(model, Recipe(sparsity=0.5), np.pad(TOKENS, [(0, 0), (0, padding)]))
         results.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
     np.testing.assert_allclose(*results, atol=1e-4)
+
+
+class Block(keras.Layer):
+    """It is given its mask as KerasHub's transformer layers are."""
+
+    def __init__(self):
+        super().__init__()
+        self.supports_masking, self.dense = True, layers.Dense(8)
+
+    def call(self, x, padding_mask=None):
+        return x + self.dense(x)
+
+
+def test_a_mask_that_is_an_input_of_the_model_counts():
+    x, mask = keras.Input((6, 8)), keras.Input((6,), dtype="int32")
+    model = keras.Model([x, mask], Block()(x, padding_mask=mask))
+    counts = row_counts(model, [np.ones((48, 6, 8), "float32"), np.sign(TOKENS)])
+    assert list(counts.values()) == [np.count_nonzero(TOKENS)]
+
+
+@pytest.mark.slow
+def test_recovery_does_not_train_on_the_outputs_of_padding():
+    model = padded_model(layers.Dense(8, "tanh"), layers.Dense(8, "tanh"), layers.Dense(4))
+    dense, results = model.get_weights(), []
+    recipe = Recipe(sparsity=0.5, method="wanda", recover={"epochs": 2})
+    for padding in 0, 20:
+        model.set_weights(dense)
+        samples = np.pad(TOKENS, [(0, 0), (0, padding)])
+        report = prune_model(model, recipe, samples)
+        assert "Recovery took" in report.remarks[-1]
+        results.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
+    np.testing.assert_allclose(*results, atol=1e-3)
+
+
+def exported(model, folder):
+    model.export(folder, verbose=False)
+    return SavedModel(folder)
+
+
+@pytest.mark.slow
+def test_a_saved_model_follows_each_mask_as_far_as_it_holds(tmp_path):
+    tokens = keras.Input((6,), dtype="int32", name="tokens")
+    memory, series = keras.Input((6, 8), name="memory"), keras.Input((6, 8), name="series")
+    x = layers.Dense(8, name="first")(layers.Embedding(30, 8, mask_zero=True)(tokens))
+    attended = layers.MultiHeadAttention(2, 4, name="self")(x, x)
+    outputs = [
+        layers.MultiHeadAttention(2, 4, name="cross")(memory, x),
+        layers.Dense(2, name="late")(layers.Conv1D(8, 3, padding="same", name="conv")(attended)),
+        layers.Dense(2, name="pooled")(layers.GlobalAveragePooling1D()(x)),
+        layers.Dense(2, name="steps")(layers.Masking(-1)(series)),
+    ]
+    model = keras.Model({"tokens": tokens, "memory": memory, "series": series}, outputs)
+    values = RANDOM.normal(size=(48, 6, 8)).astype("float32")
+    padded = np.where(TOKENS[::-1, :, None], values, -1)
+    inputs = {"tokens": TOKENS, "memory": values, "series": padded}
+    real, every = np.count_nonzero(TOKENS), TOKENS.size
+    expected = {
+        **dict.fromkeys(["first", "self/query", "self/attention_output", "cross/key"], real),
+        **dict.fromkeys(["cross/query", "cross/attention_output", "conv", "late"], every),
+        "pooled": len(TOKENS),
+        "steps": real,
+    }
+    expected = {f"{name}/kernel": count for name, count in expected.items()}
+
+    assert rows_seen(exported(model, tmp_path / "saved"), expected, inputs) == expected
+
+
+@pytest.mark.slow
+def test_more_padding_changes_neither_a_saved_model_nor_its_figure(tmp_path):
+    dense = tmp_path / "dense"
+    exported(padded_model(layers.Dense(8, "tanh"), layers.Dense(8)), dense)
+    outputs, errors = [], []
+    for padding in 0, 20:
+        samples, pruned = np.pad(TOKENS, [(0, 0), (0, padding)]), tmp_path / f"pruned{padding}"
+        np.savez(tmp_path / "samples.npz", samples)
+        calibration = {"data": tmp_path / "samples.npz"}
+        prune_checkpoint(
+            dense, pruned, Recipe(sparsity=0.5, method="wanda", calibration=calibration)
+        )
+        loaded = tf.saved_model.load(pruned)
+        outputs.append(loaded.serve(TOKENS.astype("int32")))
+        errors.append(compare(dense, pruned, tmp_path / "samples.npz", metric="error").pruned)
+    np.testing.assert_allclose(*outputs, atol=1e-6)
+    assert errors[0] == pytest.approx(errors[1], rel=1e-4)
