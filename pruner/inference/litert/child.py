@@ -9,9 +9,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any, Self, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 Result = TypeVar("Result")
+
+_IDLE_SECONDS = 120
 
 
 class ChildError(Exception):
@@ -19,89 +21,74 @@ class ChildError(Exception):
 
 
 class Child:
-    """A child process that serves many calls. It imports `module` while the parent works on.
+    """A child process that serves one call at a time, and ends once it has been idle for a while.
 
+    It takes seconds to import TensorFlow, which a series of exports should pay only once.
     `multiprocessing` is not used, because it runs the user's script again unless that has a
     `__main__` guard.
     """
 
     def __init__(self, module: str) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
-                "CUDA_VISIBLE_DEVICES": "-1",  # The parent may hold all of a GPU's memory.
-            },
-        )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    @property
-    def is_running(self) -> bool:
-        return self._process.poll() is None
-
-    def close(self) -> None:
-        self._process.kill()
-        with suppress(OSError):  # A request to a dead child may still wait to be flushed.
-            self._process.__exit__(None, None, None)
-
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        requests, replies = cast(tuple[IO[bytes], ...], (self._process.stdin, self._process.stdout))
-        try:
-            pickle.dump((function, arguments), requests)
-            requests.flush()
-            result, failure = pickle.load(replies)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            raise ChildError(f"its process crashed, with status {self._process.wait()}") from None
-        except BaseException:  # After an interrupt, its reply would answer the next call.
-            self.close()
-            raise
-        if failure is not None:
-            raise ChildError(failure)
-        return cast(Result, result)
-
-
-class SharedChild:
-    """Lends one `Child` to one user at a time, and ends it once it has been idle for a while.
-
-    A child takes seconds to import TensorFlow, which a series of exports should pay only once.
-    """
-
-    def __init__(self, module: str, idle_seconds: float = 120) -> None:
-        self._module, self._idle_seconds = module, idle_seconds
-        self._lock = threading.RLock()
-        self._child: Child | None = None
+        self._module, self._lock = module, threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
         self._timer: threading.Timer | None = None
         atexit.register(self.close)
 
     @contextmanager
-    def borrowed(self) -> Iterator[Child]:
+    def running(self) -> Iterator[subprocess.Popen[bytes]]:
+        """Hold the process for this thread. A new one imports `module` while the block works on."""
         with self._lock:
             if self._timer:
                 self._timer.cancel()
-            if self._child is None or not self._child.is_running:
+            if self._process is None or self._process.poll() is not None:
                 self.close()
-                self._child = Child(self._module)
+                self._process = _start(self._module)
             try:
-                yield self._child
+                yield self._process
             finally:
-                self._timer = threading.Timer(self._idle_seconds, self.close)
+                if self._timer:  # A call within the block has started one.
+                    self._timer.cancel()
+                self._timer = threading.Timer(_IDLE_SECONDS, self.close)
                 self._timer.daemon = True
                 self._timer.start()
 
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        with self.running() as process:
+            requests, replies = cast(tuple[IO[bytes], ...], (process.stdin, process.stdout))
+            try:
+                pickle.dump((function, arguments), requests)
+                requests.flush()
+                result, failure = pickle.load(replies)
+            except (OSError, EOFError, pickle.UnpicklingError):
+                raise ChildError(f"its process crashed, with status {process.wait()}") from None
+            except BaseException:  # After an interrupt, its reply would answer the next call.
+                self.close()
+                raise
+        if failure is not None:
+            raise ChildError(failure)
+        return cast(Result, result)
+
     def close(self) -> None:
         with self._lock:
-            if self._child:
-                self._child.close()
-            self._child = None
+            if self._process:
+                self._process.kill()
+                with suppress(OSError):  # A request to a dead child may still wait to be flushed.
+                    self._process.__exit__(None, None, None)
+            self._process = None
+
+
+def _start(module: str) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, module],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+            "CUDA_VISIBLE_DEVICES": "-1",  # The parent may hold all of a GPU's memory.
+        },
+    )
 
 
 def _serve(module: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from pruner.data import Samples
 from pruner.data.runnable import Runnable
 from pruner.errors import PrunerError
-from pruner.inference.arrays import Arrays, row_count
+from pruner.inference.arrays import row_count
 from pruner.inference.check import (
     FLOAT_TOLERANCE,
     CheckResult,
@@ -18,7 +18,7 @@ from pruner.inference.check import (
 )
 from pruner.inference.examples import check_examples
 from pruner.inference.litert import interpreter
-from pruner.inference.litert.child import ChildError, SharedChild
+from pruner.inference.litert.child import Child, ChildError
 from pruner.inference.litert.conversion import Conversion, convert
 from pruner.inference.litert.file import LiteRTFile
 from pruner.inference.litert.report import ExportReport, obstacle_warnings
@@ -26,7 +26,7 @@ from pruner.inference.runtimes import Quantize
 from pruner.inference.sources import check_tensorflow_model, tensorflow_source
 from pruner.models.protocol import Model
 
-_CHILD = SharedChild(interpreter.__name__)
+_CHILD = Child(interpreter.__name__)
 _NOTABLE_INT8_ERROR = 0.05
 _INT8_TOLERANCE = 0.02
 """Runtimes round differently, so one may be this much worse than twice the best."""
@@ -49,8 +49,8 @@ def check_model(model: Model, quantize: Quantize | None, has_samples: bool) -> N
 def export(
     model: Model, path: Path, quantize: Quantize | None, samples: Samples | None
 ) -> ConvertedFile:
-    with _CHILD.borrowed() as child:
-        conversion = convert(tensorflow_source(model, samples), quantize, samples, child)
+    with _CHILD.running():
+        conversion = convert(tensorflow_source(model, samples), quantize, samples, _CHILD)
     path.write_bytes(conversion.content)
     return ConvertedFile(path, model, conversion)
 
@@ -67,7 +67,11 @@ def check(file: ConvertedFile, model: Model, samples: Samples | None) -> CheckRe
     expected = expected_outputs(source, examples)
 
     def error_in(runtime: str, content: bytes) -> float:
-        return relative_error(examples, _run(content, runtime, examples), expected)
+        try:
+            found = _CHILD.call(interpreter.run, content, runtime, examples)
+        except ChildError as error:
+            raise PrunerError(f"{runtime} cannot run the exported model: {error}") from error
+        return relative_error(examples, found, expected)
 
     allowed = FLOAT_TOLERANCE
     if conversion.quantize:
@@ -94,20 +98,11 @@ def report(
     conversion = file.conversion
     example = check_examples(tensorflow_source(model, samples), samples, file.fixed_batch_size)[0]
     try:
-        with _CHILD.borrowed() as child:
-            contents = [conversion.content, conversion.dense]
-            sparse, dense = child.call(interpreter.measure, contents, example)
+        contents = [conversion.content, conversion.dense]
+        sparse, dense = _CHILD.call(interpreter.measure, contents, example)
     except ChildError as failure:
         raise PrunerError(f"LiteRT cannot time the exported model: {failure}") from failure
     return ExportReport(sparse, dense, error, conversion.weights, row_count(example))
-
-
-def _run(content: bytes, runtime: str, examples: list[Arrays]) -> list[Arrays]:
-    try:
-        with _CHILD.borrowed() as child:
-            return child.call(interpreter.run, content, runtime, examples)
-    except ChildError as error:
-        raise PrunerError(f"{runtime} cannot run the exported model: {error}") from error
 
 
 def _int8_share(conversion: Conversion) -> float:

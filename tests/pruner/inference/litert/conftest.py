@@ -9,7 +9,7 @@ from pruner.inference.litert import interpreter, runtime
 @pytest.fixture
 def exporting(tmp_path, monkeypatch):
     """An empty folder, warnings as errors, and the briefest timings."""
-    with runtime._CHILD.borrowed() as child:
-        child.call(exec, f"import {interpreter.__name__} as timed; timed._BURST_SECONDS = 0", {})
+    patch = f"import {interpreter.__name__} as timed; timed._BURST_SECONDS = 0"
+    runtime._CHILD.call(exec, patch, {})
     monkeypatch.chdir(tmp_path)
     warnings.simplefilter("error", PruningWarning)

@@ -1,14 +1,15 @@
 import os
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from pruner.inference.litert.child import Child, ChildError, SharedChild
+from pruner.inference.litert.child import Child, ChildError
 
 
 def test_results_errors_and_a_crash_reach_the_parent():
-    with Child("os") as child:
+    with closing(Child("os")) as child:
         assert child.call(os.getpid) != os.getpid()
         assert child.call(os.write, 1, b"what a library prints") == 21
         with pytest.raises(ChildError, match="invalid literal"):
@@ -22,19 +23,24 @@ def test_a_module_in_the_current_folder_is_not_imported(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", [str(Path(entry).resolve()) for entry in sys.path])
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pickle.py").write_text("raise SystemExit(1)")
-    with Child("os") as child:
+    with closing(Child("os")) as child:
         assert child.call(abs, -1) == 1
 
 
-def test_a_shared_child_is_reused_and_replaced_after_a_crash():
-    shared = SharedChild("os")
-    with shared.borrowed() as child:
+def test_a_process_is_reused_and_replaced_after_a_crash():
+    with closing(Child("os")) as child:
         first = child.call(os.getpid)
-    with shared.borrowed() as child:
         assert child.call(os.getpid) == first
         with pytest.raises(ChildError):
             child.call(os._exit, 7)
-    with shared.borrowed() as child:
-        assert child.call(os.getpid) != first
-    shared.close()
-    assert not child.is_running
+        with child.running() as process:
+            assert child.call(os.getpid) == process.pid != first
+    assert process.poll() is not None
+
+
+def test_an_idle_process_ends(monkeypatch):
+    monkeypatch.setattr("pruner.inference.litert.child._IDLE_SECONDS", 0)
+    with closing(Child("os")) as child:
+        with child.running() as process:
+            assert child.call(os.getpid) == process.pid
+        assert process.wait(60) != 0

@@ -1,6 +1,6 @@
 """What is written is right where users run it, or that runtime refuses it."""
 
-from contextlib import nullcontext
+from contextlib import closing
 from pathlib import Path
 
 import keras
@@ -64,8 +64,8 @@ def test_wrong_outputs_or_a_crash_in_tensorflows_interpreter_alone_stop_the_expo
         "in tf.lite.Interpreter, .* differ": "Interpreter('other.tflite')",
         "tf.lite.Interpreter cannot run .* crashed": "os._exit(9)",
     }
-    with Child("os") as child:
-        monkeypatch.setattr(runtime._CHILD, "borrowed", lambda: nullcontext(child))
+    with closing(Child("os")) as child:
+        monkeypatch.setattr(runtime, "_CHILD", child)
         for message, override in overrides.items():
             patch = f"RUNTIMES['tf.lite.Interpreter'] = lambda **_: {override}"
             child.call(
