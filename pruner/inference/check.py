@@ -64,13 +64,15 @@ def expected_outputs(source: Source, examples: list[Arrays]) -> list[Arrays]:
     return outputs
 
 
-def check_deterministic(source: Source, example: Arrays) -> None:
-    first, second = expected_outputs(source, [example, example])
-    if relative_error([example], [first], [second]) > FLOAT_TOLERANCE:
+def repeatable_outputs(source: Source, examples: list[Arrays]) -> list[Arrays]:
+    """Return `expected_outputs`, but refuse a model whose outputs change from call to call."""
+    first, second = expected_outputs(source, [examples[0], examples[0]])
+    if relative_error(examples[:1], [first], [second]) > FLOAT_TOLERANCE:
         raise PrunerError(
             "the model gives other outputs each time that it is called, so no export can be "
             "checked; make its state or its random numbers an input"
         )
+    return expected_outputs(source, examples)
 
 
 def check_within(error: float, allowed: float, runtime: str) -> None:

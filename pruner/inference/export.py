@@ -2,10 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pruner.errors import PrunerError, PruningWarning
 from pruner.formats import locate, open_checkpoint
@@ -16,7 +15,6 @@ from pruner.models import KINDS
 if TYPE_CHECKING:
     import keras
 
-    from pruner.data import Samples
     from pruner.inference.litert.report import ExportReport
     from pruner.inference.onnx.report import OnnxReport
     from pruner.models.protocol import Model
@@ -51,15 +49,7 @@ def export_litert(
         force: Replace an existing output.
     """
     quantize = _litert_quantization(int8, sparse_int8, full_integer)
-    with _staged_export(LITERT, model, output, quantize, samples, force) as (opened, data, path):
-        from pruner.inference.litert import runtime
-
-        file = runtime.export(opened, path, quantize, data)
-        checked = runtime.check(file, opened, data)
-        report = runtime.report(file, opened, data, checked.error)
-    for message in checked.warnings:
-        warnings.warn(message, PruningWarning, stacklevel=2)
-    return report
+    return cast("ExportReport", _export(LITERT, model, output, quantize, samples, force))
 
 
 def export_onnx(
@@ -85,14 +75,7 @@ def export_onnx(
         force: Replace an existing output.
     """
     quantize: Quantize | None = "int8" if int8 else None
-    with _staged_export(ONNX, model, output, quantize, samples, force) as (opened, data, path):
-        from pruner.inference.onnx import runtime
-
-        file = runtime.export(opened, path, quantize, data)
-        checked = runtime.check(file, opened, data)
-    for message in checked.warnings:
-        warnings.warn(message, PruningWarning, stacklevel=2)
-    return runtime.report(file, checked.error)
+    return cast("OnnxReport", _export(ONNX, model, output, quantize, samples, force))
 
 
 def _litert_quantization(int8: bool, sparse_int8: bool, full_integer: bool) -> Quantize | None:
@@ -106,16 +89,15 @@ def _litert_quantization(int8: bool, sparse_int8: bool, full_integer: bool) -> Q
     return "sparse-int8" if sparse_int8 else "int8" if int8 else None
 
 
-@contextmanager
-def _staged_export(
+def _export(
     runtime: Runtime,
     model: Any,
     output: str | os.PathLike[str],
     quantize: Quantize | None,
     samples: Any,
     force: bool,
-) -> Iterator[tuple["Model", "Samples | None", Path]]:
-    """Yield the opened model, its samples, and a path that becomes `output` if nothing fails."""
+) -> object:
+    """Write a file that becomes `output` if it passes its check, and return its report."""
     if Path(output).suffix.lower() != runtime.suffix:
         raise PrunerError(f"the output must end in {runtime.suffix}, not {output}")
     check_suffix(output, runtime.suffix)
@@ -131,7 +113,12 @@ def _staged_export(
 
             samples = load_samples(samples, opened, purpose="calibration")
             stack.enter_context(closing(samples))
-        yield opened, samples, path
+        file = runtime.export(opened, path, quantize, samples)
+        checked = runtime.module.check(file, opened, samples)
+        report = runtime.module.report(file, opened, samples, checked.error)
+    for message in checked.warnings:
+        warnings.warn(message, PruningWarning, stacklevel=3)
+    return report
 
 
 def _open_path(path: Path, stack: ExitStack) -> "Model":

@@ -8,7 +8,8 @@ import os
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, cast
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal
 
 from pruner.errors import PrunerError
 from pruner.models import is_hugging_face
@@ -16,27 +17,10 @@ from pruner.models import is_hugging_face
 if TYPE_CHECKING:
     from pruner.data import Samples
     from pruner.data.runnable import Runnable
-    from pruner.inference.check import CheckResult
     from pruner.inference.exported_file import ExportedFile
     from pruner.models.protocol import Model
 
 Quantize = Literal["int8", "sparse-int8", "full-integer"]
-
-
-class _Implementation(Protocol):
-    """The functions of a runtime's own module. `Runtime` documents each."""
-
-    def check_model(self, model: "Model", quantize: Quantize | None, has_samples: bool) -> None: ...
-
-    def export(
-        self, model: "Model", path: Path, quantize: Quantize | None, samples: "Samples | None"
-    ) -> "ExportedFile": ...
-
-    def check(
-        self, file: "ExportedFile", model: "Model", samples: "Samples | None"
-    ) -> "CheckResult": ...
-
-    def open_file(self, path: Path, like: "Runnable") -> "ExportedFile": ...
 
 
 @dataclass(frozen=True)
@@ -53,6 +37,14 @@ class Runtime:
     skips_zeros: bool
     """Whether blocks of zeros can make a file smaller or faster."""
     takes_hugging_face: bool
+
+    @property
+    def module(self) -> ModuleType:
+        """The module that does the work of the methods below. It imports the runtime's libraries.
+
+        It has `check_model`, `export`, `check`, `report`, and the class `File` of an opened file.
+        """
+        return importlib.import_module(f"pruner.inference.{self.extra}.runtime")
 
     def check_request(
         self, quantize: Quantize | None, *, source: Path | None, has_samples: bool
@@ -74,7 +66,7 @@ class Runtime:
 
     def check_model(self, model: "Model", quantize: Quantize | None, *, has_samples: bool) -> None:
         """Refuse a loaded model that is known not to export, without trying to."""
-        self._implementation().check_model(model, quantize, has_samples)
+        self.module.check_model(model, quantize, has_samples)
 
     def export(
         self, model: "Model", path: Path, quantize: Quantize | None, samples: "Samples | None"
@@ -83,21 +75,23 @@ class Runtime:
 
         `samples` give the ranges of any activations that are quantized ahead of time.
         """
-        return self._implementation().export(model, path, quantize, samples)
+        file: ExportedFile = self.module.export(model, path, quantize, samples)
+        return file
 
     def check(self, file: "ExportedFile", model: "Model", samples: "Samples | None") -> list[str]:
         """Raise unless a file from `export` gives the outputs of `model`, and return warnings.
 
         Without `samples`, the two are compared on random input.
         """
-        return self._implementation().check(file, model, samples).warnings
+        return list(self.module.check(file, model, samples).warnings)
 
     def open(self, path: Path, like: "Runnable") -> "ExportedFile":
         """Load an existing file, to be run on the batches that are prepared for `like`."""
         self._check_installed()
         if not path.is_file():
             raise PrunerError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
-        return self._implementation().open_file(path, like)
+        file: ExportedFile = self.module.File(path, like)
+        return file
 
     def _check_installed(self) -> None:
         if not all(map(find_spec, self.libraries)):
@@ -105,10 +99,6 @@ class Runtime:
                 f"a {self.suffix} file needs the `{self.extra}` extra; in the project's folder, "
                 f"run: pip install '.[{self.extra}]'"
             )
-
-    def _implementation(self) -> _Implementation:
-        module = importlib.import_module(f"pruner.inference.{self.extra}.runtime")
-        return cast(_Implementation, module)
 
 
 LITERT = Runtime(

@@ -10,11 +10,10 @@ from pruner.inference.arrays import row_count
 from pruner.inference.check import (
     FLOAT_TOLERANCE,
     CheckResult,
-    check_deterministic,
     check_within,
-    expected_outputs,
     int8_warnings,
     relative_error,
+    repeatable_outputs,
 )
 from pruner.inference.examples import check_examples
 from pruner.inference.litert import interpreter
@@ -25,6 +24,8 @@ from pruner.inference.litert.report import ExportReport, obstacle_warnings
 from pruner.inference.runtimes import Quantize
 from pruner.inference.sources import check_tensorflow_model, tensorflow_source
 from pruner.models.protocol import Model
+
+File = LiteRTFile
 
 _CHILD = Child(interpreter.__name__)
 _NOTABLE_INT8_ERROR = 0.05
@@ -55,16 +56,11 @@ def export(
     return ConvertedFile(path, model, conversion)
 
 
-def open_file(path: Path, like: Runnable) -> LiteRTFile:
-    return LiteRTFile(path, like)
-
-
 def check(file: ConvertedFile, model: Model, samples: Samples | None) -> CheckResult:
     """Run the file in each runtime that can load it, in a child process in case one crashes."""
     source, conversion = tensorflow_source(model, samples), file.conversion
     examples = check_examples(source, samples, file.fixed_batch_size)
-    check_deterministic(source, examples[0])
-    expected = expected_outputs(source, examples)
+    expected = repeatable_outputs(source, examples)
 
     def error_in(runtime: str, content: bytes) -> float:
         try:

@@ -11,17 +11,16 @@ from typing import TYPE_CHECKING, cast
 import onnx
 
 from pruner.data import Samples
-from pruner.data.runnable import Runnable
 from pruner.errors import PrunerError
 from pruner.inference.arrays import Arrays
 from pruner.inference.check import (
     FLOAT_TOLERANCE,
     CheckResult,
-    check_deterministic,
     check_within,
     expected_outputs,
     int8_warnings,
     relative_error,
+    repeatable_outputs,
 )
 from pruner.inference.examples import calibration_examples, check_examples
 from pruner.inference.onnx import quantization
@@ -35,6 +34,8 @@ from pruner.models.protocol import Model
 
 if TYPE_CHECKING:
     from pruner.models.transformers.model import TransformersModel
+
+File = OnnxFile
 
 _CALIBRATION_SAMPLES, _CALIBRATION_BATCH = 128, 8
 _CHECKED_SAMPLES, _CHECKED_LANGUAGE_SAMPLES = 8, 2  # The logits of a long text take 200 MB.
@@ -95,17 +96,12 @@ def export(
     return file
 
 
-def open_file(path: Path, like: Runnable) -> OnnxFile:
-    return OnnxFile(path, like)
-
-
 def check(file: ConvertedFile, model: Model, samples: Samples | None) -> CheckResult:
     """Check the conversion in float32, where int8's own error cannot hide a fault, then int8."""
     source, _ = _source_and_writer(model, samples)
     count = _CHECKED_LANGUAGE_SAMPLES if model.task == "language" else _CHECKED_SAMPLES
     examples = check_examples(source, samples, file.fixed_batch_size, count)
-    check_deterministic(source, examples[0])
-    expected = expected_outputs(source, examples)
+    expected = repeatable_outputs(source, examples)
 
     float_file = OnnxFile(file.float_graph, model) if file.float_graph else file
     error = _error(float_file, examples, expected)
@@ -128,7 +124,7 @@ def check(file: ConvertedFile, model: Model, samples: Samples | None) -> CheckRe
     return CheckResult(error, warnings)
 
 
-def report(file: ConvertedFile, error: float) -> OnnxReport:
+def report(file: ConvertedFile, model: Model, samples: Samples | None, error: float) -> OnnxReport:
     inputs, outputs = tuple(file.inputs), tuple(file.output_names)
     return OnnxReport(file.size, inputs, outputs, file.int8_share, error)
 
