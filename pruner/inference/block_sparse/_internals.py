@@ -45,11 +45,6 @@ _COMPILED = (
 )
 
 
-def all_layers(layer: keras.Layer) -> list[keras.Layer]:
-    """Return `layer` and every layer inside it, at any depth."""
-    return list(layer._flatten_layers())
-
-
 def attributes_of(layer: keras.Layer) -> dict[str, Any]:
     """Return a layer's attributes, without those in which Keras keeps track of its sublayers."""
     left_out = {*_GRAPH, *_TRACKING, "_functional", "_layers"}

@@ -12,7 +12,7 @@ import tensorflow as tf
 from pruner._internals import own_weights
 from pruner.errors import PrunerError, PruningWarning
 from pruner.inference.block_sparse import gain, running
-from pruner.inference.block_sparse._internals import all_layers, compile_arguments
+from pruner.inference.block_sparse._internals import compile_arguments
 from pruner.inference.block_sparse.base import BlockSparseLayer
 from pruner.inference.block_sparse.convolution import BlockSparseConv
 from pruner.inference.block_sparse.dense import BlockSparseDense
@@ -20,6 +20,7 @@ from pruner.inference.block_sparse.einsum import BlockSparseEinsumDense
 from pruner.inference.block_sparse.report import ConversionReport
 from pruner.inference.block_sparse.saving import converted_class
 from pruner.inference.block_sparse.structure import copy_with, named_layers
+from pruner.models.keras._internals import layers_within
 from pruner.packing.blocks import find_tiling
 
 _KINDS = (BlockSparseDense, BlockSparseEinsumDense, BlockSparseConv)
@@ -81,7 +82,7 @@ def _convert_layers(
     model: keras.Model, dense: Layers, will_be_timed: bool
 ) -> tuple[Layers, dict[str, str]]:
     """Return the block-sparse layers that may gain, and why each other layer is passed over."""
-    owners = Counter(id(weight) for layer in all_layers(model) for weight in own_weights(layer))
+    owners = Counter(id(weight) for layer in layers_within(model) for weight in own_weights(layer))
     sparse, reasons = {}, {}
     for name, layer in dense.items():
         kind = next((kind for kind in _KINDS if isinstance(layer, kind.replaces)), None)
@@ -136,14 +137,14 @@ def _check_outputs(
 ) -> None:
     """Refuse a model whose code treats a block-sparse layer otherwise than the dense one."""
     if expected is None:
-        if all(type(layer).__module__.startswith("keras.") for layer in all_layers(model)):
+        if all(type(layer).__module__.startswith("keras.") for layer in layers_within(model)):
             return
         try:
             batch = running.made_up_batch(model)
             expected = running.run(model, batch)
         except (AttributeError, PrunerError, tf.errors.OpError):
             return  # It declares no inputs, or takes only real ones.
-    is_half = any("16" in layer.compute_dtype for layer in all_layers(model))
+    is_half = any("16" in layer.compute_dtype for layer in layers_within(model))
     tolerance = 0.1 if is_half else 0.01
     if running.outputs_agree(expected, running.run(result, batch), tolerance):
         return

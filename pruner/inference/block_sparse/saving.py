@@ -11,9 +11,10 @@ from typing import Any, ClassVar
 import keras
 
 from pruner.errors import PrunerError
-from pruner.inference.block_sparse._internals import PLAIN_MODELS, all_layers, overwrite
+from pruner.inference.block_sparse._internals import PLAIN_MODELS, overwrite
 from pruner.inference.block_sparse.base import FORMAT_VERSION, BlockSparseLayer, without_version
 from pruner.inference.block_sparse.structure import sublayers
+from pruner.models.keras._internals import layers_within
 
 _register = keras.saving.register_keras_serializable("pruner", "WithBlockSparseLayers")
 
@@ -69,7 +70,7 @@ def _describe(layer: keras.Layer) -> dict[str, Any]:
     replaced = {
         key: _describe(sublayer)
         for key, sublayer in sublayers(layer).items()
-        if any(isinstance(inner, BlockSparseLayer) for inner in all_layers(sublayer))
+        if any(isinstance(inner, BlockSparseLayer) for inner in layers_within(sublayer))
     }
     return {"shapes": shapes, "replaced": replaced}
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import keras
 
-from pruner.inference.block_sparse._internals import all_layers, attributes_of, fill_copy
+from pruner.inference.block_sparse._internals import attributes_of, fill_copy
+from pruner.models.keras._internals import layers_within
 
 
 def sublayers(layer: keras.Layer) -> dict[str, keras.Layer]:
@@ -66,7 +67,7 @@ def copy_with(
             return _map_contents(substitute, value)
         if id(value) in results:
             return results[id(value)]
-        holds_one = any(id(layer) in replacements for layer in all_layers(value))
+        holds_one = any(id(layer) in replacements for layer in layers_within(value))
         return copy(value) if holds_one else value
 
     return copy(model)

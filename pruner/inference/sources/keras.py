@@ -14,6 +14,7 @@ from pruner.errors import PrunerError
 from pruner.inference.block_sparse.base import BlockSparseLayer
 from pruner.inference.sources.tensorflow import SIGNATURE, TensorFlowSource
 from pruner.models.graph.graph import common_specs
+from pruner.models.keras._internals import layers_within
 from pruner.models.keras.model import KerasModel
 
 
@@ -22,7 +23,7 @@ class KerasSource(TensorFlowSource):
 
     def __init__(self, model: KerasModel, samples: Samples | None) -> None:
         check_exportable(model, has_samples=samples is not None)
-        self._model, self._layers = model, _layers_of(model.model)
+        self._model, self._layers = model, layers_within(model.model)
         declared = _declared_inputs(model.model)
         inputs = common_specs(samples.inputs) if declared is None and samples else declared
         self.inputs = _input_specs(inputs, batch_size=None)
@@ -83,19 +84,12 @@ def named_outputs(outputs: Any) -> dict[str, Any]:
 
 
 def check_exportable(model: KerasModel, *, has_samples: bool) -> None:
-    for layer in _layers_of(model.model):
+    for layer in layers_within(model.model):
         _check_layer(layer)
     if not has_samples and _declared_inputs(model.model) is None:
         raise PrunerError(
             "a subclassed model does not declare its inputs; pass samples= (--samples)"
         )
-
-
-def _layers_of(model: keras.Layer) -> list[keras.Layer]:
-    """Return the model and every layer in it. Keras keeps a list of each layer's sublayers."""
-    lists = (value for value in vars(model).values() if isinstance(value, list))
-    parts = {id(x): x for items in lists for x in items if isinstance(x, keras.Layer)}
-    return [model, *(layer for part in parts.values() for layer in _layers_of(part))]
 
 
 def _check_layer(layer: keras.Layer) -> None:
