@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from pruner.errors import PrunerError
+from pruner.formats.damage import refusing
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.tensorflow.prefixes import check_not_v1, prefix_of
 from pruner.recipes.paths import user_path
@@ -56,10 +57,8 @@ _FORMATS: tuple[tuple[Callable[[Path], bool], str], ...] = (
 def open_checkpoint(source: str | os.PathLike[str]) -> Iterator[Checkpoint]:
     """Open a file, a folder, a checkpoint prefix or `hf://org/name`, reading no weights."""
     path = locate(source)
-    try:
-        checkpoint = _opener(path)(path)
-    except OSError as error:
-        raise PrunerError(f"{path} cannot be read: {error}") from error
+    with refusing(f"{path} cannot be read", OSError):
+        checkpoint = pkgutil.resolve_name(f"{__name__}.{_opener_name(path)}")(path)
     with closing(checkpoint):
         yield checkpoint
 
@@ -73,34 +72,25 @@ def locate(source: str | os.PathLike[str]) -> Path:
     return user_path(source)
 
 
-def _opener(path: Path) -> Callable[[Path], Checkpoint]:
+def _opener_name(path: Path) -> str:
     for matches, name in _FORMATS:
         if matches(path):
-            return _imported(name)
+            return name
     check_not_v1(path)
     if not path.exists():
         raise PrunerError(f"{path} does not exist")
-    if _file_ending_in(*PICKLE_SUFFIXES)(path) or _folder_with(
-        *(f"*{end}" for end in PICKLE_SUFFIXES)
-    )(path):
-        raise _pickle_refusal(path)
+    is_pickle = _file_ending_in(*PICKLE_SUFFIXES)
+    holds_pickles = _folder_with(*(f"*{end}" for end in PICKLE_SUFFIXES))
+    if is_pickle(path) or holds_pickles(path):
+        raise PrunerError(
+            f"{path} is pickle-based, and reading a pickle can run any code. If you trust it, "
+            "convert it to safetensors first: safetensors.torch.save_file("
+            "torch.load(path, weights_only=True), 'model.safetensors')"
+        )
     if _folder_with("*/*.safetensors")(path):  # The weights lie in subfolders.
-        return _imported("safetensors.model_folder:ModelFolder")
+        return "safetensors.model_folder:ModelFolder"
     raise PrunerError(
         f"{path} is not a known kind of checkpoint: safetensors (a file, an index or a model "
         "folder), .npz, .keras, .weights.h5, .weights.json, .h5, a TensorFlow checkpoint or a "
         "SavedModel"
-    )
-
-
-def _imported(name: str) -> Callable[[Path], Checkpoint]:
-    opener: Callable[[Path], Checkpoint] = pkgutil.resolve_name(f"{__name__}.{name}")
-    return opener
-
-
-def _pickle_refusal(source: object) -> PrunerError:
-    return PrunerError(
-        f"{source} is pickle-based, and reading a pickle can run any code. If you trust it, "
-        "convert it to safetensors first: safetensors.torch.save_file("
-        "torch.load(path, weights_only=True), 'model.safetensors')"
     )

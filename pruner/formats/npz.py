@@ -2,9 +2,8 @@
 
 import copy
 import shutil
-import zlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -16,11 +15,10 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
+from pruner.formats.damage import ZIP_ERRORS, refusing
 from pruner.formats.protocol import Replace
 from pruner.formats.stored_array import CHUNK_BYTES, StoredArray, read_bytes
 from pruner.weights.name_roles import guess_tensors
-
-_ZIP_ERRORS: tuple[type[Exception], ...] = (BadZipFile, EOFError, zlib.error, NotImplementedError)
 
 
 def parse_npy_header(stream: IO[bytes], member: str) -> StoredArray:
@@ -100,16 +98,8 @@ class NpzFile:
     def close(self) -> None:
         self.archive.close()
 
-    @contextmanager
-    def _reading(self, *also: type[Exception]) -> Iterator[None]:
-        """Turn the errors of a damaged archive, and those in `also`, into a PrunerError."""
-        signs_of_damage = _ZIP_ERRORS + also
-        try:
-            yield
-        except PrunerError:
-            raise
-        except signs_of_damage as error:
-            raise PrunerError(f"{self.path} is truncated, damaged or not .npz: {error}") from error
+    def _reading(self, *also: type[Exception]) -> AbstractContextManager[None]:
+        return refusing(f"{self.path} is truncated, damaged or not .npz", *ZIP_ERRORS, *also)
 
 
 def add_member(archive: ZipFile, member: ZipInfo) -> IO[bytes]:

@@ -5,10 +5,11 @@ An output is written in a hidden staging folder, and then published: renamed int
 
 import os
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pruner.errors import PrunerError
+from pruner.formats.damage import refusing
 from pruner.formats.replacing import check_nothing_lost, check_replaceable, outdated_shards
 from pruner.formats.staging import existing_parent, resumable_staging, sync, temporary_staging
 from pruner.recipes.paths import user_path
@@ -42,7 +43,7 @@ def staged_output(
     """
     target = check_output(destination, inputs=inputs, force=force)
     folder = resumable_staging(target, resume_key) if resume_key else temporary_staging(target)
-    try:
+    with refusing(f"{destination} was not written", OSError):
         if target.is_dir() and (inputs or contents is not None):
             check_nothing_lost(target, _contents_of_copy(inputs) if contents is None else contents)
         with folder as staging:
@@ -63,15 +64,13 @@ def staged_output(
             target.parent.mkdir(parents=True, exist_ok=True)
             outdated = outdated_shards([target.with_name(path.name) for path in written], inputs)
             _publish(written, target.parent, old, outdated)
-    except OSError as error:
-        raise PrunerError(f"{destination} was not written: {error}") from error
 
 
 def check_output(
     destination: str | os.PathLike[str], *, inputs: Collection[Path] = (), force: bool = False
 ) -> Path:
     """Return the destination's real path, or refuse it before any work is done."""
-    try:
+    with refusing(f"{destination} cannot be written", OSError):
         target = Path(os.path.realpath(user_path(destination)))
         if Path.cwd().is_relative_to(target) or os.path.ismount(target):
             raise PrunerError(
@@ -82,8 +81,6 @@ def check_output(
             problem = "read-only" if parent.is_dir() else "not a folder"
             raise PrunerError(f"{destination} cannot be written: {parent} is {problem}")
         check_replaceable(target, inputs, force)
-    except OSError as error:
-        raise PrunerError(f"{destination} cannot be written: {error}") from error
     return target
 
 
@@ -153,12 +150,8 @@ def _publish(written: list[Path], folder: Path, old: Path, outdated: Collection[
 
 def _rename_all(moves: list[tuple[Path, Path]]) -> None:
     """Rename each (source, target), and undo them all if one fails."""
-    done = []
-    try:
+    with ExitStack() as undo:
         for source, target in moves:
             source.rename(target)
-            done.append((source, target))
-    except BaseException:
-        for source, target in reversed(done):
-            target.rename(source)
-        raise
+            undo.callback(target.rename, source)
+        undo.pop_all()

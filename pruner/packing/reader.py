@@ -13,7 +13,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 import numpy as np
 from numpy.typing import NDArray
 
-from pruner.errors import PrunerError
+from pruner.formats.damage import refusing
 from pruner.formats.npz import add_member, parse_npy_header
 from pruner.formats.output import check_suffix, staged_output
 from pruner.formats.safetensors.header import parse_header, read_header
@@ -128,11 +128,9 @@ class _PackedFile:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        try:
+        # Damage to a head can surface as any error of its parser.
+        with (
+            refusing(f"{self.path} is damaged", Exception),
+            refusing(f"{self.path} cannot be read", OSError, MemoryError),
+        ):
             yield
-        except PrunerError:
-            raise
-        except (OSError, MemoryError) as error:
-            raise PrunerError(f"{self.path} cannot be read: {error}") from error
-        except Exception as error:  # Damage to a head can surface as any error of its parser.
-            raise PrunerError(f"{self.path} is damaged: {error}") from error

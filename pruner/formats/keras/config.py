@@ -3,7 +3,6 @@
 The config is only read as data. Any part of it may be missing, as it is for a subclassed model.
 """
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from pruner._internals import KERAS_OPS_MODULE
-from pruner.errors import PrunerError
+from pruner.formats.damage import parse_json
 from pruner.weights.keras_roles import snake_case
 
 # Attention layers build their projections themselves, so no config lists them.
@@ -27,10 +26,7 @@ _RECURRENT = re.compile(r"(simple_rnn|gru|lstm|conv_lstm)(\dd)?")
 
 
 def parse_config(text: str | bytes, label: object) -> dict[str, Any]:
-    try:
-        return _as_dict(json.loads(text))
-    except (ValueError, RecursionError) as error:
-        raise PrunerError(f"{label} is not valid JSON: {error}") from error
+    return _as_dict(parse_json(text, label))
 
 
 def uses_ema(config: dict[str, Any]) -> bool | None:

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
+from pruner.formats.damage import refusing
 from pruner.formats.protocol import Replace
 from pruner.formats.stored_array import CHUNK_BYTES, StoredArray, read_bytes, read_chunks
 
@@ -162,15 +163,9 @@ class Hdf5File:
 
     @contextmanager
     def _opened(self) -> Iterator[h5py.File]:
-        try:
-            with h5py.File(self._stream, "r") as file:
-                yield file
-        except PrunerError:
-            raise
-        except _DAMAGE as error:
-            raise PrunerError(
-                f"{self._label} is truncated, damaged or not HDF5: {error}"
-            ) from error
+        problem = f"{self._label} is truncated, damaged or not HDF5"
+        with refusing(problem, *_DAMAGE), h5py.File(self._stream, "r") as file:
+            yield file
 
 
 class _DeferredErrorFile(io.FileIO):

@@ -5,17 +5,17 @@ import io
 import shutil
 import struct
 import tempfile
-import zlib
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import IO, Any
-from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo
+from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
 import h5py
 from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
+from pruner.formats.damage import ZIP_ERRORS, refusing
 from pruner.formats.folders import copy_files, files_in
 from pruner.formats.keras.config import parse_config
 from pruner.formats.keras.hdf5 import Hdf5File
@@ -110,14 +110,9 @@ class KerasArchive:
         skipped: int = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
         return io.BufferedReader(_FileSlice(file, file.tell() + skipped, member.file_size))
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (BadZipFile, EOFError, zlib.error, NotImplementedError, UnicodeError) as error:
-            raise PrunerError(
-                f"{self._path} is truncated, damaged or not .keras: {error}"
-            ) from error
+    def _reading(self) -> AbstractContextManager[None]:
+        problem = f"{self._path} is truncated, damaged or not .keras"
+        return refusing(problem, *ZIP_ERRORS, UnicodeError)
 
 
 class _FileSlice(io.RawIOBase):

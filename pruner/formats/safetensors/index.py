@@ -11,6 +11,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from pruner.errors import PrunerError
+from pruner.formats.damage import parse_json
 from pruner.formats.folders import is_plain_name
 from pruner.formats.output import check_suffix
 from pruner.formats.safetensors.config import update_json
@@ -33,11 +34,9 @@ class _Index(BaseModel):
 def read_weight_map(index: Path) -> dict[str, str]:
     """Return the name of each tensor's shard, which is a file beside the index."""
     try:
-        weight_map = _Index.model_validate(json.loads(index.read_bytes())).weight_map
+        weight_map = _Index.model_validate(parse_json(index.read_bytes(), index)).weight_map
     except ValidationError as error:
         raise PrunerError(f"{index} has no `weight_map` of tensor names to file names") from error
-    except (ValueError, RecursionError) as error:
-        raise PrunerError(f"{index} is not valid JSON: {error}") from error
     for shard in set(weight_map.values()):
         if not is_plain_name(shard):
             raise PrunerError(f"{index} names the shard {shard!r}, which is outside its folder")

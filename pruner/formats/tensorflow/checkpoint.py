@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from pruner._internals import checkpoint_state, saved_model_fingerprint
 from pruner.errors import PrunerError
+from pruner.formats.damage import refusing
 from pruner.formats.folders import copy_files, files_in
 from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Replace
@@ -107,26 +108,20 @@ class SavedModelFolder(_Variables):
                 (destination / name).mkdir(exist_ok=True)
         self._write_bundle(str(destination / "variables/variables"), names, replace)
         if fingerprint.exists():
-            try:
+            with refusing(f"the graph of {self._folder} is damaged", ValueError):
                 (destination / FINGERPRINT).write_bytes(saved_model_fingerprint(str(destination)))
-            except ValueError as error:
-                raise PrunerError(f"the graph of {self._folder} is damaged: {error}") from error
 
 
 def _latest_index(folder: Path) -> Path:
     """Return the `.index` file of a folder's latest checkpoint, or of its only one."""
-    if (folder / STATE_FILE).is_file():
-        try:
-            state = text_format.Parse((folder / STATE_FILE).read_bytes(), checkpoint_state())
-        except (text_format.ParseError, UnicodeError) as error:
-            raise PrunerError(f"{folder / STATE_FILE} is damaged: {error}") from error
+    if (state_file := folder / STATE_FILE).is_file():
+        with refusing(f"{state_file} is damaged", text_format.ParseError, UnicodeError):
+            state = text_format.Parse(state_file.read_bytes(), checkpoint_state())
         # Only the name counts: in a folder that was copied, a full path leads to the original.
         name = PureWindowsPath(f"{state.model_checkpoint_path}.index").name
         index = folder / (".index" if name == "..index" else name)  # `folder/` is noted as `.`.
         if not index.is_file():
-            raise PrunerError(
-                f"{folder / STATE_FILE} names {index.stem!r}, which is not in its folder"
-            )
+            raise PrunerError(f"{state_file} names {index.stem!r}, which is not in its folder")
         return index
     indexes = sorted(folder.glob("*.index"))
     if len(indexes) > 1:

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from pruner.errors import PrunerError
+from pruner.formats.damage import refusing
 from pruner.formats.tensorflow.bundle import Bundle
 from pruner.weights.keras_roles import Weight, describe_paths, with_unique_names
 from pruner.weights.name_roles import guess_tensor
@@ -99,10 +100,9 @@ class _ObjectGraph:
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
-        try:
+        problem = f"{bundle.prefix} has a damaged object graph"
+        with refusing(problem, DecodeError, TypeError, ValueError):
             nodes = TrackableObjectGraph.FromString(bundle.read(_GRAPH_KEY).item()).nodes
-        except (DecodeError, TypeError, ValueError) as error:
-            raise PrunerError(f"{bundle.prefix} has a damaged object graph: {error}") from error
         self._edges: dict[int, dict[str, int]] = defaultdict(dict)
         self._keys: dict[int, str] = {}
         self.full_names: dict[str, str] = {}
