@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
@@ -31,18 +31,23 @@ INDEX_SUFFIX = ".weights.json"
 
 
 class KerasWeights:
-    """The tensors of one model in one or more HDF5 `parts`, named as its weights are in memory."""
+    """The tensors of one model in one or more HDF5 parts, named as its weights are in memory."""
 
-    def __init__(self, parts: Sequence[Hdf5File], config: dict[str, Any], label: object) -> None:
-        self._part_of: dict[str, Hdf5File] = {}
-        for part in parts:
-            for key in part.arrays:
-                if self._part_of.setdefault(key, part) is not part:
-                    raise PrunerError(f"{label} holds {key!r} in two shards")
-        described = with_unique_names(_describe(parts, config, label))
-        weight_of = find_averages_and_copies(
-            described, lambda key: self._part_of[key].sample(key), uses_ema(config)
-        )
+    def __init__(self, paths: Sequence[Path], config: dict[str, Any], label: Path) -> None:
+        self.files, self._config = list(paths), config
+        self._stamps = take_stamps(paths)
+        with ExitStack() as stack:
+            self._parts = {path: self._open_part(path, stack) for path in paths}
+            self._part_of: dict[str, Hdf5File] = {}
+            for part in self._parts.values():
+                for key in part.arrays:
+                    if self._part_of.setdefault(key, part) is not part:
+                        raise PrunerError(f"{label} holds {key!r} in two shards")
+            described = with_unique_names(_describe(self._parts.values(), self._config, label))
+            weight_of = find_averages_and_copies(
+                described, lambda key: self._part_of[key].sample(key), uses_ema(self._config)
+            )
+            self._open_files = stack.pop_all()
         for key, weight in weight_of.items():
             described[key] = replace(described[key], follows=described[weight].name)
         self.tensors = list(described.values())
@@ -52,41 +57,26 @@ class KerasWeights:
         key = self._keys[name]
         return self._part_of[key].read(key)
 
-    def write_part(
-        self,
-        part: Hdf5File,
-        source: IO[bytes],
-        target: IO[bytes],
-        names: Collection[str],
-        replace: Replace,
-        scratch: Path,
-    ) -> None:
-        name_of = {self._keys[name]: name for name in names if self._keys[name] in part.arrays}
-        part.write_copy(source, target, name_of, lambda key: replace(name_of[key]), scratch)
-
-
-class _Hdf5Files:
-    def __init__(self, paths: Sequence[Path], config: dict[str, Any], label: Path) -> None:
-        self._stamps = take_stamps(paths)
-        with ExitStack() as stack:
-            self._parts = {p: Hdf5File(stack.enter_context(p.open("rb")), p) for p in paths}
-            self._weights = KerasWeights(list(self._parts.values()), config, label)
-            self._open_files = stack.pop_all()
-        self.tensors = self._weights.tensors
-        self.files = list(paths)
-
-    def read(self, name: str) -> NDArray[Any]:
-        return self._weights.read(name)
-
     def close(self) -> None:
         self._open_files.close()
 
+    def _open_part(self, path: Path, stack: ExitStack) -> Hdf5File:
+        return Hdf5File(stack.enter_context(path.open("rb")), path)
+
+    def _by_key(
+        self, part: Hdf5File, names: Collection[str], replace: Replace
+    ) -> tuple[Collection[str], Replace]:
+        """Return the keys of those `names` that lie in `part`, and a `replace` that takes keys."""
+        name_of = {self._keys[name]: name for name in names if self._keys[name] in part.arrays}
+        return name_of, lambda key: replace(name_of[key])
+
     def _write(self, path: Path, copy: Path, names: Collection[str], replace: Replace) -> None:
+        part = self._parts[path]
         with unchanged(self._stamps), path.open("rb") as source, copy.open("wb") as target:
-            self._weights.write_part(self._parts[path], source, target, names, replace, copy.parent)
+            part.write_copy(source, target, *self._by_key(part, names, replace), copy.parent)
 
 
-class KerasHdf5(_Hdf5Files):
+class KerasHdf5(KerasWeights):
     """One `.weights.h5` or legacy `.h5` file. Its content shows which kind it is."""
 
     def __init__(self, path: Path, config: dict[str, Any] | None = None) -> None:
@@ -110,7 +100,7 @@ class _KerasShardIndex(BaseModel):
     weight_map: dict[str, str | list[str]]
 
 
-class ShardedKerasHdf5(_Hdf5Files):
+class ShardedKerasHdf5(KerasWeights):
     def __init__(self, index: Path, config: dict[str, Any] | None = None) -> None:
         self._index = index
         self._content = parse_config(index.read_bytes(), index)
@@ -163,7 +153,7 @@ class ShardedKerasHdf5(_Hdf5Files):
 
 
 def _describe(
-    parts: Sequence[Hdf5File], config: dict[str, Any], label: object
+    parts: Collection[Hdf5File], config: dict[str, Any], label: object
 ) -> dict[str, TensorInfo]:
     arrays = {key: array for part in parts for key, array in part.arrays.items()}
     attributes: dict[str, dict[str, Any]] = defaultdict(dict)

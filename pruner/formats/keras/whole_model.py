@@ -1,6 +1,5 @@
 """A whole Keras model: a `.keras` archive, or the same files in a folder."""
 
-import copy
 import io
 import shutil
 import struct
@@ -20,9 +19,10 @@ from pruner.formats.folders import copy_files, files_in
 from pruner.formats.keras.config import parse_config
 from pruner.formats.keras.hdf5 import Hdf5File
 from pruner.formats.keras.weights_files import KerasHdf5, KerasWeights, ShardedKerasHdf5
+from pruner.formats.npz import add_member
 from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Checkpoint, Replace
-from pruner.formats.stamps import take_stamps, unchanged
+from pruner.formats.stamps import unchanged
 from pruner.formats.stored_array import CHUNK_BYTES
 
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.weights.h5", "model.weights.json"
@@ -42,43 +42,33 @@ def open_keras_file(path: Path) -> Checkpoint:
     return KerasHdf5(path) if h5py.is_hdf5(path) else KerasArchive(path)
 
 
-class KerasArchive:
+class KerasArchive(KerasWeights):
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.files = [path]
-        self._stamps = take_stamps(self.files)
-        with ExitStack() as stack, self._reading():
-            self._archive = stack.enter_context(ZipFile(path))
-            self._check_members()
-            config = parse_config(self._archive.read(CONFIG), f"{CONFIG} in {path}")
-            stream = self._open_seekable(self._archive.getinfo(WEIGHTS), stack)
-            self._part = Hdf5File(stream, f"{WEIGHTS} in {path}")
-            self._weights = KerasWeights([self._part], config, path)
-            self._open_files = stack.pop_all()
-        self.tensors = self._weights.tensors
+        with self._reading():
+            super().__init__([path], {}, path)
 
-    def read(self, name: str) -> NDArray[Any]:
-        return self._weights.read(name)
+    def _open_part(self, path: Path, stack: ExitStack) -> Hdf5File:
+        """Open the weights in the archive, and read the config that lies beside them."""
+        self._archive = stack.enter_context(ZipFile(path))
+        self._check_members()
+        self._config = parse_config(self._archive.read(CONFIG), f"{CONFIG} in {path}")
+        stream = self._open_seekable(self._archive.getinfo(WEIGHTS), stack)
+        return Hdf5File(stream, f"{WEIGHTS} in {path}")
 
     def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
         if destination.suffix.lower() != ".keras":
             raise PrunerError("for Keras to load it, the output must end in .keras")
+        part = self._parts[self._path]
+        keys, replace_key = self._by_key(part, names, replace)
         with unchanged(self._stamps), ZipFile(destination, "w") as archive, self._reading():
             archive.comment = self._archive.comment
             for member in self._archive.infolist():
-                with (
-                    self._archive.open(member) as source,
-                    archive.open(copy.copy(member), "w", force_zip64=True) as target,
-                ):
+                with self._archive.open(member) as source, add_member(archive, member) as target:
                     if member.filename == WEIGHTS:
-                        self._weights.write_part(
-                            self._part, source, target, names, replace, destination.parent
-                        )
+                        part.write_copy(source, target, keys, replace_key, destination.parent)
                     else:
                         shutil.copyfileobj(source, target, CHUNK_BYTES)
-
-    def close(self) -> None:
-        self._open_files.close()
 
     def _check_members(self) -> None:
         members, names = self._archive.infolist(), self._archive.namelist()
