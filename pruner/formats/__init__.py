@@ -35,7 +35,7 @@ def _is_checkpoint_prefix(path: Path) -> bool:
 
 # The first match wins. Each opener takes the path, and is imported only when chosen.
 _FORMATS: tuple[tuple[Callable[[Path], bool], str], ...] = (
-    (_file_ending_in(".safetensors"), "safetensors.file:SafetensorsFile"),
+    (_file_ending_in(".safetensors"), "safetensors.sharded:SafetensorsFile"),
     (_file_ending_in(_SAFETENSORS_INDEX), "safetensors.index:ShardedSafetensors"),
     (_file_ending_in(".npz"), "npz:NpzFile"),
     (_file_ending_in(".keras"), "keras.whole_model:open_keras_file"),

@@ -15,9 +15,9 @@ from zipfile import ZIP_STORED
 from pruner.errors import PrunerError
 from pruner.formats.npz import NpzFile
 from pruner.formats.protocol import Checkpoint
-from pruner.formats.safetensors.file import SafetensorsFile
 from pruner.formats.safetensors.index import ShardedSafetensors
 from pruner.formats.safetensors.model_folder import ModelFolder
+from pruner.formats.safetensors.sharded import SafetensorsFile
 from pruner.formats.stored_array import StoredArray
 from pruner.packing.manifest import Container, Kind
 

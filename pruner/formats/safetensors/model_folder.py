@@ -11,7 +11,6 @@ from pruner.formats.folders import copy_files, files_in
 from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Replace
 from pruner.formats.safetensors.config import CONFIG, update_json
-from pruner.formats.safetensors.file import SafetensorsFile
 from pruner.formats.safetensors.folder_contents import (
     adapters_among,
     find_weights,
@@ -20,7 +19,7 @@ from pruner.formats.safetensors.folder_contents import (
 )
 from pruner.formats.safetensors.header import Renamed, Shapes
 from pruner.formats.safetensors.index import INDEX_NAME, ShardedSafetensors, update_index
-from pruner.formats.safetensors.sharded import Destinations, Sharded
+from pruner.formats.safetensors.sharded import Destinations, SafetensorsFile, Sharded
 
 
 class ModelFolder(Sharded):

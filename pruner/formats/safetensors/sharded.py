@@ -1,8 +1,8 @@
-"""What the safetensors formats have in common: shards that can be written independently."""
+"""A safetensors checkpoint of one or more shards, which can be written independently."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from pruner.errors import PrunerError
 from pruner.formats.protocol import Replace
 from pruner.formats.safetensors.config import read_config
 from pruner.formats.safetensors.shard import Shard
+from pruner.formats.stamps import unchanged
 from pruner.weights.name_roles import guess_tensors
 from pruner.weights.tensors import TensorInfo
 
@@ -57,3 +58,13 @@ class Sharded(ABC):
 
     def close(self) -> None:  # noqa: B027 - shards hold no open file.
         pass
+
+
+class SafetensorsFile(Sharded):
+    def __init__(self, path: Path) -> None:
+        super().__init__([Shard(path)], [path], path.parent)
+
+    @contextmanager
+    def copying(self, destination: Path) -> Iterator[Destinations]:
+        with unchanged(self.stamps):
+            yield {self.shards[0]: destination}
