@@ -4,7 +4,7 @@ Each member is a head followed by the bytes of its tensors. The head is the form
 whole of a file that has no tensors.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -12,14 +12,20 @@ from pathlib import Path
 from typing import IO
 from zipfile import ZIP_STORED
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pruner.errors import PrunerError
 from pruner.formats.npz import NpzFile
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.index import ShardedSafetensors
 from pruner.formats.safetensors.model_folder import ModelFolder
 from pruner.formats.safetensors.sharded import SafetensorsFile
-from pruner.formats.stored_array import StoredArray
+from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
 from pruner.packing.manifest import Container, Kind
+
+Piece = tuple[StoredArray | None, NDArray[np.uint8]]
+"""Consecutive bytes of a member, with the tensor that they hold, or None if they are its head."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,11 @@ class SourceMember:
     @property
     def head(self) -> int:
         return self.size - sum(array.nbytes for array in self.arrays)
+
+    def pieces(self) -> Iterator[Piece]:
+        with self.open() as stream:
+            yield from ((None, chunk) for chunk in read_chunks(stream, self.head))
+            yield from ((array, read_bytes(stream, array.nbytes)) for array in self.arrays)
 
 
 def list_members(checkpoint: Checkpoint) -> tuple[Container, list[SourceMember]]:

@@ -20,10 +20,8 @@ from pruner.formats.safetensors.header import parse_header, read_header
 from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
 from pruner.packing.blocks import Tiling, join
 from pruner.packing.manifest import HEADS, Manifest, Member, index_key, values_key
+from pruner.packing.members import Piece
 from pruner.recipes.paths import user_path
-
-Piece = tuple[StoredArray | None, NDArray[np.uint8]]
-"""Consecutive bytes of an original file, with the tensor that they hold, or None for a header."""
 
 
 def unpack(

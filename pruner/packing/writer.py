@@ -7,9 +7,8 @@ once to find the sizes, and once to write the values.
 import os
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +16,10 @@ from numpy.typing import NDArray
 from pruner.errors import PrunerError
 from pruner.formats import open_checkpoint
 from pruner.formats.output import check_output, check_suffix, staged_output
-from pruner.formats.safetensors.header import CODES, write_header
-from pruner.formats.stored_array import StoredArray, read_bytes, read_chunks
+from pruner.formats.safetensors.header import CODES, Entry, write_header
+from pruner.formats.stored_array import StoredArray
 from pruner.packing.blocks import Tiling, find_tiling, split
-from pruner.packing.manifest import HEADS, Manifest, Member, index_key, values_key
+from pruner.packing.manifest import HEADS, Container, Manifest, Member, index_key, values_key
 from pruner.packing.members import SourceMember, list_members
 
 _BYTE = np.dtype(np.uint8)
@@ -52,50 +51,44 @@ def pack(
         staged_output(output, inputs=checkpoint.files, force=force) as staged,
     ):
         container, sources = list_members(checkpoint)
-        scans = [_scan(source) for source in sources]
-        manifest = Manifest(container=container, members=[scan.member for scan in scans])
-        _write(staged, manifest, scans)
+        _write(staged, container, sources)
         original = sum(source.size for source in sources)
         if container == "npz":  # Its members may be compressed.
             original = checkpoint.files[0].stat().st_size
         return PackedSizes(original, staged.stat().st_size)
 
 
-@dataclass(frozen=True)
-class _ScannedMember:
-    """What the first pass found out about one file of the checkpoint."""
-
-    source: SourceMember
-    member: Member
-    kept: dict[str, int]
-    """How many elements each tensor with a tiling keeps."""
-
-    def entries(self) -> Iterator[tuple[str, tuple[int, ...], np.dtype[Any]]]:
-        """Yield the name, shape and type of each tensor that it adds to the packed file."""
-        for array in self.source.arrays:
-            shape = array.storage_shape
-            if array.name in self.kept:
-                shape = (self.kept[array.name],)
-                tiling = Tiling(*self.member.tilings[array.name])
-                yield index_key(array.name), (tiling.index_bytes,), _BYTE
-            if array.dtype in CODES:
-                yield values_key(array.name), shape, array.dtype
-            else:
-                yield values_key(array.name), (*shape, array.dtype.itemsize), _BYTE
+def _write(path: Path, container: Container, sources: list[SourceMember]) -> None:
+    scans = [_scan(source) for source in sources]
+    manifest = Manifest(container=container, members=[member for member, _ in scans])
+    entries = [entry for _, of_member in scans for entry in of_member]
+    entries.append((HEADS, (sum(source.head for source in sources),), _BYTE))
+    with path.open("wb") as packed:
+        offsets = write_header(packed, entries, manifest.to_metadata())
+        for source, member in zip(sources, manifest.members, strict=True):
+            for key, data in _packed_bytes(source, member):
+                packed.seek(offsets[key])
+                offsets[key] += packed.write(data.data)
 
 
-def _scan(source: SourceMember) -> _ScannedMember:
-    """Make the first pass: find each tensor's block size, and the file's checksum."""
-    tilings, kept, crc32 = {}, {}, 0
-    with source.open() as stream:
-        for chunk in read_chunks(stream, source.head):
-            crc32 = zlib.crc32(chunk.data, crc32)
-        for array in source.arrays:
-            data = read_bytes(stream, array.nbytes)
-            crc32 = zlib.crc32(data.data, crc32)
-            if found := _tiling_if_smaller(data, array):
-                tiling, kept[array.name] = found
-                tilings[array.name] = tiling.view, tiling.block
+def _scan(source: SourceMember) -> tuple[Member, list[Entry]]:
+    """Make the first pass: find the checksum, each tensor's block size, and what will be stored."""
+    entries: list[Entry] = []
+    tilings, crc32 = {}, 0
+    for array, data in source.pieces():
+        crc32 = zlib.crc32(data.data, crc32)
+        if array is None:
+            continue
+        shape = array.storage_shape
+        if found := _tiling_if_smaller(data, array):
+            tiling, kept = found
+            tilings[array.name] = tiling.view, tiling.block
+            shape = (kept,)
+            entries.append((index_key(array.name), (tiling.index_bytes,), _BYTE))
+        if array.dtype in CODES:
+            entries.append((values_key(array.name), shape, array.dtype))
+        else:
+            entries.append((values_key(array.name), (*shape, array.dtype.itemsize), _BYTE))
     member = Member(
         path=source.path,
         kind=source.kind,
@@ -104,7 +97,7 @@ def _scan(source: SourceMember) -> _ScannedMember:
         deflated=source.deflated,
         tilings=tilings,
     )
-    return _ScannedMember(source, member, kept)
+    return member, entries
 
 
 def _tiling_if_smaller(data: NDArray[np.uint8], array: StoredArray) -> tuple[Tiling, int] | None:
@@ -125,27 +118,14 @@ def _words(data: NDArray[np.uint8], array: StoredArray) -> NDArray[Any]:
     return data.view(f"u{array.dtype.itemsize}").reshape(array.storage_shape)
 
 
-def _write(path: Path, manifest: Manifest, scans: list[_ScannedMember]) -> None:
-    entries = [entry for scan in scans for entry in scan.entries()]
-    entries.append((HEADS, (sum(member.head for member in manifest.members),), _BYTE))
-    with path.open("wb") as packed:
-        offsets = write_header(packed, entries, manifest.to_metadata())
-        for scan in scans:
-            with scan.source.open() as stream:
-                for key, data in _pieces(stream, scan):
-                    packed.seek(offsets[key])
-                    offsets[key] += packed.write(data.data)
-
-
-def _pieces(stream: IO[bytes], scan: _ScannedMember) -> Iterator[tuple[str, NDArray[np.uint8]]]:
+def _packed_bytes(source: SourceMember, member: Member) -> Iterator[tuple[str, NDArray[np.uint8]]]:
     """Make the second pass: yield names in the packed file, and the bytes to append to each."""
-    member, crc32 = scan.member, 0
-    for chunk in read_chunks(stream, member.head):
-        crc32 = zlib.crc32(chunk.data, crc32)
-        yield HEADS, chunk
-    for array in scan.source.arrays:
-        data = read_bytes(stream, array.nbytes)
+    crc32 = 0
+    for array, data in source.pieces():
         crc32 = zlib.crc32(data.data, crc32)
+        if array is None:
+            yield HEADS, data
+            continue
         if array.name in member.tilings:
             values, index = split(_words(data, array), Tiling(*member.tilings[array.name]))
             data = values.view(np.uint8)

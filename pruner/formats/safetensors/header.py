@@ -30,6 +30,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
+Entry = tuple[str, tuple[int, ...], np.dtype[Any]]
+"""The name, shape and type of a tensor."""
 Shapes = Mapping[str, tuple[int, ...]]
 Renamed = Mapping[str, str | None]
 """The new name of some tensors, or None for those that are removed."""
@@ -77,9 +79,7 @@ def parse_header(stream: IO[bytes]) -> Header:
 
 
 def write_header(
-    stream: IO[bytes],
-    tensors: Iterable[tuple[str, tuple[int, ...], np.dtype[Any]]],
-    metadata: Mapping[str, str],
+    stream: IO[bytes], tensors: Iterable[Entry], metadata: Mapping[str, str]
 ) -> dict[str, int]:
     """Write the header for tensors of these shapes and types, and return each one's offset."""
     entries: dict[str, Any] = {}
