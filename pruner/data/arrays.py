@@ -9,14 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from pruner.data.batches import (
-    Batch,
-    common_length,
-    evenly_spaced,
-    evenly_spaced_groups,
-    in_batches_of,
-    map_arrays,
-)
+from pruner.data.batches import Batch, common_length, evenly_spaced, in_batches_of, map_arrays
 from pruner.data.request import MASK, TOKENS, ReadRequest
 from pruner.data.samples import Samples
 from pruner.errors import PrunerError
@@ -31,10 +24,7 @@ def array_samples(whole: Batch, request: ReadRequest) -> Samples:
     labels = _class_numbers(matching_labels(whole.labels, count, request), request)
     whole = whole._replace(labels=labels)
     size = batch_size(whole.inputs, request)
-    if whole.groups is None:
-        chosen = evenly_spaced(count, request.limit)
-    else:
-        chosen = evenly_spaced_groups(whole.groups, request.limit)
+    chosen = evenly_spaced(count, request.limit, whole.groups)
 
     def pieces() -> Iterator[Batch]:
         for start in range(0, count, size):
@@ -43,8 +33,7 @@ def array_samples(whole: Batch, request: ReadRequest) -> Samples:
                 piece = whole.rows(slice(start, start + size))
                 yield checked(piece.rows(chosen[first:last] - start), request)
 
-    batching = partial(in_batches_of, size)
-    return Samples(batching(pieces()), request.purpose, batching)
+    return Samples(pieces(), request.purpose, partial(in_batches_of, size))
 
 
 def count_samples(arrays: Any, request: ReadRequest) -> int:

@@ -30,6 +30,10 @@ class Batch(NamedTuple):
             return self
         return Batch(*(map_arrays(lambda array: array[chosen], part) for part in self))
 
+    def singles(self) -> Iterator["Batch"]:
+        """Yield each sample as a batch of its own."""
+        return (self.rows(slice(index, index + 1)) for index in range(self.size))
+
 
 Batching = Callable[[Iterable[Batch]], Iterator[Batch]]
 """Regroups the samples of any batches, in their order, into batches of a good size."""
@@ -46,13 +50,15 @@ def common_length(arrays: Any) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def evenly_spaced(count: int, limit: int | None) -> NDArray[np.intp]:
-    """Return at most `limit` of `count` positions, spread from the first to the last."""
-    return np.linspace(0, count - 1, min(count, limit or count)).round().astype(np.intp)
+def evenly_spaced(
+    count: int, limit: int | None, groups: NDArray[Any] | None = None
+) -> NDArray[np.intp]:
+    """Return at most `limit` of `count` positions, spread from the first to the last.
 
-
-def evenly_spaced_groups(groups: NDArray[Any], limit: int | None) -> NDArray[np.intp]:
-    """Return the positions of evenly spaced whole groups: at most `limit`, or else one group."""
+    With `groups`, an id for each position, they are those of whole groups, and of at least one.
+    """
+    if groups is None:
+        return np.linspace(0, count - 1, min(count, limit or count)).round().astype(np.intp)
     ids, sizes = np.unique(groups, return_counts=True)
     chosen = np.arange(len(ids))
     while limit and len(chosen) > 1 and (total := sizes[chosen].sum()) > limit:

@@ -50,8 +50,7 @@ def read_images(folder: Path, request: ReadRequest) -> Samples:
         inputs = {key: np.asarray(values) for key, values in features.items()}
         return Batch(inputs, None if labels is None else labels[row : row + 1])
 
-    batching = partial(in_batches_of, _BATCH_SIZE)
-    return Samples(batching(map(sample, chosen)), request.purpose, batching)
+    return Samples(map(sample, chosen), request.purpose, partial(in_batches_of, _BATCH_SIZE))
 
 
 def _image_files(folder: Path) -> list[Path]:

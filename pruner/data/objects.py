@@ -10,13 +10,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.lib.npyio import NpzFile
 
-from pruner.data.arrays import (
-    array_samples,
-    batch_size,
-    checked,
-    count_samples,
-    matching_labels,
-)
+from pruner.data.arrays import array_samples, batch_size, checked, count_samples, matching_labels
 from pruner.data.batches import Batch, in_batches_of, map_arrays
 from pruner.data.npz import archive_samples
 from pruner.data.request import ReadRequest
@@ -82,7 +76,7 @@ def _sequence_samples(parts: Sequence[Any], request: ReadRequest) -> Samples:
     if (first := next(batches, None)) is None:
         raise request.error("is empty")
     batching = partial(in_batches_of, batch_size(first.inputs, request))
-    return Samples(batching(chain([first], batches)), request.purpose, batching)
+    return Samples(chain([first], batches), request.purpose, batching)
 
 
 def _is_one_input_each(parts: Sequence[Any], request: ReadRequest) -> bool:

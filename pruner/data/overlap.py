@@ -58,9 +58,7 @@ def number_by_content(samples: Samples) -> NDArray[np.intp]:
 
 
 def _single_inputs(samples: Samples) -> Iterator[Inputs]:
-    for batch in samples:
-        for index in range(batch.size):
-            yield batch.rows(slice(index, index + 1)).inputs
+    return (single.inputs for batch in samples for single in batch.singles())
 
 
 def _has_padded_tokens(inputs: Inputs) -> bool:

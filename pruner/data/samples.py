@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pruner.data.batches import Batch, Batching, evenly_spaced, evenly_spaced_groups, in_batches_of
+from pruner.data.batches import Batch, Batching, evenly_spaced, in_batches_of
 from pruner.data.disk_list import DiskList
 
 Purpose = Literal["calibration", "evaluation"]
@@ -29,8 +29,9 @@ class Samples:
     ) -> None:
         """Write `batches` to disk.
 
-        `batching` regroups any subset into batches; by default they are as large as the largest
-        here. The number of samples in a subset is a multiple of `unit`.
+        `batching` regroups them first, and later any subset. Without it, they stay as they are, and
+        a subset's batches are as large as the largest here. The number of samples in a subset is a
+        multiple of `unit`.
         """
         self.unit = unit
         self.purpose = purpose
@@ -39,7 +40,7 @@ class Samples:
         self._groups = DiskList()
         self.count = largest = 0
         try:
-            for batch in batches:
+            for batch in batching(batches) if batching else batches:
                 self.inputs.append(batch.inputs)
                 if batch.labels is not None:
                     self._labels.append(batch.labels)
@@ -80,7 +81,7 @@ def hold_out(samples: Samples, content: NDArray[np.intp] | None = None) -> tuple
     held = np.zeros(samples.count, bool)
     if samples.count > samples.unit:
         limit = min(samples.count // _ONE_HELD_OUT_IN, _MAX_HELD_OUT)
-        held[_spaced_positions(samples, limit, content)] = True
+        held = _spaced(samples, limit, content)
     if held.all():  # A single group cannot be divided.
         held[:] = False
     return subset(samples, ~held), subset(samples, held)
@@ -88,9 +89,7 @@ def hold_out(samples: Samples, content: NDArray[np.intp] | None = None) -> tuple
 
 def thinned(samples: Samples, limit: int) -> Samples:
     """Return a copy of at most `limit` evenly spaced samples, in whole groups."""
-    chosen = np.zeros(samples.count, bool)
-    chosen[_spaced_positions(samples, limit)] = True
-    return subset(samples, chosen)
+    return subset(samples, _spaced(samples, limit))
 
 
 def in_whole_batches(samples: Samples, size: int) -> Samples:
@@ -99,20 +98,18 @@ def in_whole_batches(samples: Samples, size: int) -> Samples:
     def batching(pieces: Iterable[Batch]) -> Iterator[Batch]:
         return (batch for batch in in_batches_of(size, pieces) if batch.size == size)
 
-    return Samples(batching(samples), samples.purpose, batching, unit=size)
+    return Samples(samples, samples.purpose, batching, unit=size)
 
 
-def _spaced_positions(
+def _spaced(
     samples: Samples, limit: int, content: NDArray[np.intp] | None = None
-) -> NDArray[np.intp]:
+) -> NDArray[np.bool_]:
+    """Return True for evenly spaced samples. Groups, or else equal `content`, stay whole."""
     limit = max(limit // samples.unit, 1) * samples.unit
-    if samples.groups:
-        return evenly_spaced_groups(np.concatenate(list(samples.groups)), limit)
-    return (
-        evenly_spaced(samples.count, limit)
-        if content is None
-        else evenly_spaced_groups(content, limit)
-    )
+    groups = np.concatenate(list(samples.groups)) if samples.groups else content
+    chosen = np.zeros(samples.count, bool)
+    chosen[evenly_spaced(samples.count, limit, groups)] = True
+    return chosen
 
 
 def subset(samples: Samples, chosen: NDArray[np.bool_]) -> Samples:
@@ -126,4 +123,4 @@ def subset(samples: Samples, chosen: NDArray[np.bool_]) -> Samples:
             if rows.any():
                 yield batch.rows(rows)
 
-    return Samples(samples.batching(pieces()), samples.purpose, samples.batching, samples.unit)
+    return Samples(pieces(), samples.purpose, samples.batching, samples.unit)

@@ -138,8 +138,7 @@ class StringEncoder:
         return strings if names is None else tf.nest.pack_sequence_as(names, [strings])
 
     def samples(self, singles: Iterable[Batch]) -> Samples:
-        batching = partial(in_batches_of, _STRING_BATCH_SIZE)
-        return Samples(batching(singles), self.request.purpose, batching)
+        return Samples(singles, self.request.purpose, partial(in_batches_of, _STRING_BATCH_SIZE))
 
 
 TextEncoder = TokenEncoder | StringEncoder
