@@ -100,8 +100,8 @@ class BlockMasking(Masking):
         with self.planned.on_device(name):
             return score_blocks(weights, target.grid, target.options.pooling, name)
 
-    def _report(self, warnings: tuple[str, ...]) -> Report:
-        plan = replace(self._plan, warnings=warnings)
+    def report(self, *warnings: str) -> Report:
+        plan = replace(self._plan, warnings=(*self._plan.warnings, *warnings))
         return build_report(plan, {name: self._row(name) for name in self._targets})
 
     def _row(self, name: str) -> TensorReport:

@@ -130,13 +130,10 @@ class PruningCallback(keras.callbacks.Callback):
         for message in planned.plan.warnings:
             warnings.warn(message, PruningWarning, stacklevel=2)
         options = schedule_of(self._recipe, self._ramp)
-        plan, schedule = (
-            planned.plan,
-            ResolvedSchedule.of(options, self._ramp, epochs.steps_from(0)),
-        )
-        if isinstance(plan, Plan):
-            return BlockMasking(planned, plan, schedule)
-        return UnitMasking(planned, plan, schedule)
+        schedule = ResolvedSchedule.of(options, self._ramp, epochs.steps_from(0))
+        if isinstance(planned.plan, Plan):
+            return BlockMasking(planned, planned.plan, schedule)
+        return UnitMasking(planned, planned.plan, schedule)
 
 
 def _check_is_keras_3(model: Any) -> None:

@@ -5,17 +5,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import keras
+import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from pruner.masks.arrays import count_true, on_host
 from pruner.ops.dispatch import tracing_for_xla
 from pruner.reporting.report import Report
-from pruner.training.existing_zeros import is_already_pruned
 from pruner.training.schedule import ResolvedSchedule
 from pruner.training.variables import PlannedVariables
 
 # A kernel with fewer weights is masked in less time than a branch around the mask would take.
 _SMALLEST_SKIPPED = 1 << 15
+_MOST_ZEROS_BY_CHANCE = 0.001  # of a kernel; float16 rounds about one weight in a million to zero
 
 
 class Masking(ABC):
@@ -50,7 +53,7 @@ class Masking(ABC):
         keep_zeros, held = self.planned.plan.recipe.keep_zeros, False
         for name, variable in self.planned.by_name.items():
             weights = self.weights(name)
-            pruned = is_already_pruned(variable, on_host(weights), keep_zeros)
+            pruned = _is_already_pruned(variable, on_host(weights), keep_zeros)
             with self.planned.on_device(name):
                 self.masks[name].assign(weights != 0 if pruned else tf.ones(weights.shape, tf.bool))
             held |= pruned
@@ -144,11 +147,9 @@ class Masking(ABC):
                 "and keep_zeros needs a model that is already pruned"
             )
 
-    def report(self, *warnings: str) -> Report:
-        return self._report((*self.planned.plan.warnings, *warnings))
-
     @abstractmethod
-    def _report(self, warnings: tuple[str, ...]) -> Report: ...
+    def report(self, *warnings: str) -> Report:
+        """Describe the present masks, with the plan's warnings and then `warnings`."""
 
     def _scored_weights(self, name: str, already_masked: bool) -> tf.Tensor:
         """Removed weights count as zero, whatever the optimizer has just done to them."""
@@ -163,3 +164,17 @@ class Masking(ABC):
     def _stop_holding_zeros(self) -> None:
         """For a resumed run that finds only the zeros that it made, and goes on as if unbroken."""
         self.holds_zeros.assign(self.planned.plan.recipe.keep_zeros)
+
+
+def _is_already_pruned(variable: Any, values: NDArray[Any], keep_zeros: bool) -> bool:
+    """Return whether a kernel's zeros come from an earlier pruning, so that training holds them.
+
+    With `keep_zeros` they always do, unless the whole kernel is zero, as some are at the start.
+    """
+    nonzero = int(np.count_nonzero(values != 0))
+    if keep_zeros or nonzero == 0:
+        return nonzero > 0
+    by_chance = values.size - nonzero <= _MOST_ZEROS_BY_CHANCE * values.size
+    is_clipped = isinstance(variable.constraint, keras.constraints.NonNeg)
+    is_identity = nonzero <= max(values.shape) and len(np.unique(values[values != 0])) == 1
+    return not (by_chance or is_clipped or is_identity)

@@ -75,9 +75,10 @@ class UnitMasking(Masking):
                 flags[cut.tensor] &= tf.gather(padded, cut.owners.reshape(along_axis) + 1)
         return {name: tf.broadcast_to(flags[name], mask.shape) for name, mask in self.masks.items()}
 
-    def _report(self, warnings: tuple[str, ...]) -> Report:
+    def report(self, *warnings: str) -> Report:
         """What `shrink_model` would make of the present masks."""
         flags = {name: tf.cast(mask, tf.float32) for name, mask in self.current_masks().items()}
         kept = {group: units_in_use(group, flags.__getitem__).numpy() for group in self._widths}
         widths = {group: int(units.sum()) for group, units in kept.items()}
-        return shrinking_report(replace(self._plan, widths=widths, warnings=warnings), kept)
+        plan = replace(self._plan, widths=widths, warnings=(*self._plan.warnings, *warnings))
+        return shrinking_report(plan, kept)

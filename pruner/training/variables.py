@@ -154,9 +154,8 @@ def _plan_variables(recipe: Recipe, given: Any) -> tuple[Plan, dict[str, Any]]:
     return plan, {info.name: variables[key] for key, info in infos.items()}
 
 
-def _named(given: Any) -> Iterator[tuple[str | None, Any]]:
+def _named(given: Any) -> list[tuple[str | None, Any]]:
     if isinstance(given, Mapping):
-        yield from ((str(name), variable) for name, variable in given.items())
-    else:
-        variables = given.trainable_variables if isinstance(given, tf.Module) else given
-        yield from ((None, variable) for variable in tf.nest.flatten(variables))
+        return [(str(name), variable) for name, variable in given.items()]
+    variables = given.trainable_variables if isinstance(given, tf.Module) else given
+    return [(None, variable) for variable in tf.nest.flatten(variables)]
