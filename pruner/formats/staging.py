@@ -81,23 +81,18 @@ def journal_folder(staged: Path) -> Path:
 
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
-    if not path.is_dir():
-        _sync(path, os.O_RDWR)  # Windows syncs only what is open for writing.
-        return
+    is_folder = path.is_dir()
     try:
-        _sync(path, os.O_RDONLY)
+        # Windows syncs only a file that is open for writing.
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
     except OSError as error:
         # Windows cannot open a folder, and some network file systems cannot sync one.
-        if error.errno not in (errno.EACCES, errno.EINVAL):
+        if not (is_folder and error.errno in (errno.EACCES, errno.EINVAL)):
             raise
-
-
-def _sync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def existing_parent(target: Path) -> Path:

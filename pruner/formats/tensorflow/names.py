@@ -7,7 +7,6 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -110,7 +109,10 @@ class _ObjectGraph:
         for number, node in enumerate(nodes):
             self._edges[number] = {child.local_name: child.node_id for child in node.children}
             for value in (a for a in node.attributes if a.name == "VARIABLE_VALUE"):
-                self._add_variable(number, value)
+                key = value.checkpoint_key
+                if key not in bundle.shapes:
+                    raise PrunerError(f"{bundle.prefix} lists {key!r} but lacks it")
+                self._keys[number], self.full_names[key] = key, value.full_name
         self.paths = self._find_weights()
         self.weight_of = self._copies()
         self.weight_of |= {key: self.weight_of.get(w, w) for key, w in self._averages()}
@@ -128,12 +130,6 @@ class _ObjectGraph:
                 name, dtype = key.removesuffix(_VALUE_SUFFIX), bundle.dtypes[key].name
                 described[key] = TensorInfo(name, shape, dtype, "optimizer" if is_slot else "other")
         return described
-
-    def _add_variable(self, number: int, value: Any) -> None:
-        if value.checkpoint_key not in self._bundle.shapes:
-            raise PrunerError(f"{self._bundle.prefix} lists {value.checkpoint_key!r} but lacks it")
-        self._keys[number] = value.checkpoint_key
-        self.full_names[value.checkpoint_key] = value.full_name
 
     def _find_weights(self) -> dict[str, list[str]]:
         """Return the path of edges to each variable, by its key, leaving out optimizer state."""
