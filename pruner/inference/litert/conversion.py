@@ -7,7 +7,6 @@ from typing import Any
 
 import flatbuffers  # type: ignore[import-untyped]
 import numpy as np
-import tensorflow as tf
 from ai_edge_litert.tools import flatbuffer_utils
 
 from pruner.data import Samples
@@ -92,8 +91,7 @@ def _restore_names_and_order(model: Any, source: TensorFlowSource) -> bool:
     for entry in signature.inputs:
         changed |= entry.name != originals[entry.name]
         entry.name = originals[entry.name]
-    input_names = [spec.name for spec in tf.nest.flatten(source.inputs)]
-    for side, names in (("inputs", input_names), ("outputs", source.output_names)):
+    for side, names in (("inputs", list(source.graph_names())), ("outputs", source.output_names)):
         indices = {entry.name.decode(): entry.tensorIndex for entry in getattr(signature, side)}
         ordered = [indices[name] for name in names if name in indices]
         changed |= ordered != list(getattr(graph, side))

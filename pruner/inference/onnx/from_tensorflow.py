@@ -11,11 +11,9 @@ import tf2onnx
 from tf2onnx.handler import tf_op
 
 from pruner.errors import PrunerError
-from pruner.inference.onnx.graph import OPSET
+from pruner.inference.onnx.graph import CANNOT_CONVERT, OPSET
 from pruner.inference.onnx.library import calling_onnx
 from pruner.inference.sources.tensorflow import TensorFlowSource
-
-_FAILURE = "the model cannot be converted to ONNX"
 
 
 @tf_op("Erfc")
@@ -35,7 +33,7 @@ def write_graph(source: TensorFlowSource, path: Path) -> None:
     def forward(*inputs: tf.Tensor) -> list[tf.Tensor]:
         return list(source.call(*inputs).values())
 
-    with calling_onnx(_FAILURE):
+    with calling_onnx(CANNOT_CONVERT):
         function = tf.function(forward)
         proto, _ = tf2onnx.convert.from_function(function, source.input_signature(), opset=OPSET)
         model = ir.from_proto(proto)
@@ -44,13 +42,12 @@ def write_graph(source: TensorFlowSource, path: Path) -> None:
             # An einsum becomes a Gemm with no bias and a beta of 0, which the quantizer would skip.
             if node.op_type == "Gemm" and not any(node.inputs[2:]):
                 node.attributes.pop("beta", None)
-        input_names = [spec.name for spec in tf.nest.flatten(source.inputs)]
         originals = {new: old for old, new in source.graph_names().items()}
         for value in model.graph.inputs:
             _rename(value, originals[value.name])
         for value, name in zip(model.graph.outputs, source.output_names, strict=True):
             # One name stands for one tensor in ONNX, whether it is an input or an output.
-            value.name = f"{name}_output" if name in input_names else name
+            value.name = f"{name}_output" if name in originals.values() else name
         ir.save(model, path)
 
 
@@ -58,7 +55,7 @@ def _check_ops(model: ir.Model) -> None:
     """tf2onnx raises nothing for an op that it cannot convert, and leaves it in the graph."""
     nodes = model.graph.all_nodes()
     if unknown := {node.op_type for node in nodes if not onnx.defs.has(node.op_type, node.domain)}:
-        raise PrunerError(f"{_FAILURE}: it has no {', '.join(sorted(unknown))}")
+        raise PrunerError(f"{CANNOT_CONVERT}: it has no {', '.join(sorted(unknown))}")
 
 
 def _rename(value: ir.Value, name: str) -> None:

@@ -7,11 +7,9 @@ import onnx
 import torch
 
 from pruner.errors import PrunerError
-from pruner.inference.onnx.graph import OPSET
+from pruner.inference.onnx.graph import CANNOT_CONVERT, OPSET
 from pruner.inference.sources.transformers import TransformersSource
 from pruner.models.transformers.library import calling_transformers
-
-_FAILURE = "the model cannot be converted to ONNX"
 
 
 class _Positional(torch.nn.Module):
@@ -30,7 +28,7 @@ def write_graph(source: TransformersSource, path: Path) -> None:
     """Write `path`. The weights of a model above 2 GiB go into files beside it."""
     example, axes = source.batch_to_trace(), source.varying_axes()
     (outputs,) = source.run([example])
-    with calling_transformers(_FAILURE), torch.no_grad():
+    with calling_transformers(CANNOT_CONVERT), torch.no_grad():
         # Plain attention exports to fewer ops than PyTorch's fused kind, and so runs faster.
         source.module.model.set_attn_implementation("eager")
         try:
@@ -48,7 +46,9 @@ def write_graph(source: TransformersSource, path: Path) -> None:
             )
         except torch.onnx.errors.UnsupportedOperatorError as error:
             op = re.search(r"\w+::\w+", str(error))
-            raise PrunerError(f"{_FAILURE}: it has no {op[0] if op else 'such op'}") from error
+            raise PrunerError(
+                f"{CANNOT_CONVERT}: it has no {op[0] if op else 'such op'}"
+            ) from error
 
     model = onnx.load(path, load_external_data=False)
     kept = {value.name: value for value in model.graph.input}

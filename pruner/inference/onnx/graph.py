@@ -7,6 +7,7 @@ import onnx_ir as ir
 from pruner.inference.sources.protocol import is_patch_embedding
 
 OPSET = 18
+CANNOT_CONVERT = "the model cannot be converted to ONNX"
 
 _BETWEEN_CONVOLUTIONS = frozenset(
     {"Add", "AveragePool", "Clip", "Concat", "GlobalAveragePool", "MaxPool", "Pad", "Relu"}
@@ -41,7 +42,7 @@ def int8_share(path: Path) -> float:
     for node in ir.load(path).graph.all_nodes():
         is_weighted = node.op_type in _WEIGHTED_OPS and not _embeds_patches(node)
         for value in node.inputs:
-            tensor = _constant(value) if value else None
+            tensor = _constant(value)
             if tensor is None or len(tensor.shape) < 2:
                 continue
             if tensor.dtype in _INT8_TYPES:
@@ -53,20 +54,19 @@ def int8_share(path: Path) -> float:
 
 
 def _is_convolution(node: ir.Node) -> bool:
-    return node.op_type == "Conv" and _kernel(node) is not None and not _embeds_patches(node)
+    return (
+        node.op_type == "Conv"
+        and _constant(node.inputs[1]) is not None
+        and not _embeds_patches(node)
+    )
 
 
 def _embeds_patches(node: ir.Node) -> bool:
-    if node.op_type != "Conv" or (kernel := _kernel(node)) is None:
+    if node.op_type != "Conv" or (kernel := _constant(node.inputs[1])) is None:
         return False
     return is_patch_embedding(kernel.shape.numpy()[2:], node.attributes.get_ints("strides", [1]))
 
 
-def _kernel(convolution: ir.Node) -> ir.TensorProtocol | None:
-    value = convolution.inputs[1]
-    return _constant(value) if value else None
-
-
-def _constant(value: ir.Value) -> ir.TensorProtocol | None:
+def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     """Return the values of an initializer, or of a `Constant` node's output."""
-    return ir.convenience.get_const_tensor(value)
+    return ir.convenience.get_const_tensor(value) if value else None
