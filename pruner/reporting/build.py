@@ -84,13 +84,11 @@ def shrinking_report(
         if (info.follows or info.name) in plan.dropped_tensors:
             tensors.append(TensorReport.of(info, new_shape=(0,), removed=info.size))
         elif (shape := remaining_shape(info, removed)) != info.shape:
-            tensors.append(
-                TensorReport.of(info, new_shape=shape, removed=info.size - math.prod(shape))
-            )
+            cut_out = info.size - math.prod(shape)
+            tensors.append(TensorReport.of(info, new_shape=shape, removed=cut_out))
         else:
-            tensors.append(
-                TensorReport.of(info, skipped=reasons.get(info.name, "no blocks are removed"))
-            )
+            reason = reasons.get(info.name, "no blocks are removed")
+            tensors.append(TensorReport.of(info, skipped=reason))
     groups = tuple(
         GroupReport(
             name=group.name,

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 from rich.filesize import decimal
 
 WORST = 1e30
@@ -32,10 +32,8 @@ class Speedup:
     threads: int | None
 
 
-class FurtherDrop(BaseModel):
+class FurtherDrop(BaseModel, frozen=True, allow_inf_nan=False):
     """The drop in something that the main metric does not show, such as another output."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     subject: str
     metric: str
@@ -51,10 +49,8 @@ class FurtherDrop(BaseModel):
         return f"a relative drop of {percent(self.drop)} in {self.metric} on {self.subject}"
 
 
-class Comparison(BaseModel):
+class Comparison(BaseModel, frozen=True, allow_inf_nan=False):
     """A pruned model beside its dense one. Print it for a summary of one line."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     samples: int
     """How many samples were scored, which leaves out any without a label."""
@@ -170,7 +166,7 @@ class Comparison(BaseModel):
         if self.batch_size is None:
             return ""
         tokens = f" × {self.sequence_length:,} tokens" if self.sequence_length else ""
-        device = "a GPU" if self.threads is None else _counted(self.threads, "thread")
+        device = "a GPU" if self.threads is None else counted(self.threads, "thread")
         return f"batches of {self.batch_size:,}{tokens}, on {device}"
 
     def _export_gain(self) -> str:
@@ -211,8 +207,8 @@ class Comparison(BaseModel):
 
     def _basis(self) -> str:
         if self.chosen_on_these:
-            return f"the {_counted(self.samples, 'sample')} that the result was chosen on"
-        return _counted(self.samples, "held-out sample")
+            return f"the {counted(self.samples, 'sample')} that the result was chosen on"
+        return counted(self.samples, "held-out sample")
 
 
 def formatted(metric: str, figure: float) -> str:
@@ -234,5 +230,5 @@ def _times_as_fast(ratio: float) -> str:
     return f"{ratio:.{1 if ratio >= 1.95 else 2}f} times as fast"
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

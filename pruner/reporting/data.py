@@ -2,16 +2,14 @@
 
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic import BaseModel, Field, computed_field
 
 from pruner.reporting.comparison import Comparison
 from pruner.weights.tensors import Role, TensorInfo
 
 
-class TensorReport(BaseModel):
+class TensorReport(BaseModel, frozen=True):
     """One stored tensor, and what pruning does to it."""
-
-    model_config = ConfigDict(frozen=True)
 
     name: str
     shape: tuple[int, ...]
@@ -49,10 +47,8 @@ class TensorReport(BaseModel):
         return cls.model_validate({**vars(info), "weights": info.size, **fields})
 
 
-class GroupReport(BaseModel):
+class GroupReport(BaseModel, frozen=True):
     """Channels, neurons or heads that are cut together."""
-
-    model_config = ConfigDict(frozen=True)
 
     name: str
     width: int
@@ -63,10 +59,8 @@ class GroupReport(BaseModel):
     cuts: tuple[str, ...]
 
 
-class LayerReport(BaseModel):
+class LayerReport(BaseModel, frozen=True):
     """A residual layer, which `drop_layers` can remove whole."""
-
-    model_config = ConfigDict(frozen=True)
 
     name: str
     weights: int
@@ -76,10 +70,8 @@ class LayerReport(BaseModel):
     """Why it cannot be dropped."""
 
 
-class Candidate(BaseModel):
+class Candidate(BaseModel, frozen=True):
     """One model that a search made and measured."""
-
-    model_config = ConfigDict(frozen=True)
 
     removed: float
     """The share of all weights that it removes."""
@@ -89,10 +81,8 @@ class Candidate(BaseModel):
     chosen: bool = False
 
 
-class ReportData(BaseModel):
+class ReportData(BaseModel, frozen=True):
     """Totals and a row for each tensor. `Report` adds the ways to show them."""
-
-    model_config = ConfigDict(frozen=True)
 
     tensors: tuple[TensorReport, ...]
     warnings: tuple[str, ...] = ()

@@ -6,19 +6,11 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from pruner.reporting import terminal
 from pruner.reporting.data import ReportData, TensorReport
 from pruner.reporting.figures import comparison_figures
 from pruner.reporting.plot import plot_of
-from pruner.reporting.terminal import (
-    cells,
-    group_cells,
-    has_blocks,
-    is_notable,
-    layer_cells,
-    printable,
-    rules_as_yaml,
-    totals,
-)
+from pruner.reporting.terminal import is_notable
 
 
 def as_html(report: ReportData) -> str:
@@ -27,20 +19,20 @@ def as_html(report: ReportData) -> str:
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(
-        cells=cells,
-        group_cells=group_cells,
-        layer_cells=layer_cells,
+        cells=terminal.cells,
+        group_cells=terminal.group_cells,
+        layer_cells=terminal.layer_cells,
         png_url=_png_url,
         visible=_visible,
     )
     source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     return environment.from_string(source).render(
         report=report,
-        totals=totals(report),
+        totals=terminal.totals(report),
         figures=comparison_figures(report.comparison) if report.comparison else [],
-        counted="Removed" if has_blocks(report) or report.is_structured else "Zeros",
+        counted="Removed" if terminal.has_blocks(report) or report.is_structured else "Zeros",
         plot=plot_of(report.candidates) if report.candidates else None,
-        rules=rules_as_yaml(report).splitlines(),
+        rules=terminal.rules_as_yaml(report).splitlines(),
         notable=[tensor for tensor in report.tensors if is_notable(tensor)],
         others=[tensor for tensor in report.tensors if not is_notable(tensor)],
     )
@@ -61,4 +53,4 @@ def _png_url(tensor: TensorReport) -> str:
 
 
 def _visible(text: str) -> str:
-    return printable(text).plain
+    return terminal.printable(text).plain

@@ -20,10 +20,6 @@ def printable(text: str) -> Text:
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
 
 
-def as_text(report: ReportData) -> str:
-    return plain_text(render(report))
-
-
 def plain_text(renderable: RenderableType) -> str:
     output = io.StringIO()
     Console(file=output, width=UNWRAPPED, force_jupyter=False).print(renderable)
@@ -137,7 +133,7 @@ def _column(heading: str) -> Column:
     return Column(heading, overflow="fold", justify="right" if justify_right else "left")
 
 
-def _shape(shape: tuple[int, ...]) -> str:
+def shape_text(shape: tuple[int, ...]) -> str:
     return "×".join(map(str, shape))
 
 
@@ -146,13 +142,13 @@ def cells(tensor: TensorReport) -> dict[str, str]:
     follows = f"follows {tensor.follows}" if tensor.follows else None
     share = "" if tensor.sparsity is None else f"{tensor.sparsity:.1%}"
     is_pruned = tensor.block or tensor.new_shape
+    shapes = map(shape_text, filter(None, [tensor.shape, tensor.new_shape]))
     return {
         "Tensor": tensor.name,
-        "Shape": " → ".join(map(_shape, filter(None, [tensor.shape, tensor.new_shape])))
-        or "scalar",
+        "Shape": " → ".join(shapes) or "scalar",
         "Type": tensor.dtype,
         "Role": " ".join(filter(None, [tensor.role, tensor.layout])) + "?" * tensor.assumed,
-        "Block": "×".join(map(str, tensor.block or ())),
+        "Block": shape_text(tensor.block or ()),
         "Zeros": "" if is_pruned else share,
         "Removed": share if is_pruned else "",
         "Error": "" if tensor.error is None else f"{tensor.error:.1%}",

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from pruner.errors import PrunerError
 from pruner.recipes.goals import Goal
 from pruner.recipes.recipe import Recipe
-from pruner.reporting.comparison import RUINOUS_DROP, Comparison
+from pruner.reporting.comparison import RUINOUS_DROP, Comparison, counted
 
 
 def check_goal(goal: Goal | None, comparison: Comparison, advice: str = "") -> None:
@@ -46,7 +46,7 @@ def goal_warnings(goal: Goal | None, comparison: Comparison) -> list[str]:
     moves_in_steps = comparison.metric in ("accuracy", "agreement", "f1", "ndcg", "spearman")
     if not (goal and goal.max_drop and moves_in_steps and comparison.samples * goal.max_drop < 1):
         return []
-    samples = "1 sample" if comparison.samples == 1 else f"{comparison.samples:,} samples"
+    samples = counted(comparison.samples, "sample")
     return [
         f"a drop of {100 * goal.max_drop:g}% may not show in only {samples}; "
         f"give at least {math.ceil(1 / goal.max_drop):,} that can be scored as evaluation data"

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from pruner.inference.litert.interpreter import Measurement
 from pruner.inference.litert.sparse_encoding import ExportedWeight
-from pruner.reporting.terminal import plain_text, printable
+from pruner.reporting.terminal import plain_text, printable, shape_text
 
 _NAMES_SHOWN = 4
 
@@ -41,7 +41,7 @@ class ExportReport:
         for weight in self.weights:
             zeros = f"{weight.sparsity:.1%}"
             name = printable(weight.name or "")
-            weights.add_row(name, _shape(weight), weight.dtype, zeros, weight.encoding)
+            weights.add_row(name, shape_text(weight.shape), weight.dtype, zeros, weight.encoding)
         exports = {"dense": self.dense}
         gain = "The file stores every weight, so there is no sparse one to compare"
         if any(weight.encoding != "dense" for weight in self.weights):
@@ -67,17 +67,13 @@ def obstacle_warnings(weights: Iterable[ExportedWeight]) -> list[str]:
     names = defaultdict(list)
     for weight in weights:
         if weight.obstacle:
-            names[weight.obstacle].append(weight.name or _shape(weight))
+            names[weight.obstacle].append(weight.name or shape_text(weight.shape))
     return [f"no speed-up for {_listed(group)}: {why}" for why, group in names.items()]
 
 
 def _listed(names: list[str]) -> str:
     shown, others = ", ".join(names[:_NAMES_SHOWN]), len(names) - _NAMES_SHOWN
     return f"{shown} and {others} more" if others > 0 else shown
-
-
-def _shape(weight: ExportedWeight) -> str:
-    return "×".join(map(str, weight.shape))
 
 
 def _table(*headings: str) -> Table:
