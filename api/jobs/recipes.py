@@ -1,16 +1,14 @@
 """The checks on a job's recipe that need no model: its keys, and the paths that it names."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from pruner.errors import RecipeError
 from pruner.formats import HUB_SCHEME
-from pruner.inference.runtimes import runtime_for
 from pruner.recipes.locations import Key, locations
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.validation import shorten
-from pruner.workflows.run_config import IN_A_RECIPE, RunConfig
+from pruner.workflows.run_config import RunConfig
 
 INPUT_KEY: Key = ("input",)
 OUTPUT_KEY: Key = ("output",)
@@ -40,11 +38,9 @@ def check_recipe(recipe: Recipe, *, allow_hub: bool, dry_run: bool) -> None:
                 f"{_dotted(key)}: {shorten(path)} leads out of the job's folder, which holds the "
                 "uploads under their own names"
             )
-    runtime = runtime_for(recipe.output or "")
-    replace(RunConfig.of(recipe, IN_A_RECIPE), runtime=runtime).check()
-    if runtime:
-        has_samples = recipe.calibration is not None
-        runtime.check_request(recipe.quantize, source=None, has_samples=has_samples)
+    config = RunConfig.of_files(recipe, recipe.output)
+    config.check()
+    config.check_can_export()
 
 
 def check_uploaded(recipe: Recipe, uploads: Path) -> None:

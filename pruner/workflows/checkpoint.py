@@ -13,7 +13,6 @@ from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.model_card import start_card_with
 from pruner.formats.safetensors.model_folder import ModelFolder
 from pruner.formats.safetensors.sharded import Sharded
-from pruner.inference.runtimes import runtime_for
 from pruner.models import kind_of
 from pruner.recipes.plan import Plan, make_plan
 from pruner.recipes.recipe import Recipe, check_is_recipe
@@ -21,7 +20,7 @@ from pruner.reporting.build import dry_run_report, warn_of
 from pruner.reporting.model_card import card_note
 from pruner.reporting.progress import Progress, ProgressCallback, progress_or_bar
 from pruner.reporting.report import Report
-from pruner.workflows.run_config import IN_A_RECIPE, RunConfig, check_output_fits, plan_cuts
+from pruner.workflows.run_config import RunConfig, check_output_fits, plan_cuts
 from pruner.workflows.shards.cluster import ray_workers
 from pruner.workflows.shards.journal import resume_key
 from pruner.workflows.verdict import check_size
@@ -54,19 +53,19 @@ def prune_checkpoint(
         ray: The address of a Ray cluster, "HOST:PORT" or "auto", that prunes safetensors shards.
     """
     check_is_recipe(recipe)
-    config = replace(RunConfig.of(recipe, IN_A_RECIPE), runtime=runtime_for(output or ""))
+    config = RunConfig.of_files(recipe, output)
     # All that can be refused before a download.
     check_output_fits(recipe, config.runtime)
     if (missing := config.missing_files()) and not dry_run:
         raise PrunerError(missing[0])
     if output is not None and not dry_run:
         check_output(output, force=force)
-    _check_can_export(config, source=None)
+    config.check_can_export()
     source = locate(input)
     with open_checkpoint(source) as checkpoint:
         kind = kind_of(source, config.model_is_for) if config.model_is_for else None
         config.check()
-        _check_can_export(config, source)
+        config.check_can_export(source)
         if ray is not None:
             _check_ray_fits(config, checkpoint, source)
 
@@ -99,12 +98,6 @@ def prune_checkpoint(
                 start_card_with(staged, card_note(report))
             check_size(recipe.goal, lambda: bytes_in(staged.parent))
     return warn_of(report)
-
-
-def _check_can_export(config: RunConfig, source: Path | None) -> None:
-    if config.runtime:
-        has_samples = config.calibration is not None
-        config.runtime.check_request(config.recipe.quantize, source=source, has_samples=has_samples)
 
 
 def _check_output_name(

@@ -24,8 +24,8 @@ from pruner.reporting.build import warn_of
 from pruner.reporting.progress import ProgressCallback, progress_or_bar
 from pruner.reporting.report import Report
 from pruner.workflows.outputs import NativeOutput
-from pruner.workflows.run_config import IN_PYTHON, RunConfig, plan_cuts
-from pruner.workflows.running import Result, run
+from pruner.workflows.run_config import RunConfig, plan_cuts
+from pruner.workflows.running import run
 
 
 def prune_model(
@@ -54,7 +54,7 @@ def prune_model(
             "call small, report = pruner.shrink_model(model, recipe)"
         )
     with PROCESS_SETTINGS:  # Another thread may be pruning the same model.
-        live, config = KerasModel(model), RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
+        live, config = KerasModel(model), RunConfig.of_live_model(recipe, calibration, evaluation)
         outcome, report = _run(config, plan_model(recipe, live.weights), live, progress)
         warn_of(report)  # First, because a warning can be set to raise.
         _apply(outcome.edits, live)
@@ -95,7 +95,7 @@ def shrink_model(
         if recipe is None:
             # Dead units are those of least magnitude, and cutting them leaves nothing to refit.
             recipe = Recipe(shrink=0, method="magnitude")
-            config = RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
+            config = RunConfig.of_live_model(recipe, calibration, evaluation)
             plan = plan_dead_units(recipe, tensors, live.groups(), live.read)
         else:
             check_is_recipe(recipe)
@@ -103,7 +103,7 @@ def shrink_model(
                 raise RecipeError(
                     "give the recipe a `shrink`, or call prune_model to remove blocks"
                 )
-            config = RunConfig.of(recipe, IN_PYTHON, calibration, evaluation)
+            config = RunConfig.of_live_model(recipe, calibration, evaluation)
             plan = plan_cuts(config, tensors, live)
         outcome, report = _run(config, plan, live, progress)
         return outcome.applied_to(live).built(), warn_of(report)
@@ -111,7 +111,7 @@ def shrink_model(
 
 def _run(
     config: RunConfig, plan: Plan | ShrinkPlan, live: KerasModel, callback: ProgressCallback | None
-) -> Result:
+) -> tuple[Outcome, Report]:
     def save(outcome: Outcome, folder: Path) -> None:
         outcome.applied_to(live).built().save(folder / "model.keras")
 
@@ -125,7 +125,7 @@ def _run(
             "which holds again only after a step of training"
         )
         report = report.model_copy(update={"warnings": (*report.warnings, warning)})
-    return Result(outcome, report)
+    return outcome, report
 
 
 def _apply(edits: Edits, live: KerasModel) -> None:

@@ -1,12 +1,14 @@
 """A recipe together with its data, and the checks on both that need no TensorFlow."""
 
+import os
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from pruner.errors import RecipeError
-from pruner.inference.runtimes import Runtime
+from pruner.inference.runtimes import Runtime, runtime_for
 from pruner.recipes.data import data_file_problem
 from pruner.recipes.methods import METHODS
 from pruner.recipes.recipe import Recipe
@@ -17,9 +19,6 @@ if TYPE_CHECKING:
     from pruner.methods.context import Context
     from pruner.methods.outcome import Outcome
     from pruner.models.protocol import Model
-
-IN_A_RECIPE = "add `{key}: {{data: samples.npz}}`"
-IN_PYTHON = "pass {key}=samples"
 
 
 @dataclass(frozen=True)
@@ -35,16 +34,17 @@ class RunConfig:
     """What the output is exported for, if it is exported."""
 
     @classmethod
-    def of(
-        cls, recipe: Recipe, remedy: str, calibration: Any = None, evaluation: Any = None
-    ) -> "RunConfig":
+    def of_files(cls, recipe: Recipe, output: str | os.PathLike[str] | None) -> Self:
+        """Configure a run on a checkpoint, whose data is in the files that the recipe names."""
+        remedy = "add `{key}: {{data: samples.npz}}`"
+        return cls(recipe, recipe.calibration, recipe.evaluation, remedy, runtime_for(output or ""))
+
+    @classmethod
+    def of_live_model(cls, recipe: Recipe, calibration: Any, evaluation: Any) -> Self:
         """Data that is passed takes the place of the recipe's own."""
-        return cls(
-            recipe,
-            recipe.calibration if calibration is None else calibration,
-            recipe.evaluation if evaluation is None else evaluation,
-            remedy,
-        )
+        calibration = recipe.calibration if calibration is None else calibration
+        evaluation = recipe.evaluation if evaluation is None else evaluation
+        return cls(recipe, calibration, evaluation, "pass {key}=samples")
 
     @property
     def method(self) -> str:
@@ -100,6 +100,12 @@ class RunConfig:
             able = " or ".join(name for name, other in METHODS.items() if other.shrinking)
             raise RecipeError(f"method: {self.method} cannot shrink; use {able}")
         return function
+
+    def check_can_export(self, source: Path | None = None) -> None:
+        """Refuse an export that is known to fail, before the model at `source` is loaded."""
+        if self.runtime:
+            has_samples = self.calibration is not None
+            self.runtime.check_request(self.recipe.quantize, source=source, has_samples=has_samples)
 
     def _needing_calibration(self) -> dict[str, bool]:
         return {
