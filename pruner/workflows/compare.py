@@ -9,7 +9,6 @@ from typing import Any
 import keras
 
 from pruner.data import load_samples
-from pruner.data.runnable import Runnable
 from pruner.errors import PrunerError, PruningWarning, RecipeError
 from pruner.evaluation.evaluator import Evaluator
 from pruner.evaluation.metric_choice import checked_metric
@@ -52,33 +51,28 @@ def compare(
         raise PrunerError(problem)
     with ExitStack() as stack:
         before = _opened(dense, stack)
-        file = _exported_file(pruned, before)
-        after: Runnable
-        if file:
-            after = file
-        else:
-            after = model = _opened(pruned, stack)
+        after = _opened_or_exported(pruned, before, stack)
         samples = load_samples(data, before, purpose="evaluation", columns=named, metric=wanted)
         stack.callback(samples.close)
         evaluator = stack.enter_context(closing(Evaluator(before, samples, wanted)))
         evaluator.check_evidence()
         comparison = evaluator.compare(after)
-        if file:
-            speedup = evaluator.speedup(file)
-            comparison = comparison.with_gain(speedup, baseline="first model", file_size=file.size)
-        elif before.parameters != model.parameters:
-            smaller = before.parameters / max(model.parameters, 1)
+        if isinstance(after, ExportedFile):
+            speedup = evaluator.speedup(after)
+            comparison = comparison.with_gain(speedup, baseline="first model", file_size=after.size)
+        elif before.parameters != after.parameters:
+            smaller = before.parameters / max(after.parameters, 1)
             comparison = comparison.with_gain(evaluator.speedup(after), smaller)
     for message in evaluator.warnings(comparison):
         warnings.warn(message, PruningWarning, stacklevel=2)
     return comparison
 
 
-def _exported_file(given: object, like: Model) -> ExportedFile | None:
-    """Open `given` in its runtime if it is the path of an .onnx or .tflite file."""
+def _opened_or_exported(given: object, like: Model, stack: ExitStack) -> Model | ExportedFile:
+    """Open `given` in its runtime if it is an .onnx or .tflite file, and otherwise as a model."""
     if isinstance(given, str | os.PathLike) and (runtime := runtime_for(given)):
         return runtime.open(user_path(given), like)
-    return None
+    return _opened(given, stack)
 
 
 def _opened(given: object, stack: ExitStack) -> Model:

@@ -9,7 +9,7 @@ from pruner.methods.reach import unreached_kernels
 from pruner.models.protocol import Model
 from pruner.recipes.plan import Plan
 from pruner.reporting.comparison import Comparison
-from pruner.workflows.outputs import ExportedOutput, NativeOutput
+from pruner.workflows.outputs import AnyOutput
 from pruner.workflows.run_config import RunConfig
 from pruner.workflows.verdict import drop_warnings, goal_warnings
 
@@ -17,7 +17,7 @@ _NEGLIGIBLE_DROP = 0.01
 
 
 def compare_with_dense(
-    outcome: Outcome, output: NativeOutput | ExportedOutput, evaluator: Evaluator
+    outcome: Outcome, output: AnyOutput, evaluator: Evaluator
 ) -> tuple[Outcome, Comparison]:
     """Return the outcome to deliver, with what it gained and what it cost."""
     recipe = outcome.context.plan.recipe
@@ -53,10 +53,7 @@ def comparison_warnings(
 
 
 def _no_worse_than_masking(
-    outcome: Outcome,
-    comparison: Comparison,
-    output: NativeOutput | ExportedOutput,
-    evaluator: Evaluator,
+    outcome: Outcome, comparison: Comparison, output: AnyOutput, evaluator: Evaluator
 ) -> tuple[Outcome, Comparison]:
     """Fall back to plain magnitude masks if they do clearly better than the refitted weights.
 

@@ -123,3 +123,6 @@ class ExportedOutput:
         )
         weakref.finalize(file, shutil.rmtree, folder, ignore_errors=True)
         return file
+
+
+AnyOutput = NativeOutput | ExportedOutput

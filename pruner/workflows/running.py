@@ -1,7 +1,6 @@
 """A one-shot run as its steps: split the data, prune, recover, check, export, compare and gate."""
 
 from contextlib import ExitStack, closing
-from typing import NamedTuple
 
 from pruner.data.runnable import Inputs
 from pruner.data.splits import Splits, load_splits
@@ -17,24 +16,19 @@ from pruner.recipes.shrinking import ShrinkPlan
 from pruner.reporting.progress import Progress
 from pruner.reporting.report import Report
 from pruner.workflows.comparing import compare_with_dense, comparison_warnings
-from pruner.workflows.outputs import ExportedOutput, NativeOutput
+from pruner.workflows.outputs import AnyOutput, ExportedOutput
 from pruner.workflows.pruning import Pruning
 from pruner.workflows.run_config import RunConfig
 from pruner.workflows.verdict import check_goal, check_size
-
-
-class Result(NamedTuple):
-    outcome: Outcome
-    report: Report
 
 
 def run(
     config: RunConfig,
     context: Context[Plan | ShrinkPlan],
     model: Model,
-    output: NativeOutput | ExportedOutput,
+    output: AnyOutput,
     progress: Progress,
-) -> Result:
+) -> tuple[Outcome, Report]:
     """Decide what becomes of each weight, and change none. A missed goal is an error."""
     goal = config.recipe.goal
     if not config.has_samples:
@@ -43,7 +37,8 @@ def run(
 
     _check_before_running(context, model)
     with full_precision(), ExitStack() as stack:
-        splits = _split_data(config, model, output, stack, progress)
+        progress.begin("Reading samples")
+        splits = _split_data(config, model, output, stack)
         # First, so that test samples which do not fit the model are refused before the slow part.
         evaluator = _run_dense_model(config, model, splits, stack, progress)
         pruning = Pruning(config, context, model, splits, stack, progress)
@@ -61,7 +56,7 @@ def run(
             outcome = smaller
         check_goal(goal, comparison, context.plan.advice_on_format)
         warnings = comparison_warnings(config, outcome, comparison, model, splits.test, evaluator)
-    return Result(outcome, outcome.noting(warnings).report(comparison))
+    return outcome, outcome.noting(warnings).report(comparison)
 
 
 def _check_before_running(context: Context[Plan | ShrinkPlan], model: Model) -> None:
@@ -71,14 +66,7 @@ def _check_before_running(context: Context[Plan | ShrinkPlan], model: Model) -> 
         score_target(target, context.tensor(name))  # This names a weight that holds NaN.
 
 
-def _split_data(
-    config: RunConfig,
-    model: Model,
-    output: NativeOutput | ExportedOutput,
-    stack: ExitStack,
-    progress: Progress,
-) -> Splits:
-    progress.begin("Reading samples")
+def _split_data(config: RunConfig, model: Model, output: AnyOutput, stack: ExitStack) -> Splits:
     recipe = config.recipe
     splits = load_splits(
         config.calibration,
@@ -106,15 +94,13 @@ def _run_dense_model(
     return evaluator
 
 
-def _checked(
-    outcome: Outcome, model: Model, output: NativeOutput | ExportedOutput, inputs: Inputs
-) -> Outcome:
+def _checked(outcome: Outcome, model: Model, output: AnyOutput, inputs: Inputs) -> Outcome:
     """Check that a cut model, and then an exported file, compute what they should."""
     if outcome.edits.changes_shapes:
         check_cut(outcome, model, outcome.applied_to(model), inputs)
     return outcome.noting(output.check(outcome))
 
 
-def _unmeasured(outcome: Outcome, output: NativeOutput | ExportedOutput) -> Result:
+def _unmeasured(outcome: Outcome, output: AnyOutput) -> tuple[Outcome, Report]:
     check_size(outcome.context.plan.recipe.goal, lambda: output.size(outcome))
-    return Result(outcome, outcome.report())
+    return outcome, outcome.report()

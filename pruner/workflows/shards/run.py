@@ -20,7 +20,7 @@ from pruner.reporting.progress import WeightCounter
 from pruner.reporting.report import Report, TensorReport
 from pruner.workflows.shards.cluster import Workers
 from pruner.workflows.shards.journal import Journal
-from pruner.workflows.shards.tasks import PruneTask, SummariseTask
+from pruner.workflows.shards.tasks import PruneTask, summarise
 
 
 def write_shards(
@@ -29,38 +29,29 @@ def write_shards(
     """Write the shards that `staged` still lacks, on the `cluster` or else in this process."""
     journal = Journal(journal_folder(staged))
     workers: Workers = cluster or (lambda tasks: (task() for task in tasks))
+    on_pruned = None if cluster else counter.add
     rows: dict[str, TensorReport] = {}
 
     def record(shard: Shard, finished: list[TensorReport]) -> None:
         rows.update((row.name, row) for row in finished)
         counter.add(*shard.header.arrays)
 
+    def task_for(shard: Shard, destination: Path) -> PruneTask:
+        part = _plan_for(plan, shard)
+        amounts = {name: sparsities[name] for name in part.targets.keys() & sparsities.keys()}
+        followed = part.targets.keys() - shard.header.arrays.keys()
+        other_shards = {name: checkpoint.shard_of[name] for name in followed}
+        return PruneTask(shard, part, amounts, other_shards, destination, journal.folder, on_pruned)
+
     try:
         with checkpoint.copying(staged) as destinations:
             sparsities = _allocate(checkpoint, plan, cluster, journal)
             tasks = []
             for shard, destination in destinations.items():
-                if (finished := journal.rows(destination)) is not None:
+                if (finished := journal.rows(destination)) is None:
+                    tasks.append(task_for(shard, destination))
+                else:
                     record(shard, finished)
-                    continue
-                shard_plan = _plan_for(plan, shard)
-                amounts = {
-                    name: sparsities[name] for name in shard_plan.targets.keys() & sparsities.keys()
-                }
-                on_pruned = None if cluster else counter.add
-                followed = shard_plan.targets.keys() - shard.header.arrays.keys()
-                other_shards = {name: checkpoint.shard_of[name] for name in followed}
-                tasks.append(
-                    PruneTask(
-                        shard,
-                        shard_plan,
-                        amounts,
-                        other_shards,
-                        destination,
-                        journal.folder,
-                        on_pruned,
-                    )
-                )
             shard_at = {destination: shard for shard, destination in destinations.items()}
             with closing(workers(tasks)) as results:
                 for destination, finished in results:
@@ -93,7 +84,7 @@ def _map_on_cluster(
     groups: dict[Shard, list[Target]] = {}
     for target in targets:
         groups.setdefault(checkpoint.shard_of[target.name], []).append(target)
-    return cluster(SummariseTask(shard, members, function) for shard, members in groups.items())
+    return cluster(partial(summarise, shard, group, function) for shard, group in groups.items())
 
 
 def _plan_for(plan: Plan, shard: Shard) -> Plan:

@@ -17,16 +17,9 @@ from pruner.recipes.plan import Plan, Target
 from pruner.reporting.report import TensorReport
 
 
-@dataclass(frozen=True)
-class SummariseTask:
-    """Summarises the scores of a shard's tensors, as in a histogram, for global allocation."""
-
-    shard: Shard
-    targets: Sequence[Target]
-    function: MapFunction
-
-    def __call__(self) -> Any:
-        return self.function(self.targets, scores_from(self.shard.read))
+def summarise(shard: Shard, targets: Sequence[Target], function: MapFunction) -> Any:
+    """Summarise the scores of a shard's tensors, as in a histogram, for global allocation."""
+    return function(targets, scores_from(shard.read))
 
 
 @dataclass(frozen=True)
