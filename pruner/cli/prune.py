@@ -1,21 +1,29 @@
 """`pruner prune` and `pruner inspect`."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pruner.cli.console import show
-from pruner.cli.page import Page, staged_page, write_page
+from pruner.cli.pack import Force
 from pruner.errors import PrunerError, RecipeError
-from pruner.formats.output import FORMAT_SUFFIXES
+from pruner.formats.output import FORMAT_SUFFIXES, staged_output
+from pruner.recipes.paths import user_path
 from pruner.recipes.recipe import Recipe
+from pruner.reporting.html import as_html
 from pruner.reporting.progress import Progress, progress_bar
 from pruner.reporting.report import Report
 from pruner.reporting.terminal import render
 from pruner.workflows.process import infrequent_garbage_collection
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")]
+Page = Annotated[
+    Path | None,
+    typer.Option("--report", metavar="FILE.html", help="Also write the report as a web page."),
+]
 
 
 def prune(
@@ -28,7 +36,7 @@ def prune(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the plan, and write nothing.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
+    force: Force = False,
     as_json: AsJson = False,
     page: Page = None,
     ray: Annotated[
@@ -58,7 +66,7 @@ def prune(
         raise PrunerError(f"{recipe_file}: no output; add `output: PATH` or pass --output")
     try:
         with (
-            staged_page(page, [recipe_file, source], output, force) as staged,
+            _staged_page(page, [recipe_file, source], output, force) as staged,
             progress_bar("Pruning") as advance,
             infrequent_garbage_collection(),
         ):
@@ -66,7 +74,7 @@ def prune(
                 report = prune_checkpoint(
                     source, output, recipe, force=force, dry_run=dry_run, progress=advance, ray=ray
                 )
-                write_page(report, staged)
+                _write_page(report, staged)
             else:
                 from pruner.cli.remote import prune_on_server
 
@@ -92,7 +100,7 @@ def inspect(
 
     rows = []
     with (
-        staged_page(page, [path], None, force) as staged,
+        _staged_page(page, [path], None, force) as staged,
         open_checkpoint(path) as checkpoint,
         progress_bar("Reading") as advance,
     ):
@@ -100,8 +108,33 @@ def inspect(
             rows.append(row)
             advance(len(rows), len(checkpoint.tensors), "Reading")
         report = Report(tensors=tuple(rows))
-        write_page(report, staged)
+        _write_page(report, staged)
     _print(report, as_json, every_tensor=True)
+
+
+@contextmanager
+def _staged_page(
+    page: Path | None, inputs: Iterable[str | Path], output: str | None, force: bool
+) -> Iterator[Path | None]:
+    """Check the page's path before any work is done, and yield the path to write it at."""
+    if page is None:
+        yield None
+        return
+    target = user_path(page).resolve()
+    if page.suffix.lower() not in (".html", ".htm") or target.is_dir():
+        raise PrunerError(f"--report needs a file name that ends in .html, not {page}")
+    if output:
+        written = user_path(output).resolve()
+        if target.is_relative_to(written) or written.is_relative_to(target):
+            raise PrunerError(f"--report {page} overlaps the output {output}; put it beside that")
+    local = [path for path in map(user_path, inputs) if path.exists()]
+    with staged_output(page, inputs=local, force=force) as staged:
+        yield staged
+
+
+def _write_page(report: Report, path: Path | None) -> None:
+    if path is not None:
+        path.write_text(as_html(report), "utf-8")
 
 
 def _print(
