@@ -49,8 +49,7 @@ def create_app(settings: Settings) -> FastAPI:
         version=version("tile-pruner"),
         redoc_url=None,
         exception_handlers={
-            TooLargeError: _too_large,
-            PrunerError: _invalid_request,
+            PrunerError: _refuse,
             ClientDisconnect: _client_disconnected,
             MemoryError: _out_of_memory,
             tf.errors.ResourceExhaustedError: _out_of_memory,
@@ -134,12 +133,8 @@ def _add_monitoring_routes(app: FastAPI, registry: CollectorRegistry) -> None:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
 
-async def _too_large(_: Request, error: Exception) -> Response:
-    return error_reply(413, str(error))
-
-
-async def _invalid_request(_: Request, error: Exception) -> Response:
-    return error_reply(422, str(error))
+async def _refuse(_: Request, error: Exception) -> Response:
+    return error_reply(413 if isinstance(error, TooLargeError) else 422, str(error))
 
 
 async def _client_disconnected(*_: object) -> Response:

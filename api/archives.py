@@ -10,9 +10,9 @@ from pathlib import Path, PureWindowsPath
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from pruner.errors import PrunerError
+from pruner.formats.stored_array import CHUNK_BYTES
 from pruner.recipes.validation import shorten
 
-CHUNK_BYTES = 1 << 20
 # Under bzip2 and LZMA, `zipfile` inflates without bound before it compares sizes.
 SAFE_COMPRESSIONS = (ZIP_STORED, ZIP_DEFLATED)
 _MAX_DEPTH = 64

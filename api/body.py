@@ -8,11 +8,11 @@ from fastapi import HTTPException, Request
 
 from pruner.api.settings import Settings, SizeLimit
 from pruner.errors import PrunerError
+from pruner.formats.stored_array import CHUNK_BYTES
 from pruner.recipes.validation import shorten
 
 Chunks = AsyncGenerator[bytes, None]
 
-_INFLATED_CHUNK = 1 << 20
 _GZIP = 16 + zlib.MAX_WBITS
 
 
@@ -62,7 +62,7 @@ async def _inflated(chunks: Chunks) -> Chunks:
                     if not (chunk := chunk.lstrip(b"\0")):  # Padding, which gzip allows.
                         break
                     member = zlib.decompressobj(_GZIP)
-                if inflated := await asyncio.to_thread(member.decompress, chunk, _INFLATED_CHUNK):
+                if inflated := await asyncio.to_thread(member.decompress, chunk, CHUNK_BYTES):
                     yield inflated
                 chunk = member.unused_data if member.eof else member.unconsumed_tail
     except zlib.error as error:

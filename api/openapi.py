@@ -60,7 +60,8 @@ def describe_tensor_route(route: TensorRoute) -> dict[str, Any]:
         "operation_id": operation.path.strip("/").replace("-", "_"),
         "summary": operation.__doc__,
         "description": "Send JSON, or .npy bytes with the options in the query string.",
-        **_route_arguments(operation, body, success),
+        "responses": {200: success, **_error_replies(_POST_ERRORS)},
+        "openapi_extra": _request(operation, body),
     }
 
 
@@ -80,7 +81,8 @@ def describe_prune_route() -> dict[str, Any]:
     return {
         "operation_id": "prune",
         "summary": "Prune a safetensors or .npz file by a recipe.",
-        **_route_arguments(PruneQuery, {FORM: {"schema": _object(parts)}}, success),
+        "responses": {200: success, **_error_replies(_POST_ERRORS)},
+        "openapi_extra": _request(PruneQuery, {FORM: {"schema": _object(parts)}}),
     }
 
 
@@ -128,13 +130,6 @@ def declare_token(document: Schema) -> None:
     document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{"token": []}]
     document["paths"][HEALTH_PATH]["get"]["security"] = []
-
-
-def _route_arguments(query: type[BaseModel], body: Schema, success: Schema) -> dict[str, Any]:
-    return {
-        "responses": {200: success, **_error_replies(_POST_ERRORS)},
-        "openapi_extra": _request(query, body),
-    }
 
 
 def _request(query: type[BaseModel], body: Schema) -> Schema:

@@ -101,11 +101,11 @@ class Settings(StrictModel):
     def check_size(self, what: str, size: int, *limits: SizeLimit) -> None:
         """Raise TooLargeError if `size`, in bytes, is over any of the named settings."""
         for name in limits:
-            limit = getattr(self, name)
-            if size > limit:
+            if size > (limit := getattr(self, name)):
+                flag = "--" + name.replace("_", "-")
                 hint = "; use application/x-npy" if name == "max_json" else ""
                 raise TooLargeError(
-                    f"{what} is over the limit of {limit.human_readable()} ({flag(name)}){hint}"
+                    f"{what} is over the limit of {limit.human_readable()} ({flag}){hint}"
                 )
 
     def check_rank(self, what: str, rank: int) -> None:
@@ -121,10 +121,6 @@ class Settings(StrictModel):
         # An empty axis counts as 1: the others still cost indices, and brackets in JSON.
         size = itemsize * math.prod(max(length, 1) for length in shape)
         self.check_size(f"{what}, of shape {list(shape)},", size, *limits)
-
-
-def flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
 
 
 def _is_loopback(host: str) -> bool:

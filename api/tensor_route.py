@@ -24,6 +24,7 @@ from pruner.masks.arrays import as_tensor, on_host
 from pruner.recipes.validation import one_of, shorten
 
 DType = Annotated[Literal[DTYPES], one_of(*DTYPES)]  # type: ignore[valid-type]
+_REPLY_LIMITS: dict[str, list[SizeLimit]] = {NPY: ["max_output"], JSON: ["max_output", "max_json"]}
 
 
 class TensorRoute:
@@ -74,11 +75,8 @@ class TensorRoute:
         self.settings.check_tensor(options.input_name, x.shape, x.dtype.itemsize, "max_body")
         with _as_request_errors():
             shape = options.result_shape(x.shape)
-        limits: list[SizeLimit] = (
-            ["max_output"] if reply_type == NPY else ["max_output", "max_json"]
-        )
         itemsize = options.result_itemsize(x.dtype.itemsize)
-        self.settings.check_tensor("the result", shape, itemsize, *limits)
+        self.settings.check_tensor("the result", shape, itemsize, *_REPLY_LIMITS[reply_type])
 
     def _compute(self, options: Operation, array: NDArray[Any], reply_type: str) -> Response:
         with _as_request_errors():

@@ -11,12 +11,13 @@ from fastapi import HTTPException
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from pruner.api.archives import CHUNK_BYTES, CheckedReader, open_zip, unpack
+from pruner.api.archives import CheckedReader, open_zip, unpack
 from pruner.api.jobs.recipes import check_recipe, check_uploaded
 from pruner.api.jobs.records import RECIPE, UPLOADS
 from pruner.api.settings import Settings, TooLargeError
 from pruner.errors import PrunerError, RecipeError
 from pruner.formats.folders import is_plain_name
+from pruner.formats.stored_array import CHUNK_BYTES
 from pruner.recipes.recipe import Recipe
 from pruner.recipes.validation import shorten
 from pruner.recipes.yaml_file import MOST_BYTES, parse_yaml

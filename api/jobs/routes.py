@@ -19,7 +19,6 @@ from fastapi.responses import FileResponse, StreamingResponse
 from pydantic import Field
 from starlette.requests import ClientDisconnect
 
-from pruner.api.archives import CHUNK_BYTES
 from pruner.api.body import content_type, read_body
 from pruner.api.jobs.form import JobForm, upload_errors
 from pruner.api.jobs.queue import JobQueue
@@ -27,6 +26,7 @@ from pruner.api.jobs.records import JOBS_PATH, OUTPUT, PAGE, REPORT, RESULT, Job
 from pruner.api.json_format import JSON
 from pruner.api.prune_route import FILE, FORM
 from pruner.api.settings import Settings
+from pruner.formats.stored_array import CHUNK_BYTES
 from pruner.recipes.validation import StrictModel, shorten
 
 ZIP = "application/zip"
