@@ -1,7 +1,7 @@
 """The steps of a run that change weights: choose and refit, by a search or not, and recover."""
 
-from contextlib import ExitStack
-from typing import Any, TypeVar
+from contextlib import ExitStack, closing
+from typing import Any
 
 from pruner.data import Samples, thinned
 from pruner.data.disk_list import DiskList
@@ -25,8 +25,6 @@ from pruner.workflows.run_config import RunConfig
 _ENOUGH_SAMPLES, _ENOUGH_WINDOWS = 1024, 64
 """Recovery gains from any number of samples, but statistics and validation soon have enough."""
 
-Resource = TypeVar("Resource", Samples, ValidationSet, Importance)
-
 
 class Pruning:
     """Gives each method the samples that it needs. `stack` closes whatever is made for them."""
@@ -45,16 +43,14 @@ class Pruning:
         self._stack, self._progress = stack, progress
         self._enough = _ENOUGH_WINDOWS if model.task == "language" else _ENOUGH_SAMPLES
         self._search: Search | None = None
-        self._validation = splits.validation and self._closing(
-            thinned(splits.validation, self._enough // 4)
-        )
+        self._validation = splits.validation and self._thinned(splits.validation, self._enough // 4)
 
     def first_outcome(self, evaluator: Evaluator | None, output: Output) -> Outcome:
         train = self._splits.train
         if train is None:
             return self._prune(self._context)
         if self._recipe.recover:
-            train = self._closing(thinned(train, self._enough))
+            train = self._thinned(train, self._enough)
         return self._calibrated(train, evaluator, output)
 
     def _calibrated(self, train: Samples, evaluator: Evaluator | None, output: Output) -> Outcome:
@@ -62,7 +58,8 @@ class Pruning:
         context = self._calibration_context(train.inputs)
         if self._validation is None:
             return self._prune(context)
-        validation = self._closing(ValidationSet(self._model, self._validation))
+        validation = ValidationSet(self._model, self._validation)
+        self._stack.callback(validation.close)
         if recipe.drop_layers:
             context = depth.with_layers_chosen(context, validation)
         if recipe.searches and recipe.goal and evaluator:
@@ -84,10 +81,9 @@ class Pruning:
         return self._search.smaller_after_miss(comparison) if self._search else None
 
     def _calibration_context(self, batches: DiskList) -> CalibrationContext[Any]:
-        importance = self._closing(Importance(self._model.task))
+        importance = self._stack.enter_context(closing(Importance(self._model.task)))
         plan, read = self._context.plan, self._context.read
         return CalibrationContext(plan, read, self._model, batches, self._progress, importance)
 
-    def _closing(self, resource: Resource) -> Resource:
-        self._stack.callback(resource.close)
-        return resource
+    def _thinned(self, samples: Samples, count: int) -> Samples:
+        return self._stack.enter_context(closing(thinned(samples, count)))

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter
 
@@ -43,7 +42,7 @@ class Journal:
         return _SPARSITIES.validate_json(path.read_bytes()) if path.exists() else None
 
     def save_sparsities(self, sparsities: dict[str, float]) -> None:
-        self._write(self.folder / "sparsities.json", _SPARSITIES, sparsities)
+        _write(self.folder / "sparsities.json", _SPARSITIES.dump_json(sparsities))
 
     def rows(self, shard: Path) -> list[TensorReport] | None:
         """Return the report rows of a written shard, or None if it is not finished."""
@@ -53,7 +52,7 @@ class Journal:
         return [row.model_copy(update={"picture": picture}) for row, picture in pairs]
 
     def save_rows(self, shard: Path, rows: Sequence[TensorReport]) -> None:
-        self._write(self._rows_file(shard), _ROWS, [(row, row.picture) for row in rows])
+        _write(self._rows_file(shard), _ROWS.dump_json([(row, row.picture) for row in rows]))
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -61,8 +60,9 @@ class Journal:
     def _rows_file(self, shard: Path) -> Path:
         return self.folder / f"{shard.name}.rows"
 
-    def _write(self, path: Path, adapter: TypeAdapter[Any], value: object) -> None:
-        draft = path.with_suffix(".draft")
-        draft.write_bytes(adapter.dump_json(value))
-        sync(draft)
-        draft.replace(path)
+
+def _write(path: Path, content: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(content)
+    sync(draft)
+    draft.replace(path)
