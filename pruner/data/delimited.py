@@ -114,7 +114,10 @@ def _possible_headers(file: DelimitedFile) -> Iterator[tuple[_Header, DelimitedF
 
 
 def _is_validly_quoted(file: DelimitedFile) -> bool:
-    """Spreadsheets quote the cells of a TSV file. In many data sets, a quote is plain text."""
+    """Return whether the quotes of a TSV file enclose cells, as those of a spreadsheet do.
+
+    In many data sets, a quote is plain text instead.
+    """
     try:
         for _ in file.rows():
             pass

@@ -46,7 +46,7 @@ class InputSpec:
     encode_text: Callable[[Any, int | None], dict[str, list[int]]] | None = None
     """Used in place of the tokenizer, on a text, a pair or a chat, and the most tokens to give."""
     ignores_padding: bool = True
-    """If not, only texts of one length share a batch."""
+    """Whether padding leaves the outputs alone. If not, only texts of one length share a batch."""
     most_tokens: int | None = None
     image_processor: Any = None
     """A Hugging Face image processor."""
@@ -54,7 +54,7 @@ class InputSpec:
     """1 if the model takes grey images, and 3 if it takes RGB."""
     label_names: tuple[str, ...] = ()
     batch_size: int | None = None
-    """If the model takes no other."""
+    """The size of a batch, if the model takes only one size."""
     real_positions: Callable[[Inputs], NDArray[np.bool_] | None] | None = None
     """For a model that works out its own padding: which rows of its main output are real."""
     decoder_tokens: Callable[[NDArray[Any]], NDArray[Any]] | None = None

@@ -99,7 +99,7 @@ def _zero(kept: tf.Tensor, weights: tf.Tensor, *, layout: str, block: tuple[int,
 
 
 def _storage_order(layout: str) -> str:
-    """The letters in an order that spares the weights a transpose: only blocks need one."""
+    """Return the letters in their stored order, so that only the blocks need to be transposed."""
     return "".join(sorted(CANONICAL, key=layout.find))
 
 

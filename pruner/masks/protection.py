@@ -1,4 +1,7 @@
-"""The blocks that spare a normalised weight from 0/0: one in each slice that has its own norm."""
+"""Finds the blocks that a normalised weight must keep.
+
+Its layer divides each slice by that slice's norm, so a slice of zeros would give 0/0.
+"""
 
 import math
 from typing import Any

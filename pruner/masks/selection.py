@@ -48,7 +48,7 @@ def threshold_of(scores: tf.Tensor, kept: tf.Tensor) -> float | None:
 
 
 def as_float64(value: Any) -> tf.Tensor:
-    """`tf.cast` alone would round a Python float to float32 on the way."""
+    """Convert to float64. `tf.cast` alone would first round a Python float to float32."""
     return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
 
 

@@ -98,7 +98,7 @@ def _pooled(target: Target, weights: tf.Tensor) -> tf.Tensor:
 
 
 def _with_protection(target: Target, weights: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
-    """Let other blocks go in place of those that a normalised weight needs."""
+    """Give the highest score to the blocks that a normalised weight must keep."""
     if target.info.norm_axes is None or target.options.pattern:
         return scores
     needed = protected_blocks(on_host(weights), target.info.norm_axes, target.grid, on_host(scores))

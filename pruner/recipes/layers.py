@@ -12,7 +12,7 @@ from pruner.weights.residual_layers import ResidualLayer
 
 
 def _read_drop_layers(value: Any) -> Any:
-    """Not left to a union, whose errors would list all of its members."""
+    """Read a count, names or auto. Pydantic's own union would give an error for each form."""
     if isinstance(value, str):
         text = value.strip()
         value = int(text) if text.isdecimal() else "auto" if text.lower() == "auto" else [text]

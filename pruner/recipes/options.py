@@ -98,7 +98,7 @@ _SHARE = TypeAdapter(Share)
 
 
 def _read_share_or_auto(value: Any) -> Any:
-    """Not left to a union, whose errors would list both of its members."""
+    """Read a share or auto. Pydantic's own union would give an error for each form."""
     if isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
     try:

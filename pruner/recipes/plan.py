@@ -166,7 +166,10 @@ def _target(info: TensorInfo, rule: Rule, recipe: Recipe) -> Target:
 def check_globs_match(
     index: int, rule: Rule, names: Collection[str], likely: Collection[str]
 ) -> None:
-    """A layer's name is as near to its bias as to its kernel, so hints prefer `likely` names."""
+    """Refuse a glob that matches none of `names`, and suggest the nearest name.
+
+    A layer's name is as near to its bias as to its kernel, so `likely` names are tried first.
+    """
     for glob in rule.match:
         if not any(map(Rule(match=(glob,)).matches, names)):
             nearest = difflib.get_close_matches(glob[:200], likely, n=1, cutoff=0.4)

@@ -31,7 +31,7 @@ class Schedule(StrictModel):
     @model_validator(mode="before")
     @classmethod
     def _complete_if_fixed(cls, given: Any) -> Any:
-        """With an end_step nothing is fitted, so leaving a key out equals giving its default."""
+        """Fill in the defaults if there is an end_step, since nothing is then fitted to the run."""
         if not isinstance(given, Mapping) or given.get("end_step") is None:
             return given
         defaults = {"begin_step": 0, "frequency": USUAL_FREQUENCY}

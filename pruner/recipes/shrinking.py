@@ -155,7 +155,7 @@ def _with_rules_applied(layer: ResidualLayer, recipe: Recipe) -> ResidualLayer:
 
 
 def _rule_for(group: Group, recipe: Recipe) -> Rule | None:
-    """A skip on any producer wins, and otherwise the earliest rule that one of them has."""
+    """Return the earliest rule among a group's producers. A rule that skips comes first."""
     rules = [recipe.rule_for(cut.tensor) for cut in group.cuts_that("produces")]
     matched = [rule for rule in recipe.rules if any(rule is other for other in rules)]
     return next((rule for rule in matched if rule.skip), matched[0] if matched else None)

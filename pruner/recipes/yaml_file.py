@@ -45,7 +45,7 @@ def parse_yaml(content: bytes, source: str) -> object:
 
 
 def _check_expansion(root: Node, source: str) -> None:
-    """Aliases let a few lines stand for billions of values."""
+    """Refuse a document that is too large: aliases let a few lines stand for billions of values."""
     nodes = [root]
     for node in nodes:
         if isinstance(node, MappingNode):

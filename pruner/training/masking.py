@@ -152,7 +152,7 @@ class Masking(ABC):
         """Describe the present masks, with the plan's warnings and then `warnings`."""
 
     def _scored_weights(self, name: str, already_masked: bool) -> tf.Tensor:
-        """Removed weights count as zero, whatever the optimizer has just done to them."""
+        """Return the weights with the removed ones at zero, even if the optimizer moved them."""
         return self.weights(name) if already_masked else self.masked(name, self.weights(name))
 
     def _set_mask(self, name: str, mask: tf.Tensor) -> None:
@@ -162,7 +162,7 @@ class Masking(ABC):
         self.is_active.assign(True)
 
     def _stop_holding_zeros(self) -> None:
-        """For a resumed run that finds only the zeros that it made, and goes on as if unbroken."""
+        """Let weights return again, once a resumed run has found that it made all the zeros."""
         self.holds_zeros.assign(self.planned.plan.recipe.keep_zeros)
 
 

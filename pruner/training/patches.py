@@ -58,7 +58,7 @@ class FitPatches:
         reset_epoch_logs(self._model)
 
     def after_other_callbacks(self, check: Callable[[], None]) -> None:
-        """Keras ends with History, by when a later EarlyStopping has restored its weights."""
+        """Run `check` when History ends, which is after EarlyStopping has restored any weights."""
         if (history := self._history) is None:
             return
         undo = ExitStack()

@@ -125,7 +125,7 @@ class FitProgress:
         )
 
     def _warn_if_too_short(self) -> None:
-        """Say so now, and not only after the hours that the run may take."""
+        """Warn at the start if the run will stop before the schedule ends."""
         steps_left, schedule = self._epochs.steps_from(self._epochs.first), self.masking.schedule
         if steps_left and not schedule.ramp and self.step + len(steps_left) < schedule.end:
             message = (

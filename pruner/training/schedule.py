@@ -85,7 +85,7 @@ class ResolvedSchedule:
 
 
 def schedule_of(recipe: Recipe, ramp: Ramp | None) -> Schedule:
-    """The recipe's schedule. One that only holds zeros has nothing to ramp up."""
+    """Return the recipe's schedule. A recipe that only holds zeros needs just one update."""
     if ramp is not None and not callable(ramp):
         raise TypeError(f"ramp must be a function of the step, got {type(ramp).__name__}")
     if not (recipe.amount or any(rule.amount for rule in recipe.rules)):

@@ -64,7 +64,7 @@ class UnitMasking(Masking):
             self.thresholds[group.name].assign(as_float64(lowest_kept(scores[group], units)))
 
     def _masks_of(self, kept: PerUnit) -> dict[str, tf.Tensor]:
-        """A kernel may read the units of some groups and produce those of others."""
+        """Return each kernel's mask, which joins the kept units of all the groups that cut it."""
         flags = dict.fromkeys(self.masks, tf.constant(True))
         for group, units in kept.items():
             # An index that is not the group's has the owner -1, and so takes the first flag.
@@ -76,7 +76,7 @@ class UnitMasking(Masking):
         return {name: tf.broadcast_to(flags[name], mask.shape) for name, mask in self.masks.items()}
 
     def report(self, *warnings: str) -> Report:
-        """What `shrink_model` would make of the present masks."""
+        """Describe the model that `shrink_model` would make from the present masks."""
         flags = {name: tf.cast(mask, tf.float32) for name, mask in self.current_masks().items()}
         kept = {group: units_in_use(group, flags.__getitem__).numpy() for group in self._widths}
         widths = {group: int(units.sum()) for group, units in kept.items()}

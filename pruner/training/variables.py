@@ -30,7 +30,7 @@ class PlannedVariables:
     """The Keras or TensorFlow variable of each tensor that gets a mask."""
     optimizers: list[keras.Optimizer]
     models: list[keras.Model]
-    """Each may be compiled with another optimizer at any time."""
+    """The models whose optimizers count too. A model may be compiled with a new one at any time."""
 
     @classmethod
     def of(cls, pruned: Any, recipe: Recipe, *others: Any) -> Self:
@@ -80,7 +80,11 @@ class PlannedVariables:
 
 
 def masked_cuts(group: Group) -> list[Cut]:
-    """Zeros where a unit is read silence it. Zeros where it is made keep it out of later scores."""
+    """Return the cuts that get zeros when a unit is removed.
+
+    Zeros in the kernels that read it silence it. Zeros in the kernels that produce it keep its
+    weights out of later scores.
+    """
     return [*group.cuts_that("reads"), *group.cuts_that("produces")]
 
 
@@ -118,7 +122,10 @@ def _groups_within(student: keras.Layer, weights: Mapping[str, ModelWeight]) -> 
 def _without_needless_skips(
     recipe: Recipe, left_out: Iterable[str], planned: Iterable[str]
 ) -> Recipe:
-    """A recipe may well skip the teacher itself, which is no glob that matches nothing."""
+    """Remove the skipping globs that match only `left_out` weights, such as a teacher's.
+
+    The plan would otherwise refuse them, because they match none of its tensors.
+    """
 
     def is_needed(glob: str) -> bool:
         matches = Rule(match=(glob,)).matches
