@@ -2,8 +2,10 @@
 
 import errno
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 _TORCH_OUT_OF_MEMORY = re.compile(r"can(no|')t allocate memory|not enough memory|bad_alloc", re.I)
 
@@ -18,6 +20,37 @@ class PruningWarning(UserWarning):
 
 class RecipeError(PrunerError):
     """A valid recipe that does not fit the tensors that it was given."""
+
+
+def warn(message: str) -> None:
+    """Issue a `PruningWarning` in the name of the function that calls this one."""
+    warnings.warn(message, PruningWarning, stacklevel=2)
+
+
+def require_extra(extra: str, modules: Iterable[str], feature: str) -> None:
+    """Say how to install an extra of this package, unless all its `modules` are there."""
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise PrunerError(
+            f"{feature} needs the `{extra}` extra ({missing[0]} is missing); "
+            f"in the project's folder, run: pip install '.[{extra}]'"
+        )
+
+
+def first_few(names: Sequence[str], shown: int) -> str:
+    """List names for a message, as in `a, b and 3 more`."""
+    listed, others = ", ".join(names[:shown]), len(names) - shown
+    return f"{listed} and {others} more" if others > 0 else listed
+
+
+@contextmanager
+def refusing(problem: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turn any of `errors` into a PrunerError that states the `problem`, and then the error."""
+    try:
+        yield
+    except PrunerError:
+        raise
+    except errors as error:
+        raise PrunerError(f"{problem}: {error}") from error
 
 
 @contextmanager

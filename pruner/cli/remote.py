@@ -10,7 +10,6 @@ import json
 import os
 import re
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from pathlib import Path
@@ -21,7 +20,7 @@ from pruner.api.jobs.recipes import INPUT_KEY, paths_to_read
 from pruner.api.jobs.records import OUTPUT, PAGE, Job, rewrite_messages
 from pruner.cli.client import JobClient
 from pruner.cli.console import print_hint, print_message
-from pruner.errors import PrunerError, PruningWarning
+from pruner.errors import PrunerError, warn
 from pruner.formats.folders import files_in
 from pruner.formats.output import staged_output
 from pruner.formats.replacing import shards_of
@@ -54,7 +53,7 @@ def prune_on_server(
             print_hint(f"If this terminal closes, the job goes on at {client.url}")
             job = client.wait()
             for message in job.warnings:
-                warnings.warn(request.with_local_paths(message), PruningWarning, stacklevel=1)
+                warn(request.with_local_paths(message))
             if job.report is None:
                 raise PrunerError(job.error)
             if staged:

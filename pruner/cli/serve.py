@@ -2,14 +2,13 @@
 
 import inspect
 import os
-from importlib.util import find_spec
 from typing import Any
 
 import typer
 from pydantic import ByteSize
 
 from pruner.api.settings import Settings
-from pruner.errors import PrunerError
+from pruner.errors import require_extra
 
 _SERVE_EXTRA = (
     "fastapi",
@@ -26,11 +25,7 @@ def serve(**options: Any) -> None:
     """Serve masks, patches and jobs over HTTP. Set PRUNER_API_TOKEN to require a token."""
     token = os.environ.get("PRUNER_API_TOKEN")
     settings = Settings.checked({**options, "api_token": token}, context="serve")
-    if missing := [module for module in _SERVE_EXTRA if find_spec(module) is None]:
-        raise PrunerError(
-            f"serve needs the `serve` extra ({missing[0]} is missing); "
-            "in the project's folder, run: pip install '.[serve]'"
-        )
+    require_extra("serve", _SERVE_EXTRA, "serve")
     from pruner.api.app import create_app, run
 
     run(create_app(settings), settings)

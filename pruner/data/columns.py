@@ -3,11 +3,10 @@
 import json
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
 from pruner.data.request import ReadRequest
-from pruner.errors import PrunerError, PruningWarning
+from pruner.errors import PrunerError, first_few, warn
 
 _MAX_LISTED = 40
 # Names that suggest a role, but not surely enough to be read without the user's word.
@@ -62,11 +61,9 @@ def column_error(
     example: str | None = None,
 ) -> PrunerError:
     """Return an error that lists the columns, and shows how to name the one that holds `role`."""
-    named = [name for name in names if name.strip()]
-    listed = ", ".join(repr(name[:60]) for name in named[:_MAX_LISTED]) or "none"
-    more = f" and {len(named) - _MAX_LISTED} more" if len(named) > _MAX_LISTED else ""
+    listed = first_few([repr(name[:60]) for name in names if name.strip()], _MAX_LISTED) or "none"
     how = _how_to_name(role, example or "NAME", request)
-    message = f"{problem}; its columns are {listed}{more}. Name the one for {role}: {how}"
+    message = f"{problem}; its columns are {listed}. Name the one for {role}: {how}"
     return request.error_at(position, message) if position else request.error(message)
 
 
@@ -79,11 +76,9 @@ def warn_of_unread_columns(
     for role, pattern in _SUGGESTIVE_NAMES.items():
         likely = [name for name in unread if pattern.fullmatch(simplified(name))]
         if likely and matters[role] and role not in found:
-            warnings.warn(
+            warn(
                 f"{request.source} is read without a {role}. If {likely[0]!r} holds it, "
-                f"{_how_to_name(role, likely[0], request)}",
-                PruningWarning,
-                stacklevel=2,
+                f"{_how_to_name(role, likely[0], request)}"
             )
 
 

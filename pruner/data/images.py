@@ -1,6 +1,5 @@
 """Reads a folder of images, with the model's image processor."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +13,7 @@ from PIL import Image, ImageOps
 from pruner.data.batches import Batch, evenly_spaced, in_batches_of
 from pruner.data.request import ReadRequest
 from pruner.data.samples import Samples
-from pruner.errors import PruningWarning
+from pruner.errors import warn
 from pruner.recipes.validation import shorten
 
 _IMAGES = 256
@@ -70,11 +69,9 @@ def _labels(files: list[Path], request: ReadRequest) -> NDArray[Any] | None:
     if any(map(request.label_reader.names_a_class, subfolders)):
         return request.label_reader.read_all(zip(map(str, files), names, strict=True))
     if len(subfolders) > 1 and label_names and request.needs_valid_labels:
-        warnings.warn(
+        warn(
             f"{request.source} is taken as unlabelled, because its folders {shorten(subfolders)} "
-            f"are named neither by class index nor by the labels {shorten(list(label_names))}",
-            PruningWarning,
-            stacklevel=2,
+            f"are named neither by class index nor by the labels {shorten(list(label_names))}"
         )
     return None
 

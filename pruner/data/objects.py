@@ -1,6 +1,5 @@
 """Reads samples from Python objects: arrays, lists, dicts, strings, datasets and iterators."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from itertools import chain
@@ -18,7 +17,7 @@ from pruner.data.rows import row_samples
 from pruner.data.samples import Samples
 from pruner.data.structure import as_labels, is_array, to_batch, tuple_to_batch
 from pruner.data.text import TextRow, text_encoder
-from pruner.errors import PruningWarning
+from pruner.errors import warn
 
 # How much is read of a stream that does not say how long it is.
 _MAX_BATCHES = 10_000
@@ -146,11 +145,9 @@ def _capped(elements: Iterable[Any], request: ReadRequest) -> Iterator[Any]:
     size = 0
     for count, element in enumerate(elements):
         if count == _MAX_BATCHES or size >= _MAX_BYTES:
-            warnings.warn(
+            warn(
                 f"{request.source} has no known end, so only its first {count:,} batches are "
-                "used; give it a length, or limit it with itertools.islice or .take",
-                PruningWarning,
-                stacklevel=2,
+                "used; give it a length, or limit it with itertools.islice or .take"
             )
             return
         yield element

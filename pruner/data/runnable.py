@@ -83,6 +83,16 @@ class Runnable(Protocol):
         """The outputs for a batch, the main one first, computed as its users would."""
 
 
+@dataclass(frozen=True)
+class RunnableFunction:
+    """A `Runnable` that is given as a function from a batch to its outputs."""
+
+    input_spec: InputSpec
+    task: Task
+    threads: int | None
+    run: Callable[[Inputs], list[NDArray[Any]]]
+
+
 @runtime_checkable
 class HasOutputTasks(Protocol):
     @property

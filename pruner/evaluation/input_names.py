@@ -1,10 +1,8 @@
 """Lets two models that name their inputs differently run on the same batches."""
 
-from dataclasses import dataclass
-
 import tensorflow as tf
 
-from pruner.data.runnable import Inputs, InputSpec, Runnable, Task
+from pruner.data.runnable import Inputs, Runnable, RunnableFunction
 from pruner.errors import PrunerError
 from pruner.evaluation.predictions import Array
 
@@ -20,39 +18,18 @@ def taking_inputs_of(first: Runnable, second: Runnable) -> Runnable:
     given_names, wanted_names = tf.nest.flatten(given), tf.nest.flatten(wanted)
     if isinstance(given, dict) and isinstance(wanted, dict) and wanted.keys() <= given.keys():
         return second
-    if set(wanted_names) <= set(given_names):
-        return _Renamed(second, given, wanted_names)
-    if len(given_names) == len(wanted_names) == 1:
-        return _Renamed(second, given, given_names)
-    raise PrunerError(
-        f"the models cannot be compared: the first takes the inputs {given_names}, and the second "
-        f"{wanted_names}; give their inputs the same names"
-    )
+    has_names = set(wanted_names) <= set(given_names)
+    if not (has_names or len(given_names) == len(wanted_names) == 1):
+        raise PrunerError(
+            f"the models cannot be compared: the first takes the inputs {given_names}, and the "
+            f"second {wanted_names}; give their inputs the same names"
+        )
 
+    def run(inputs: Inputs) -> list[Array]:
+        if isinstance(given, dict):
+            inputs = {key: inputs[key] for key in given}
+        arrays = dict(zip(given_names, tf.nest.flatten(inputs), strict=True))
+        flat = [arrays[name] for name in (wanted_names if has_names else given_names)]
+        return second.run(tf.nest.pack_sequence_as(wanted, flat))
 
-@dataclass(frozen=True)
-class _Renamed:
-    model: Runnable
-    given: Inputs
-    """The names of a batch's arrays, in its structure."""
-    sources: list[str]
-    """For each input of `model`, in flat order, which of those names it reads."""
-
-    @property
-    def input_spec(self) -> InputSpec:
-        return self.model.input_spec
-
-    @property
-    def task(self) -> Task:
-        return self.model.task
-
-    @property
-    def threads(self) -> int | None:
-        return self.model.threads
-
-    def run(self, inputs: Inputs) -> list[Array]:
-        if isinstance(self.given, dict):
-            inputs = {key: inputs[key] for key in self.given}
-        arrays = dict(zip(tf.nest.flatten(self.given), tf.nest.flatten(inputs), strict=True))
-        flat = [arrays[name] for name in self.sources]
-        return self.model.run(tf.nest.pack_sequence_as(self.input_spec.names, flat))
+    return RunnableFunction(second.input_spec, second.task, second.threads, run)

@@ -7,8 +7,7 @@ from contextlib import closing, contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
-from pruner.errors import PrunerError
-from pruner.formats.damage import refusing
+from pruner.errors import PrunerError, refusing
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.tensorflow.prefixes import check_not_v1, prefix_of
 from pruner.recipes.paths import user_path

@@ -1,26 +1,13 @@
-"""Refuses a file that cannot be read or written, in the same way for every format."""
+"""The errors of damaged zip and JSON files, which several formats hold."""
 
 import json
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 from zipfile import BadZipFile
 
-from pruner.errors import PrunerError
+from pruner.errors import refusing
 
 ZIP_ERRORS = (BadZipFile, EOFError, zlib.error, NotImplementedError)
-
-
-@contextmanager
-def refusing(problem: str, *errors: type[Exception]) -> Iterator[None]:
-    """Turn any of `errors` into a PrunerError that states the `problem`, and then the error."""
-    try:
-        yield
-    except PrunerError:
-        raise
-    except errors as error:
-        raise PrunerError(f"{problem}: {error}") from error
 
 
 def parse_json(text: str | bytes, label: object) -> Any:

@@ -2,11 +2,10 @@
 
 import os
 import shutil
-import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path, PureWindowsPath
 
-from pruner.errors import PruningWarning
+from pruner.errors import first_few, warn
 
 _WEIGHTS = ("*.h5", "*.keras", "*.pt", "*.pth", "*.safetensors", "*model*.bin")
 
@@ -33,13 +32,11 @@ def copy_files(paths: Collection[Path], source: Path, destination: Path) -> None
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
     if weights := [path for path in paths if any(map(path.match, _WEIGHTS))]:
-        listed = ", ".join(path.relative_to(source).as_posix() for path in sorted(weights)[:5])
-        more = f" and {len(weights) - 5} more" if len(weights) > 5 else ""
-        message = (
-            f"copied without pruning, as they lie outside the main weights: {listed}{more}. "
+        listed = first_few([path.relative_to(source).as_posix() for path in sorted(weights)], 5)
+        warn(
+            f"copied without pruning, as they lie outside the main weights: {listed}. "
             "To prune such a file, give it as an input of its own"
         )
-        warnings.warn(message, PruningWarning, stacklevel=1)
 
 
 def is_plain_name(name: str) -> bool:

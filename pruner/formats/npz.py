@@ -14,8 +14,8 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from pruner.errors import PrunerError
-from pruner.formats.damage import ZIP_ERRORS, refusing
+from pruner.errors import PrunerError, refusing
+from pruner.formats.damage import ZIP_ERRORS
 from pruner.formats.protocol import Replace
 from pruner.formats.stored_array import CHUNK_BYTES, StoredArray, read_bytes
 from pruner.weights.name_roles import guess_tensors

@@ -8,8 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pruner.errors import PrunerError
-from pruner.formats.damage import refusing
+from pruner.errors import PrunerError, refusing
 from pruner.formats.replacing import check_nothing_lost, check_replaceable, outdated_shards
 from pruner.formats.staging import existing_parent, resumable_staging, sync, temporary_staging
 from pruner.recipes.paths import user_path

@@ -4,7 +4,6 @@ import errno
 import hashlib
 import os
 import shutil
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
-from pruner.errors import PrunerError, PruningWarning
+from pruner.errors import PrunerError, warn
 
 _PARTIAL = ".pruner-partial-"
 _UNFINISHED = ".pruner-unfinished-"
@@ -66,8 +65,7 @@ def resumable_staging(target: Path, key: str) -> Iterator[Path]:
             except BaseException:
                 if any(staging.glob("journal/*")):
                     to_delete.remove(staging)
-                    message = f"finished work is kept in {staging}; run this again to resume"
-                    warnings.warn(message, PruningWarning, stacklevel=1)
+                    warn(f"finished work is kept in {staging}; run this again to resume")
                 raise
     finally:
         for folder in to_delete:  # Only now, since Windows cannot delete a lock that is held.

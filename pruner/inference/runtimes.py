@@ -6,12 +6,11 @@ This module imports no framework, so a request that cannot be met is refused at 
 import importlib
 import os
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Literal
 
-from pruner.errors import PrunerError
+from pruner.errors import PrunerError, require_extra
 from pruner.models import is_hugging_face
 
 if TYPE_CHECKING:
@@ -94,11 +93,7 @@ class Runtime:
         return file
 
     def _check_installed(self) -> None:
-        if not all(map(find_spec, self.libraries)):
-            raise PrunerError(
-                f"a {self.suffix} file needs the `{self.extra}` extra; in the project's folder, "
-                f"run: pip install '.[{self.extra}]'"
-            )
+        require_extra(self.extra, self.libraries, f"a {self.suffix} file")
 
 
 LITERT = Runtime(

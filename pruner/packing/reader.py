@@ -13,7 +13,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 import numpy as np
 from numpy.typing import NDArray
 
-from pruner.formats.damage import refusing
+from pruner.errors import refusing
 from pruner.formats.npz import add_member, parse_npy_header
 from pruner.formats.output import check_suffix, staged_output
 from pruner.formats.safetensors.header import parse_header, read_header

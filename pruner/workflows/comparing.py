@@ -1,6 +1,7 @@
 """Compares a pruned model, in the form that is delivered, with the dense one."""
 
 from pruner.data import Samples
+from pruner.errors import first_few
 from pruner.evaluation.evaluator import Evaluator
 from pruner.methods import magnitude
 from pruner.methods.context import Context
@@ -44,10 +45,9 @@ def comparison_warnings(
         *drop_warnings(config.recipe, comparison, config.calibration is not None),
     ]
     if unreached := unreached_kernels(model, outcome.pruned_kernels(), test.inputs):
-        others = f" and {len(unreached) - 1} more" if unreached[1:] else ""
         warnings.append(
-            f"no sample reaches {unreached[0]}{others}, so what pruning cost there was not "
-            "measured; give samples that use the whole model, or skip those kernels in a rule"
+            f"no sample reaches {first_few(unreached, 1)}, so what pruning cost there was "
+            "not measured; give samples that use the whole model, or skip those kernels in a rule"
         )
     return warnings
 

@@ -18,8 +18,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from pruner.errors import PrunerError
-from pruner.formats.damage import refusing
+from pruner.errors import PrunerError, refusing
 from pruner.formats.protocol import Replace
 from pruner.formats.stored_array import CHUNK_BYTES, StoredArray, read_bytes, read_chunks
 

@@ -13,8 +13,8 @@ from zipfile import ZIP_STORED, ZipFile, ZipInfo
 import h5py
 from numpy.typing import NDArray
 
-from pruner.errors import PrunerError
-from pruner.formats.damage import ZIP_ERRORS, refusing
+from pruner.errors import PrunerError, refusing
+from pruner.formats.damage import ZIP_ERRORS
 from pruner.formats.folders import copy_files, files_in
 from pruner.formats.keras.config import parse_config
 from pruner.formats.keras.hdf5 import Hdf5File

@@ -1,12 +1,11 @@
 """The `config.json` that lies beside a Hugging Face model's weights."""
 
 import json
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pruner.errors import PruningWarning
+from pruner.errors import warn
 
 CONFIG = "config.json"
 
@@ -17,11 +16,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes() or "{}") if path.is_file() else {}
     except (ValueError, RecursionError) as error:
-        message = (
+        warn(
             f"{path} is not valid JSON ({error}), so what it says of tied or quantised weights "
             "is not known"
         )
-        warnings.warn(message, PruningWarning, stacklevel=1)
         return {}
     return config if isinstance(config, dict) else {}
 

@@ -1,12 +1,11 @@
 """A Hugging Face model folder: safetensors weights with their config and tokenizer files."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from pruner.errors import PrunerError, PruningWarning
+from pruner.errors import PrunerError, warn
 from pruner.formats.folders import copy_files, files_in
 from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Replace
@@ -88,8 +87,7 @@ class ModelFolder(Sharded):
     def _warn_of(self, left_out: Collection[Path], reason: str) -> None:
         paths = (path.relative_to(self.folder) for path in left_out)
         if listed := ", ".join({p.parts[0] if len(p.parts) > 2 else str(p): None for p in paths}):
-            message = f"left out of the output, as {reason}: {listed}"
-            warnings.warn(message, PruningWarning, stacklevel=1)
+            warn(f"left out of the output, as {reason}: {listed}")
 
     def _entry_in(self, destination: Path) -> Path:
         return destination / self.weights.files[0].relative_to(self.folder)

@@ -9,8 +9,7 @@ from google.protobuf import text_format
 from numpy.typing import NDArray
 
 from pruner._internals import checkpoint_state, saved_model_fingerprint
-from pruner.errors import PrunerError
-from pruner.formats.damage import refusing
+from pruner.errors import PrunerError, refusing
 from pruner.formats.folders import copy_files, files_in
 from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Replace

@@ -12,8 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-from pruner.errors import PrunerError
-from pruner.formats.damage import refusing
+from pruner.errors import PrunerError, refusing
 from pruner.formats.tensorflow.bundle import Bundle
 from pruner.weights.keras_roles import Weight, describe_paths, with_unique_names
 from pruner.weights.name_roles import guess_tensor

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from pruner.errors import PrunerError
 from pruner.models.errors import cause_of
+from pruner.models.keras.functional import declared_inputs
 
 _MADE_UP_LENGTH = 32
 
@@ -37,8 +38,7 @@ def made_up_batch(model: keras.Model) -> Any:
         is_float = keras.backend.is_float_dtype(spec.dtype)
         return tf.cast(generator.random(shape) if is_float else np.ones(shape), spec.dtype)
 
-    specs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-    return keras.tree.map_structure(make, specs)
+    return keras.tree.map_structure(make, declared_inputs(model))
 
 
 def run(model: keras.Model, batch: Any) -> list[Any]:

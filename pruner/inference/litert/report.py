@@ -9,11 +9,10 @@ from rich.console import Group
 from rich.filesize import decimal
 from rich.table import Column, Table
 
+from pruner.errors import first_few
 from pruner.inference.litert.interpreter import Measurement
 from pruner.inference.litert.sparse_encoding import ExportedWeight
 from pruner.reporting.terminal import plain_text, printable, shape_text
-
-_NAMES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -68,12 +67,7 @@ def obstacle_warnings(weights: Iterable[ExportedWeight]) -> list[str]:
     for weight in weights:
         if weight.obstacle:
             names[weight.obstacle].append(weight.name or shape_text(weight.shape))
-    return [f"no speed-up for {_listed(group)}: {why}" for why, group in names.items()]
-
-
-def _listed(names: list[str]) -> str:
-    shown, others = ", ".join(names[:_NAMES_SHOWN]), len(names) - _NAMES_SHOWN
-    return f"{shown} and {others} more" if others > 0 else shown
+    return [f"no speed-up for {first_few(group, 4)}: {why}" for why, group in names.items()]
 
 
 def _table(*headings: str) -> Table:

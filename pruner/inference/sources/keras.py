@@ -15,6 +15,7 @@ from pruner.inference.block_sparse.base import BlockSparseLayer
 from pruner.inference.sources.tensorflow import SIGNATURE, TensorFlowSource
 from pruner.models.graph.graph import common_specs
 from pruner.models.keras._internals import layers_within
+from pruner.models.keras.functional import declared_inputs
 from pruner.models.keras.model import KerasModel
 
 
@@ -24,7 +25,7 @@ class KerasSource(TensorFlowSource):
     def __init__(self, model: KerasModel, samples: Samples | None) -> None:
         check_exportable(model, has_samples=samples is not None)
         self._model, self._layers = model, layers_within(model.model)
-        declared = _declared_inputs(model.model)
+        declared = declared_inputs(model.model)
         inputs = common_specs(samples.inputs) if declared is None and samples else declared
         self.inputs = _input_specs(inputs, batch_size=None)
         size = model.input_spec.batch_size
@@ -86,7 +87,7 @@ def named_outputs(outputs: Any) -> dict[str, Any]:
 def check_exportable(model: KerasModel, *, has_samples: bool) -> None:
     for layer in layers_within(model.model):
         _check_layer(layer)
-    if not has_samples and _declared_inputs(model.model) is None:
+    if not has_samples and declared_inputs(model.model) is None:
         raise PrunerError(
             "a subclassed model does not declare its inputs; pass samples= (--samples)"
         )
@@ -106,12 +107,6 @@ def _check_layer(layer: keras.Layer) -> None:
             f"layer {layer.name!r} is already quantized to {layer.quantization_mode}, in a form "
             "that cannot be exported; export the model as it was before, with --int8 (int8=True)"
         )
-
-
-def _declared_inputs(model: keras.Model) -> Any:
-    if isinstance(model, keras.Sequential):
-        return model.inputs[0]
-    return model.input if isinstance(model, keras.Function) else None
 
 
 def _input_specs(inputs: Any, batch_size: int | None) -> Any:

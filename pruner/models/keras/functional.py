@@ -20,6 +20,13 @@ class Bypass(NamedTuple):
     output: keras.KerasTensor
 
 
+def declared_inputs(model: keras.Layer) -> Any:
+    """Return the model's `keras.Input` tensors, or None for a subclassed model."""
+    if isinstance(model, keras.Sequential):
+        return model.inputs[0]
+    return model.input if isinstance(model, keras.Function) else None
+
+
 def require_graph(model: keras.Model) -> keras.Model:
     """Return the functional model that `model` runs. An error says why it has none."""
     if (graph := graph_of(model)) is not None:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +13,14 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.data.disk_list import DiskList
-from pruner.data.runnable import ChannelVariances, Inputs, InputSpec, Runnable, Task
+from pruner.data.runnable import (
+    ChannelVariances,
+    Inputs,
+    InputSpec,
+    Runnable,
+    RunnableFunction,
+    Task,
+)
 from pruner.errors import PrunerError
 from pruner.formats.protocol import Checkpoint
 from pruner.models.graph.graph import Graph, GraphRunner, Overrides, common_specs
@@ -22,11 +29,11 @@ from pruner.models.graph.sequential_pass import GraphLinearOp, GraphPass
 from pruner.models.keras import channels
 from pruner.models.keras.depth import FoundLayer, find_residual_layers
 from pruner.models.keras.forms import linear_form, output_bias
-from pruner.models.keras.functional import Bypass
+from pruner.models.keras.functional import Bypass, declared_inputs
 from pruner.models.keras.loading import load_safely, names_in_file
 from pruner.models.keras.rebuilding import copy_model
 from pruner.models.keras.recording import KernelCalls
-from pruner.models.keras.skipping import SkippingModel, SkipSwitches
+from pruner.models.keras.skipping import SkipSwitches
 from pruner.models.keras.student import KerasStudent
 from pruner.models.keras.task import output_tasks, task_of
 from pruner.models.keras.tracing import KerasTrace
@@ -63,7 +70,9 @@ class KerasModel:
         self._name_of = {id(weight.variable): name for name, weight in self.weights.items()}
         self.overrides: Overrides = {}
         # The models that `with_values` makes share these, so that each is worked out only once.
-        self._runner = GraphRunner(lambda specs: self._graph(KerasTrace(model, specs, {})))
+        self._runner = GraphRunner(self._trace)
+        self._mask_runner = GraphRunner(self._trace_output_mask)
+        self._normalization_probe = NormalizationProbe(self._trace)
         self._residual_layers = cache(
             lambda: find_residual_layers(model, weights, self._origin.residual_layers)
         )
@@ -71,10 +80,10 @@ class KerasModel:
 
     @property
     def input_spec(self) -> InputSpec:
-        declared = self._declared_inputs()
+        declared = declared_inputs(self.model)
         if declared is None:
             return InputSpec(real_positions=self._real_positions)
-        names = tf.nest.map_structure(_name, declared)
+        names = tf.nest.map_structure(lambda x: x.name, declared)
         if isinstance(declared, dict):
             names = {key: key for key in declared}
         size = next(iter(tf.nest.flatten(declared)[0].shape), None)
@@ -162,9 +171,8 @@ class KerasModel:
 
     def skipping(self, names: Collection[str]) -> Runnable:
         overrides = {**self.overrides, **SkipSwitches.turned_on(self._droppable(names))}
-        return SkippingModel(
-            self.input_spec, self.task, self.threads, self._skipping_runner, overrides
-        )
+        run = partial(self._skipping_runner, overrides=overrides)
+        return RunnableFunction(self.input_spec, self.task, self.threads, run)
 
     def built(self) -> keras.Model:
         """Return an ordinary Keras model that has all the edits. With overrides it is a copy."""
@@ -185,7 +193,7 @@ class KerasModel:
             # Only 0 and 1 are sure to be valid as token ids and as masks.
             return (random.random(shape) < 0.75).astype(declared.dtype)
 
-        return tf.nest.map_structure(values, self._declared_inputs())
+        return tf.nest.map_structure(values, declared_inputs(self.model))
 
     def activations(self, inputs: Inputs) -> Activations:
         return self._teacher.activations(inputs)
@@ -197,10 +205,6 @@ class KerasModel:
         return self._normalization_probe(inputs, self.overrides)
 
     @cached_property
-    def _normalization_probe(self) -> NormalizationProbe:
-        return NormalizationProbe(lambda specs: self._graph(KerasTrace(self.model, specs, {})))
-
-    @cached_property
     def _teacher(self) -> Student:
         return self.student(())
 
@@ -208,19 +212,12 @@ class KerasModel:
         """Return the Keras mask of the main output, if it has one."""
         return next(iter(self._mask_runner(inputs, {})), None)
 
-    @cached_property
-    def _mask_runner(self) -> GraphRunner:
-        def graph(specs: Any) -> Graph:
-            trace = KerasTrace(self.model, specs, {})
-            return replace(self._graph(trace), outputs=trace.masks)
+    def _trace(self, specs: Any) -> Graph:
+        return self._graph(KerasTrace(self.model, specs, {}))
 
-        return GraphRunner(graph)
-
-    def _declared_inputs(self) -> Any:
-        """Return the model's `keras.Input` tensors, or None for a subclassed model."""
-        if isinstance(self.model, keras.Sequential):
-            return self.model.inputs[0]
-        return self.model.input if isinstance(self.model, keras.Function) else None
+    def _trace_output_mask(self, specs: Any) -> Graph:
+        trace = KerasTrace(self.model, specs, {})
+        return replace(self._graph(trace), outputs=trace.masks)
 
     def _graph(self, trace: KerasTrace) -> Graph:
         variables = {name: weight.variable.value for name, weight in self.weights.items()}
@@ -271,10 +268,6 @@ class KerasModel:
         is_linear = weight.layer.activation in (None, keras.activations.linear)
         output = calls.outputs[0] if is_linear and len(calls.outputs) == 1 else None
         return GraphLinearOp(linear_op, calls.inputs, output, calls.masks, calls.products)
-
-
-def _name(tensor: keras.KerasTensor) -> str:
-    return str(tensor.name)
 
 
 def open_keras(path: Path, checkpoint: Checkpoint) -> KerasModel:

@@ -6,17 +6,14 @@ output. So one graph serves every set of skipped layers, and is no faster for sk
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from pruner._internals import keras_mask, set_keras_mask
-from pruner.data.runnable import Inputs, InputSpec, Task
-from pruner.models.graph.graph import GraphRunner, Overrides
+from pruner.models.graph.graph import Overrides
 from pruner.models.keras._internals import RUN_GRAPH
 from pruner.models.keras.functional import Bypass, Node, run_graph
 from pruner.models.keras.patching import intercepting
@@ -69,20 +66,6 @@ class SkipSwitches:
 
         outputs = run_graph(graph, inputs, call, self._bypasses, switch)
         return keras.tree.pack_sequence_as(graph.output, outputs)
-
-
-@dataclass(frozen=True)
-class SkippingModel:
-    """A `Runnable` that runs a graph with switches under fixed overrides."""
-
-    input_spec: InputSpec
-    task: Task
-    threads: int | None
-    runner: GraphRunner
-    overrides: Overrides
-
-    def run(self, inputs: Inputs) -> list[NDArray[Any]]:
-        return self.runner(inputs, self.overrides)
 
 
 def _chosen_mask(

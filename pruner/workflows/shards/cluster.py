@@ -4,11 +4,10 @@ import logging
 import socket
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
-from pruner.errors import PrunerError
+from pruner.errors import PrunerError, require_extra
 
 Workers = Callable[[Iterable[Callable[[], Any]]], Generator[Any]]
 """Runs tasks, and yields their results as they finish."""
@@ -22,10 +21,7 @@ _WITHOUT_GPUS = {"env_vars": {"CUDA_VISIBLE_DEVICES": "-1"}}
 @contextmanager
 def ray_workers(address: str) -> Iterator[Workers]:
     """Join a running cluster, unless this program already has."""
-    if find_spec("ray") is None:
-        raise PrunerError(
-            "--ray needs the `ray` extra; in the project's folder, run: pip install '.[ray]'"
-        )
+    require_extra("ray", ["ray"], "--ray")
     import ray
 
     with ExitStack() as stack:
