@@ -20,8 +20,10 @@ Arguments = dict[str, Any]
 
 CANNOT_RUN = "the model cannot run on these samples"
 
-# Arguments that take tensors, but hold no part of a sample.
-_NOT_SAMPLE_DATA = re.compile(r"labels?$|^(start|end)_positions$|cache|past_key|_outputs$|to_keep")
+# Arguments that take tensors, but hold no part of a sample. SAM's `input_labels` are no targets.
+_NOT_SAMPLE_DATA = re.compile(
+    r"^(?!input_).*labels?$|^(start|end)_positions$|cache|past_key|_outputs$|to_keep"
+)
 _NO_TOKEN = -1
 _CHARACTERS = 256  # For a model without a vocabulary, which reads code points.
 _TRIAL_SAMPLES, _TRIAL_TOKENS, _TRIAL_CHOICES = 2, 8, 2
@@ -48,8 +50,11 @@ def required_names(module: Any) -> list[str]:
     if has_two_towers(module):
         return ["input_ids", "pixel_values"]
     names = [module.main_input_name]
-    if has_decoder(module) and names != ["input_ids"]:
+    # Only a decoder of text can be given the encoder's tokens in place of its own input.
+    if has_decoder(module) and (names != ["input_ids"] or hasattr(module, "audio_encoder")):
         names.append("decoder_input_ids")
+    elif "decoder_input_values" in _parameters(module):
+        names.append("decoder_input_values")
     return names
 
 
@@ -63,6 +68,11 @@ def has_two_towers(module: Any) -> bool:
     return {"input_ids", "pixel_values"} <= {*_parameters(module)} and not module.can_generate()
 
 
+def text_config(module: Any) -> Any:
+    """Return the config of the part that reads `input_ids`. MusicGen has two parts with tokens."""
+    return getattr(module.config, "text_encoder", None) or module.config.get_text_config()
+
+
 def arguments_for(module: Any, inputs: Inputs) -> Arguments:
     """Convert a batch of arrays to the keyword arguments of the module's `forward`."""
     batch = inputs if isinstance(inputs, Mapping) else {module.main_input_name: inputs}
@@ -71,7 +81,8 @@ def arguments_for(module: Any, inputs: Inputs) -> Arguments:
     arguments = {
         name: _argument(name, batch[name]) for name in accepted_names(module) if name in batch
     }
-    return completed_arguments(module, arguments)
+    with calling_transformers(CANNOT_RUN):
+        return completed_arguments(module, arguments)
 
 
 def completed_arguments(module: Any, tensors: Mapping[str, torch.Tensor]) -> Arguments:
@@ -96,7 +107,7 @@ def allow_any_padding(module: Any) -> None:
     """
     if not _reads_last_token(module):
         return
-    config, token = module.config.get_text_config(), _padding_token(module)
+    config, token = text_config(module), _padding_token(module)
     if token is None or not 0 <= token < module.get_input_embeddings().weight.shape[0]:
         config.pad_token_id = _NO_TOKEN
         module.get_input_embeddings().register_forward_pre_hook(_embeddable)
@@ -121,7 +132,7 @@ def random_batch(module: Any, image_processor: Any) -> dict[str, NDArray[Any]]:
 
     def draw(name: str) -> NDArray[Any]:
         if name.endswith("_ids"):
-            tokens = _random_tokens(module.config.get_text_config(), random)
+            tokens = _random_tokens(text_config(module), random)
             if type(module).__name__.endswith("MultipleChoice"):
                 return np.stack([np.roll(tokens, n, 0) for n in range(_TRIAL_CHOICES)], axis=1)
             return tokens
@@ -158,7 +169,7 @@ def _reads_last_token(module: Any) -> bool:
 
 
 def _padding_token(module: Any) -> int | None:
-    return getattr(module.config.get_text_config(), "pad_token_id", None)
+    return getattr(text_config(module), "pad_token_id", None)
 
 
 def _embeddable(_: Any, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
@@ -194,7 +205,9 @@ def _random_tokens(config: Any, random: np.random.Generator) -> NDArray[np.int64
 def _shape_of(name: str, config: Any) -> tuple[int, ...]:
     config = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
     if name == "pixel_values":
-        size = getattr(config, "image_size", None) or 224
+        if not hasattr(config, "image_size"):
+            config = getattr(config, "backbone_config", None) or config
+        size = getattr(config, "image_size", None) or getattr(config, "input_size", None) or 224
         frames = [config.num_frames] if hasattr(config, "num_frames") else []
         return (*frames, getattr(config, "num_channels", 3), *np.broadcast_to(size, 2).tolist())
     if name == "input_features" and hasattr(config, "num_mel_bins"):

@@ -10,7 +10,7 @@ import transformers
 
 from pruner.data.runnable import InputSpec
 from pruner.errors import PrunerError, PruningWarning
-from pruner.models.transformers.arguments import accepted_names, required_names
+from pruner.models.transformers.arguments import accepted_names, required_names, text_config
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.sentences import SentenceModules
 from pruner.models.transformers.task import decoder_tokens
@@ -83,4 +83,4 @@ def _position_limit(module: Any) -> int | None:
         is_table = path.endswith("position_embeddings") and isinstance(table, torch.nn.Embedding)
         if is_table and table.padding_idx is not None:  # RoBERTa counts on from that index.
             return int(table.num_embeddings - table.padding_idx - 1)
-    return getattr(module.config.get_text_config(), "max_position_embeddings", None)
+    return getattr(text_config(module), "max_position_embeddings", None)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from threading import Event
 from time import perf_counter
 from typing import Any, Self
 
@@ -34,7 +35,7 @@ from pruner.models.transformers.saving import (
     width_changes,
 )
 from pruner.models.transformers.sequential_pass import TransformersPass
-from pruner.models.transformers.single_samples import run_as_if_alone
+from pruner.models.transformers.single_samples import check_repeatable, run_as_if_alone
 from pruner.models.transformers.tensors import device, to_numpy, to_torch
 from pruner.models.transformers.tracing import Interceptor, ModuleTrace
 from pruner.models.transformers.training import TransformersStudent, activations_of
@@ -53,6 +54,8 @@ class TransformersModel:
     """The width of each group that has been cut, by the group's name."""
     dropped: frozenset[str] = frozenset()
     """The names of the layers that have been dropped."""
+    is_repeatable: Event = field(default_factory=Event)
+    """Set once any version of this model has given the same outputs twice."""
 
     @property
     def task(self) -> Task:
@@ -60,7 +63,9 @@ class TransformersModel:
 
     @property
     def output_tasks(self) -> dict[str, Task]:
-        """Only a model that finds an answer's span has a second output of a known kind."""
+        """Only a model that answers questions has a second output of a known kind."""
+        if hasattr(self.network.module, "aggregation_classifier"):
+            return {"logits": self.task, "logits_aggregation": "logits"}
         finds_spans = hasattr(self.network.module, "qa_outputs")
         return dict.fromkeys(["start_logits", "end_logits"] if finds_spans else [], self.task)
 
@@ -74,6 +79,9 @@ class TransformersModel:
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
         """Return for each sample the outputs that it has alone, whatever its padding."""
+        if not self.is_repeatable.is_set():
+            check_repeatable(self.run_batch, inputs)
+            self.is_repeatable.set()
         return run_as_if_alone(self.run_batch, inputs)
 
     def run_batch(self, inputs: Inputs) -> list[NDArray[Any]]:
@@ -185,7 +193,7 @@ class TransformersModel:
 
     def _trace(self) -> ModuleTrace:
         arguments = arguments_for(self.network.module, self.random_inputs())
-        with calling_transformers(CANNOT_RUN):
+        with calling_transformers("a cut cannot be checked, as the model fails on random inputs"):
             return ModuleTrace(Interceptor(self.network.private_module()), arguments)
 
     def _trial_run(self) -> Run:

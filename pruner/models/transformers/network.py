@@ -79,6 +79,10 @@ def read_spec(folder: Path) -> ModuleSpec:
             f"{folder} names the architecture {config.architectures}, which transformers "
             f"{transformers.__version__} does not have. A model's own code is never run"
         )
+    if kind.forward is torch.nn.Module.forward:
+        raise PrunerError(f"a {kind.__name__} only generates, and has no forward pass to run")
+    if kind.__name__.endswith("ForDecision"):
+        raise PrunerError(f"a {kind.__name__} reads one prompt at a time, so it takes no batches")
     return ModuleSpec(kind, type(config), settings)
 
 

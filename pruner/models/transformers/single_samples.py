@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pruner.data.request import MASK, TOKENS
 from pruner.data.runnable import Inputs
+from pruner.errors import PrunerError
 
 Outputs = list[NDArray[Any]]
 
@@ -29,6 +30,17 @@ def run_as_if_alone(run: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs
             if (index := _index_of(alone, y, mask, row)) is not None:
                 y[index] = alone[0]
     return outputs
+
+
+def check_repeatable(run: Callable[[Inputs], Outputs], inputs: Inputs) -> None:
+    """Refuse a model that is random even in evaluation mode, as SpeechT5 and ViTMAE are."""
+    pairs = zip(run(inputs), run(inputs), strict=True)
+    # Outputs that are not finite have another cause, which the comparison names.
+    if any(np.isfinite(first).all() and not is_close(second, first) for first, second in pairs):
+        raise PrunerError(
+            "the model draws random numbers, so that two runs on the same samples differ, and "
+            "pruning cannot be measured. `sparsity` without data does not run the model"
+        )
 
 
 def padding_is_ignored(run: Callable[[Inputs], Outputs], inputs: Inputs, outputs: Outputs) -> bool:

@@ -1,8 +1,9 @@
 """Works out from a transformers model's head what it gives, and how it takes its labels."""
 
+import inspect
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import transformers
@@ -13,6 +14,7 @@ from pruner.models.transformers.arguments import has_decoder, has_two_towers
 from pruner.models.transformers.tensors import to_numpy
 
 _CHOOSES_ONE = re.compile(r"MaskedLM|MultipleChoice|QuestionAnswering|NextSentence|CTC")
+_PREDICTION = re.compile(r"logits_|iou_scores|pred_masks|audio_values|waveform|spectrogram")
 _PRETRAINS_WITHOUT_TOKEN_LOGITS = ("electra", "funnel", "wav2vec2")
 
 
@@ -25,14 +27,14 @@ def task_of(module: Any) -> Task:
         predicts_tokens = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         is_exception = config.model_type in _PRETRAINS_WITHOUT_TOKEN_LOGITS
         return "logits" if predicts_tokens and not is_exception else "other"
-    if name == "TapasForQuestionAnswering":  # It scores each cell, and chooses no single token.
-        return "other"
+    if name == "TapasForQuestionAnswering":  # It says yes or no to each cell of a table.
+        return "binary logits"
     if _CHOOSES_ONE.search(name):
         return "logits"
     if module.can_generate() and not name.endswith("ToSpeech"):
         return "logits" if has_decoder(module) else "language"
     is_bare = name.endswith(("Model", "WithProjection")) and not has_two_towers(module)
-    return "embedding" if is_bare else "other"
+    return "embedding" if is_bare and not _declares_prediction(module) else "other"
 
 
 def decoder_tokens(module: Any) -> Callable[[NDArray[Any]], NDArray[Any]] | None:
@@ -51,6 +53,14 @@ def decoder_tokens(module: Any) -> Callable[[NDArray[Any]], NDArray[Any]] | None
         return to_numpy(tokens)
 
     return shifted
+
+
+def _declares_prediction(module: Any) -> bool:
+    """Whether `forward` declares a head's output. SAM and codecs are named like bare encoders."""
+    declared = inspect.signature(module.forward).return_annotation
+    kinds = get_args(declared) or [declared]
+    fields = [name for kind in kinds for name in getattr(kind, "__dataclass_fields__", ())]
+    return any(map(_PREDICTION.match, fields))
 
 
 def _task_of_classifier(config: Any) -> Task:

@@ -32,6 +32,9 @@ from pruner.models.transformers.task import task_of
         ("GPT2LMHeadModel", {}, "language"),
         ("BertModel", {}, "embedding"),
         ("CLIPModel", {}, "other"),
+        ("SamModel", {}, "other"),
+        ("EncodecModel", {}, "other"),
+        ("TapasForQuestionAnswering", {}, "binary logits"),
     ],
 )
 def test_the_head_says_what_the_output_is(name, settings, task):

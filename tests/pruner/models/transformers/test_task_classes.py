@@ -9,14 +9,17 @@ import torch
 import transformers
 
 from pruner.data import load_samples
+from pruner.errors import PrunerError
 from tests.pruner.models.transformers.folders import (
     IMAGE_SIZE,
     VOCABULARY,
     batch_for,
     open_folder,
+    randomise,
     sentences,
     stock_module,
 )
+from tests.pruner.models.transformers.task_classes import CASES
 
 BART = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "pad_token_id": 0}
 BART |= {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "max_position_embeddings": 32}
@@ -85,6 +88,81 @@ def assert_equals_alone(found, module, batch, output):
         [expected] = module.requires_grad_(False)(**sample)[output]
         has_tokens = real is not None and actual.shape != expected.shape
         np.testing.assert_allclose(actual[real] if has_tokens else actual, expected, atol=2e-5)
+
+
+def test_every_task_class_of_the_library_has_a_case():
+    tasks = {name for name in dir(transformers) if name.startswith("AutoModelFor")}
+    assert tasks == {f"AutoModelFor{case.task}" for case in CASES}
+
+
+def by_case(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda c: f"{c.task}-{c.architecture}")
+
+
+def save_case(case, folder):
+    """Save the case's model and its samples, and return the model as its users load it."""
+    module_class = getattr(transformers, case.architecture)
+    torch.manual_seed(0)
+    module = module_class(module_class.config_class(**copy.deepcopy(case.settings)))
+    randomise(module)
+    module.save_pretrained(folder)
+    np.savez(folder / "samples.npz", **case.samples)
+    stock = getattr(transformers, f"AutoModelFor{case.task}").from_pretrained(folder)
+    assert type(stock) is module_class
+    return stock.requires_grad_(False)
+
+
+def our_outputs(folder):
+    model = open_folder(folder)
+    with closing(load_samples(folder / "samples.npz", model, purpose="evaluation")) as samples:
+        [batch] = samples.inputs
+    return model.run(batch)
+
+
+def stock_output_alone(module, case, row):
+    """Return one sample's main output, in the form in which we give it."""
+    sample = {name: torch.tensor(x[row : row + 1]) for name, x in case.samples.items()}
+    if (mask := sample.get("attention_mask")) is not None and mask.ndim == 2:
+        sample = {
+            n: x[mask > 0][None] if x.shape[:2] == mask.shape else x for n, x in sample.items()
+        }
+    output = module(**sample)[case.output]
+    if case.task == "TextEncoding":
+        return output.mean(1)
+    if case.task == "DocumentQuestionAnswering":  # No answer lies in the patches after the text.
+        return output[:, : sample["input_ids"].shape[1]]
+    return output
+
+
+@pytest.mark.slow
+@by_case([case for case in CASES if not case.refusal])
+def test_a_sample_gives_in_a_batch_what_it_gives_alone(tmp_path, case):
+    module, found = save_case(case, tmp_path), our_outputs(tmp_path)[0]
+    if case.task == "ZeroShotImageClassification":  # Each image is scored against every text.
+        found = np.diagonal(found)[:, None]
+    for row, actual in enumerate(np.split(found, 3)):  # MusicGen has a row for each codebook.
+        expected = stock_output_alone(module, case, row).numpy()
+        if "attention_mask" in case.samples and actual.shape[1] == 8:
+            actual = actual[:, case.samples["attention_mask"][row] > 0]
+        if case.task == "TableQuestionAnswering":  # A cell that is ruled out is near -10,000.
+            actual, expected = np.maximum(actual, -1000), np.maximum(expected, -1000)
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=2e-5, strict=True)
+
+
+@pytest.mark.slow
+@by_case([case for case in CASES if case.refusal])
+def test_a_model_that_cannot_be_measured_says_why(tmp_path, case):
+    save_case(case, tmp_path)
+    with pytest.raises(PrunerError, match=case.refusal):
+        our_outputs(tmp_path)
+
+
+@pytest.mark.slow
+@by_case([case for case in CASES if case.task.startswith(("Document", "ImageMatting", "Pose"))])
+def test_random_images_have_the_shape_that_the_config_states(tmp_path, case):
+    save_case(case, tmp_path)
+    model = open_folder(tmp_path)
+    assert len(model.run(model.random_inputs())[0]) == 2
 
 
 @pytest.mark.slow
