@@ -1,6 +1,6 @@
 """Takes the gradient of a torch module's outputs with respect to the output of each linear op."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,16 +12,14 @@ from pruner.models.protocol import Directions
 from pruner.models.transformers.arguments import Arguments, output_mask_name
 from pruner.models.transformers.forms import channels_last
 from pruner.models.transformers.linear_ops import ModuleLinearOp
+from pruner.models.transformers.readout import Readout
 from pruner.models.transformers.tensors import to_numpy, to_tensorflow
 from pruner.models.transformers.tracing import CallKey, Forward, Interceptor
-
-ReadOutputs = Callable[[Any, Arguments], list[torch.Tensor]]
-"""Picks a model's outputs from what its module returns for some arguments."""
 
 
 def output_gradients(
     interceptor: Interceptor,
-    read_outputs: ReadOutputs,
+    readout: Readout,
     traced_ops: Sequence[ModuleLinearOp],
     arguments: Arguments,
     directions: Directions,
@@ -35,7 +33,7 @@ def output_gradients(
     # The weights are frozen, so this is what makes torch record the ops that follow.
     zero = torch.zeros((), requires_grad=True)
 
-    def watch(key: CallKey, proceed: Forward, *_: Any) -> Any:
+    def watch(key: CallKey, proceed: Forward) -> Any:
         if (calls := by_call.get(key[-1][0])) is None:
             return proceed()
         output = proceed() + zero
@@ -45,7 +43,7 @@ def output_gradients(
 
     with torch.enable_grad():
         result = interceptor.run(watch, arguments, {}, with_gradients=True)
-        outputs = [y for y in read_outputs(result, arguments) if y.is_floating_point()]
+        outputs = [y for y in readout.outputs(result, arguments) if y.is_floating_point()]
         mask = arguments.get(output_mask_name(arguments))
         total = sum(
             (y * _without_padding(y.new_tensor(direction), mask)).sum()
@@ -60,8 +58,9 @@ def output_gradients(
 
 
 def _without_padding(direction: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-    has_tokens = mask is not None and direction.shape[:-1] == mask.shape
-    return direction * mask[..., None] if mask is not None and has_tokens else direction
+    if mask is None or direction.shape[:-1] != mask.shape:
+        return direction
+    return direction * mask[..., None]
 
 
 def _as_rows(

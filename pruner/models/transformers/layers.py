@@ -22,11 +22,10 @@ from pruner.models.transformers.layer_skipping import (
     network_without,
 )
 from pruner.models.transformers.network import Network, common_parent, is_within
-from pruner.models.transformers.residual_paths import ADDITIONS
+from pruner.models.transformers.residual_paths import ADDITIONS, COPIES
 from pruner.models.transformers.tensors import map_tensors
 from pruner.models.transformers.tracing import RETURN, ModuleCall, ModuleTrace, TracedTensor
 
-_COPIES = {RETURN, "clone", "contiguous"}
 _TRIAL_FAILED = "a trial without it did not give the outputs of the model with it skipped"
 
 
@@ -109,7 +108,7 @@ def _layer(network: Network, trace: ModuleTrace, path: str) -> ModuleLayer:
 def _is_added(value: TracedTensor, call: ModuleCall) -> bool:
     """Whether `value` reaches an addition inside the call unchanged."""
     return any(
-        reader.name in ADDITIONS or (reader.name in _COPIES and _is_added(reader.outputs[0], call))
+        reader.name in ADDITIONS or (reader.name in COPIES and _is_added(reader.outputs[0], call))
         for reader in value.readers
         if call.holds(reader)
     )
@@ -122,12 +121,11 @@ def _passthrough(call: ModuleCall) -> Passthrough | None:
     """
     argument_of: dict[TracedTensor, int | str] = {}
     pending = [(key, x) for key, x in call.arguments.items() if isinstance(x, TracedTensor)]
-    first = next(key for key, value in pending if value is call.input)
     while pending:
         key, value = pending.pop()
         argument_of[value] = key
         pending += [(key, op.outputs[0]) for op in value.readers if op.name == RETURN]
-    argument_of[call.outputs[0]] = first
+    argument_of[call.outputs[0]] = next(iter(call.arguments))
     if any(value not in argument_of and _is_used(value) for value in call.outputs):
         return None
 

@@ -105,7 +105,7 @@ class TransformersModel:
         self, kernels: Collection[str], batches: DiskList, dropped: Collection[str] = ()
     ) -> SequentialPass:
         return TransformersPass(
-            self.network, self.readout.outputs, kernels, batches, self._layers_named(dropped)
+            self.network, self.readout, kernels, batches, self._layers_named(dropped)
         )
 
     def with_values(self, values: Values) -> Self:

@@ -63,17 +63,12 @@ class PartialRun:
         dropped: Mapping[str, Passthrough],
     ) -> None:
         """`dropped` gives, by path, what stands in for each layer that this run skips."""
-        self._dropped = dropped
+        self._traced, self._finished, self._earlier_cache = traced, finished, cache
+        self._arguments, self._dropped = arguments, dropped
         self.inputs: list[torch.Tensor] = []
         self.skip: torch.Tensor | None = None
         self.cache: CallCache = {}
         self._output_shape: tuple[int, ...] = ()
-        self._traced, self._finished, self._earlier_cache, self._arguments = (
-            traced,
-            finished,
-            cache,
-            arguments,
-        )
 
     def run(self, interceptor: Interceptor, weights: Mapping[str, torch.Tensor]) -> None:
         try:
@@ -83,9 +78,9 @@ class PartialRun:
                 skip = self._traced.residual.outputs_last(stop.skip).reshape(self._output_shape)
                 self.skip = self._traced.layouts[0].real(skip, self._arguments)
 
-    def _handle(self, key: CallKey, proceed: Forward, forward: Any, first: Any) -> Any:
+    def _handle(self, key: CallKey, proceed: Forward) -> Any:
         if key[-1][0] == self._traced.path:
-            return self._collect(proceed, forward, first)
+            return self._collect(proceed)
         is_read = self._finished.is_read.get(key)
         if key in self._earlier_cache:
             kept = self._earlier_cache[key]
@@ -98,7 +93,8 @@ class PartialRun:
             self.cache[key] = _cache_each(_CachedTensor.of, result, is_read, torch.Tensor)
         return result
 
-    def _collect(self, proceed: Forward, forward: Any, x: torch.Tensor) -> Any:
+    def _collect(self, proceed: Forward) -> Any:
+        x = (*proceed.args, *proceed.keywords.values())[0]
         traced, form = self._traced, self._traced.op.form
         layout = traced.layouts[len(self.inputs)]
         self.inputs.append(layout.real(channels_last(form, x), self._arguments))
@@ -107,7 +103,7 @@ class PartialRun:
         if traced.residual is None:
             raise _StopRun
         # Only the other term of the sum matters, so zeros stand in for the product.
-        output = x.new_zeros(len(x), *forward(x[:0]).shape[1:])
+        output = x.new_zeros(len(x), *proceed.func(x[:0]).shape[1:])
         self._output_shape = channels_last(form, output).shape
         return output.as_subclass(_StopAtAddition)
 

@@ -10,9 +10,9 @@ from pruner.models.linear import Convolution, LinearForm
 from pruner.models.transformers.tracing import RETURN, TracedOp, TracedTensor
 
 ADDITIONS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
+COPIES = {RETURN, "clone", "contiguous"}
 
 _PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__"}
-_COPIES = {RETURN, "clone", "contiguous"}
 _RESHAPES = {"view", "reshape"}
 
 
@@ -51,11 +51,8 @@ def residual_path(output: TracedTensor, form: LinearForm) -> ModuleResidualPath:
         [operation] = residual.value.readers
         if operation.name in ADDITIONS:
             other = _other_operand(operation, residual.value)
-            if (
-                isinstance(other, TracedTensor)
-                and other.sources
-                and other.shape == residual.value.shape
-            ):
+            depends_on_input = isinstance(other, TracedTensor) and other.sources
+            if depends_on_input and other.shape == residual.value.shape:
                 residual.skip = other
             break
         if not _extend(operation, residual):
@@ -84,7 +81,7 @@ def _extend(operation: TracedOp, residual: ModuleResidualPath) -> bool:
         residual.gain = factor if residual.gain is None else residual.gain * factor
         residual.has_batch_norm |= name == "batch_norm"
     else:
-        return name in _COPIES
+        return name in COPIES
     return True
 
 

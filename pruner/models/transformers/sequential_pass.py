@@ -14,12 +14,13 @@ from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
 from pruner.models.protocol import Directions, LayerInputs, ParallelOps
 from pruner.models.transformers.arguments import CANNOT_RUN, Arguments, arguments_for
-from pruner.models.transformers.gradients import ReadOutputs, output_gradients
+from pruner.models.transformers.gradients import output_gradients
 from pruner.models.transformers.layer_skipping import ModuleLayer
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.linear_ops import ModuleLinearOp, find_linear_ops, parallel_ops
 from pruner.models.transformers.network import Network
 from pruner.models.transformers.padding import MASKS
+from pruner.models.transformers.readout import Readout
 from pruner.models.transformers.replay import CallCache, FinishedCalls, PartialRun
 from pruner.models.transformers.tensors import device, to_tensorflow, to_torch
 from pruner.models.transformers.tracing import Interceptor, ModuleTrace
@@ -35,7 +36,7 @@ class TransformersPass:
     def __init__(
         self,
         network: Network,
-        read_outputs: ReadOutputs,
+        readout: Readout,
         kernels: Collection[str],
         batches: DiskList,
         dropped: Collection[ModuleLayer] = (),
@@ -44,7 +45,7 @@ class TransformersPass:
         self._dropped = {layer.path: layer.passthrough for layer in dropped}
         gone = {name for layer in dropped for name in layer.tensors if name in kernels}
         kernels = [name for name in kernels if name not in gone]
-        self._network, self._read_outputs, self._batches = network, read_outputs, batches
+        self._network, self._readout, self._batches = network, readout, batches
         self._interceptor = Interceptor(network.private_module())
         sample, padded = _tracing_batch(network.module, batches)
         with calling_transformers(CANNOT_RUN):
@@ -92,7 +93,7 @@ class TransformersPass:
             try:
                 with calling_transformers(CANNOT_RUN):
                     gradients = output_gradients(
-                        self._interceptor, self._read_outputs, self._each_op, arguments, directions
+                        self._interceptor, self._readout, self._each_op, arguments, directions
                     )
             except PrunerError:  # Some op has no gradient, or overwrites what that needs.
                 return

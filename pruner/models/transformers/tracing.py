@@ -4,9 +4,10 @@ The time of an op is its index in the trace.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
+from itertools import chain
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ Each entry is a module's path, and how often its caller had called it before.
 """
 
 Forward = partial[Any]
-Handler = Callable[[CallKey, Forward, Callable[..., Any], Any], Any]
+"""A submodule's `forward`, with the arguments of one call."""
+Handler = Callable[[CallKey, Forward], Any]
 
 RETURN = "return"
 """The name of the operation by which a module hands a tensor to its caller."""
@@ -56,8 +58,8 @@ class Interceptor:
     ) -> Any:
         """Return the module's result, with `weights`, by path, in place of its own.
 
-        For each call, `handler` gets its key, a function that makes the call, the submodule's
-        `forward` and its first argument. What it returns is the call's result.
+        For each call, `handler` gets its key and a function that makes the call. What it returns
+        is the call's result.
         """
         self._handler, self._stack = handler, [((), Counter())]
         try:
@@ -74,8 +76,7 @@ class Interceptor:
         earlier[path] += 1
         self._stack.append((key, Counter()))
         try:
-            first = args[0] if args else next(iter(kwargs.values()), None)
-            return self._handler(key, partial(forward, *args, **kwargs), forward, first)
+            return self._handler(key, partial(forward, *args, **kwargs))
         finally:
             self._stack.pop()
 
@@ -110,9 +111,8 @@ class ModuleCall:
 
     key: CallKey
     start: int
-    input: TracedTensor | None
-    arguments: dict[int | str, Any] = field(default_factory=dict)
-    """The arguments that are tensors, by position or keyword."""
+    arguments: dict[int | str, TracedTensor | None]
+    """By position or keyword, with None for each that is not a traced tensor."""
     result: Any = None
     """What it returns, with a `TracedTensor` for each tensor."""
     stop: int = 0
@@ -126,6 +126,10 @@ class ModuleCall:
     def path(self) -> str:
         return self.key[-1][0]
 
+    @property
+    def input(self) -> TracedTensor | None:
+        return next(iter(self.arguments.values()), None)
+
     def holds(self, operation: TracedOp) -> bool:
         return self.start <= operation.time < self.stop
 
@@ -136,7 +140,7 @@ class ModuleTrace(TorchFunctionMode):
     def __init__(self, interceptor: Interceptor, arguments: Arguments) -> None:
         super().__init__()
         self.operations: list[TracedOp] = []
-        self.root = ModuleCall((), 0, None)
+        self.root = ModuleCall((), 0, {})
         self.calls_of: dict[str, list[ModuleCall]] = {}
         self._stack = [self.root]
         self._values = WeakIdKeyDictionary()  # Holding the tensors would take much memory.
@@ -148,7 +152,7 @@ class ModuleTrace(TorchFunctionMode):
         self.weights = {path: self._value_of(tensor) for path, tensor in state.items()}
         with self:
             interceptor.run(self._record_call, arguments, {})
-        for call in _all_within(self.root):
+        for call in chain.from_iterable(self.calls_of.values()):
             call.is_replaceable = call.is_replaceable and not self._has_side_effects(call)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -168,13 +172,10 @@ class ModuleTrace(TorchFunctionMode):
             self._record(name, args, kwargs, [])
         return result
 
-    def _record_call(self, key: CallKey, proceed: Forward, _: Any, first: Any) -> Any:
-        given = self._values.get(first) if isinstance(first, torch.Tensor) else None
-        call = ModuleCall(key, len(self.operations), given)
-        arguments: dict[Any, Any] = {**dict(enumerate(proceed.args)), **proceed.keywords}
-        call.arguments = {
-            k: self._values.get(x) for k, x in arguments.items() if torch.is_tensor(x)
-        }
+    def _record_call(self, key: CallKey, proceed: Forward) -> Any:
+        given: dict[Any, Any] = {**dict(enumerate(proceed.args)), **proceed.keywords}
+        traced = {k: self._values.get(x) if torch.is_tensor(x) else None for k, x in given.items()}
+        call = ModuleCall(key, len(self.operations), traced)
         self._stack[-1].inner.append(call)
         self.calls_of.setdefault(key[-1][0], []).append(call)
         self._stack.append(call)
@@ -218,12 +219,6 @@ class ModuleTrace(TorchFunctionMode):
             for operation in self.operations[call.start : call.stop]
             for value in operation.outputs
         )
-
-
-def _all_within(call: ModuleCall) -> Iterator[ModuleCall]:
-    for inner in call.inner:
-        yield inner
-        yield from _all_within(inner)
 
 
 def _is_plain(result: Any) -> bool:
