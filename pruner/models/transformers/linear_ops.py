@@ -49,24 +49,20 @@ def find_linear_ops(
     in at least one calibration batch.
     """
     found = {name: _linear_op(name, network, trace, arguments, padded) for name in kernels}
-    traced_ops = sorted(
-        (traced for traced in found.values() if isinstance(traced, ModuleLinearOp)),
-        key=lambda u: u.start,
-    )
-    return traced_ops, {name: reason for name, reason in found.items() if isinstance(reason, str)}
+    traced_ops = [traced for traced in found.values() if isinstance(traced, ModuleLinearOp)]
+    traced_ops.sort(key=lambda traced: traced.start)
+    latest = _latest_ops(traced_ops, trace)
+    obstacles = {name: reason for name, reason in found.items() if isinstance(reason, str)}
+    return [_with_residual(traced, latest) for traced in traced_ops], obstacles
 
 
-def parallel_ops(
-    traced_ops: Sequence[ModuleLinearOp], trace: ModuleTrace
-) -> dict[ParallelOps, ModuleLinearOp]:
+def parallel_ops(traced_ops: Sequence[ModuleLinearOp]) -> dict[ParallelOps, ModuleLinearOp]:
     """Group the ops that take the same input, and so can share their calibration statistics.
 
     The result maps each group, in running order, to its first op.
     """
-    latest = _latest_ops(traced_ops, trace)
     gathered: dict[object, list[ModuleLinearOp]] = {}
     for traced in traced_ops:
-        traced = _with_residual(traced, latest)
         is_alone = traced.residual is not None or traced.gain is not None
         key = traced.path if is_alone else (traced.op.form, *(call.input for call in traced.calls))
         gathered.setdefault(key, []).append(traced)
@@ -104,11 +100,8 @@ def _with_residual(traced: ModuleLinearOp, latest: dict[TracedTensor, int]) -> M
     if len(traced.calls) > 1:
         return traced
     residual = residual_path(traced.calls[0].outputs[0], traced.op.form)
-    if (
-        residual.skip
-        and traced.op.form.groups == 1
-        and latest.get(residual.skip, -1) < traced.start
-    ):
+    is_final = residual.skip is not None and latest.get(residual.skip, -1) < traced.start
+    if is_final and traced.op.form.groups == 1:
         return replace(traced, residual=residual, gain=residual.gain)
     return replace(traced, gain=residual.gain) if residual.has_batch_norm else traced
 

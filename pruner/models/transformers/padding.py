@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
@@ -12,6 +12,7 @@ from pruner.models.transformers.arguments import Arguments
 from pruner.models.transformers.tracing import TracedTensor
 
 MASKS = ("attention_mask", "decoder_attention_mask")
+Order = Literal["samples", "tokens", "flat"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class TokenLayout:
 
     mask: str | None = None
     """The name of that mask, or None if every row counts."""
-    order: Literal["samples", "tokens", "flat"] = "samples"
+    order: Order = "samples"
     """Which axis comes first, or "flat" if samples and tokens are merged into one axis."""
 
     def real(self, x: torch.Tensor, arguments: Arguments) -> torch.Tensor:
@@ -50,11 +51,8 @@ def token_layout(
     leading, mask = value.shape[:-1], arguments[name]
     if isinstance(form, Convolution):
         return None
-    for layout in (
-        TokenLayout(name, "samples"),
-        TokenLayout(name, "tokens"),
-        TokenLayout(name, "flat"),
-    ):
+    for order in get_args(Order):
+        layout = TokenLayout(name, order)
         shape = tuple(layout.lined_up(mask).shape)
         if leading[: len(shape)] == shape:
             return layout

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,12 +49,10 @@ class TransformersPass:
         sample, padded = _tracing_batch(network.module, batches)
         with calling_transformers(CANNOT_RUN):
             self._trace = ModuleTrace(self._interceptor, sample)
-        traced_ops, self.obstacles = find_linear_ops(network, self._trace, kernels, sample, padded)
+        self._ops, self.obstacles = find_linear_ops(network, self._trace, kernels, sample, padded)
         self.obstacles |= dict.fromkeys(gone, "its layer is dropped")
-        self._traced_ops = parallel_ops(traced_ops, self._trace)
-        self.order = list(self._traced_ops)
-        gains = {op: first.gain for ops, first in self._traced_ops.items() for op in ops}
-        self._each_op = [replace(traced, gain=gains[traced.op]) for traced in traced_ops]
+        self._first_of = parallel_ops(self._ops)
+        self.order = list(self._first_of)
 
         self._substitutes: dict[str, tf.Tensor] = {}
         self._converted: dict[str, torch.Tensor] | None = {}
@@ -64,7 +61,7 @@ class TransformersPass:
         self._finished = FinishedCalls(self._trace, 0)
 
     def observe(self, ops: ParallelOps) -> Iterator[tuple[LayerInputs, LayerInputs]]:
-        traced, weights = self._traced_ops[ops], self._pruned_weights()
+        traced, weights = self._first_of[ops], self._pruned_weights()
         finished = FinishedCalls(self._trace, traced.start)
         recalled: Iterable[tuple[CallCache, CallCache]] = self._caches or itertools.repeat(({}, {}))
         caches = DiskList()
@@ -93,7 +90,7 @@ class TransformersPass:
             try:
                 with calling_transformers(CANNOT_RUN):
                     gradients = output_gradients(
-                        self._interceptor, self._readout, self._each_op, arguments, directions
+                        self._interceptor, self._readout, self._ops, arguments, directions
                     )
             except PrunerError:  # Some op has no gradient, or overwrites what that needs.
                 return
