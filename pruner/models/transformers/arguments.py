@@ -14,7 +14,7 @@ from PIL import Image
 from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
 from pruner.models.transformers.library import calling_transformers
-from pruner.models.transformers.tensors import device, to_torch
+from pruner.models.transformers.tensors import device, to_numpy, to_torch
 
 Arguments = dict[str, Any]
 
@@ -73,6 +73,12 @@ def text_config(module: Any) -> Any:
     return getattr(module.config, "text_encoder", None) or module.config.get_text_config()
 
 
+def media_config(module: Any) -> Any:
+    """Return the config of the part that reads images or sound."""
+    config = module.config
+    return getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+
+
 def arguments_for(module: Any, inputs: Inputs) -> Arguments:
     """Convert a batch of arrays to the keyword arguments of the module's `forward`."""
     batch = inputs if isinstance(inputs, Mapping) else {module.main_input_name: inputs}
@@ -98,6 +104,12 @@ def completed_arguments(module: Any, tensors: Mapping[str, torch.Tensor]) -> Arg
     if "use_cache" in _parameters(module):
         arguments["use_cache"] = False
     return arguments | {"return_dict": True}
+
+
+def decoder_tokens(module: Any, labels: NDArray[Any]) -> NDArray[Any]:
+    """Return the input with which an encoder-decoder predicts `labels`."""
+    tokens = to_numpy(_shifted_right(module, torch.tensor(labels, dtype=torch.int64)))
+    return np.where(tokens < 0, _padding_token(module) or 0, tokens)
 
 
 def allow_any_padding(module: Any) -> None:
@@ -136,7 +148,7 @@ def random_batch(module: Any, image_processor: Any) -> dict[str, NDArray[Any]]:
             if type(module).__name__.endswith("MultipleChoice"):
                 return np.stack([np.roll(tokens, n, 0) for n in range(_TRIAL_CHOICES)], axis=1)
             return tokens
-        shape = _shape_of(name, module.config)
+        shape = _shape_of(name, media_config(module))
         if name == "pixel_values" and image_processor and len(shape) == 3:
             # The config's size is that of the position table, which can be far larger.
             with calling_transformers("the image processor cannot be run"):
@@ -180,17 +192,20 @@ def _teacher_forcing(module: Any, arguments: Arguments) -> Arguments:
     """Give the decoder the encoder's tokens, shifted right as the model shifts its labels."""
     if type(module).__name__.endswith(("Classification", "QuestionAnswering")):
         return {}  # These shift them themselves, in the way that they were trained.
-    tokens, config = arguments["input_ids"], module.config
-    if hasattr(module, "prepare_decoder_input_ids_from_labels"):
-        shifted = module.prepare_decoder_input_ids_from_labels(tokens.clone())
-    else:  # It has no head, or shifts only inside `forward`.
-        start = getattr(config, "decoder_start_token_id", None)
-        shifted = tokens.roll(1, dims=1)
-        shifted[:, 0] = (_padding_token(module) or 0) if start is None else start
-    forcing = {"decoder_input_ids": shifted}
+    forcing = {"decoder_input_ids": _shifted_right(module, arguments["input_ids"])}
     if "attention_mask" in arguments:
         forcing["decoder_attention_mask"] = arguments["attention_mask"].clone()
     return forcing
+
+
+def _shifted_right(module: Any, tokens: torch.Tensor) -> Any:
+    if hasattr(module, "prepare_decoder_input_ids_from_labels"):
+        return module.prepare_decoder_input_ids_from_labels(tokens.clone())
+    # It has no head, or shifts in this way inside `forward`.
+    start = getattr(module.config, "decoder_start_token_id", None)
+    shifted = tokens.roll(1, dims=1)
+    shifted[:, 0] = (_padding_token(module) or 0) if start is None else start
+    return shifted
 
 
 def _random_tokens(config: Any, random: np.random.Generator) -> NDArray[np.int64]:
@@ -203,7 +218,6 @@ def _random_tokens(config: Any, random: np.random.Generator) -> NDArray[np.int64
 
 
 def _shape_of(name: str, config: Any) -> tuple[int, ...]:
-    config = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
     if name == "pixel_values":
         if not hasattr(config, "image_size"):
             config = getattr(config, "backbone_config", None) or config

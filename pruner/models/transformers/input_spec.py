@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,16 @@ import transformers
 
 from pruner.data.runnable import InputSpec
 from pruner.errors import PrunerError, PruningWarning
-from pruner.models.transformers.arguments import accepted_names, required_names, text_config
+from pruner.models.transformers.arguments import (
+    accepted_names,
+    decoder_tokens,
+    has_decoder,
+    media_config,
+    required_names,
+    text_config,
+)
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.sentences import SentenceModules
-from pruner.models.transformers.task import decoder_tokens
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
@@ -31,10 +38,12 @@ def read_input_spec(
         tokenizer = _optional(f"the tokenizer of {folder}", lambda: _tokenizer(folder, config))
     has_processor = any(folder.glob("*processor_config.json")) or hasattr(config, "pretrained_cfg")
     if "pixel_values" in required and has_processor:
-        processor = _optional(f"the image processor of {folder}", lambda: _processor(folder))
+        load = partial(transformers.AutoImageProcessor.from_pretrained, folder, **_LOCAL)
+        processor = _optional(f"the image processor of {folder}", load)
 
     limits = (getattr(tokenizer, "model_max_length", None), _position_limit(module))
     labels = config.id2label if "Classification" in type(module).__name__ else {}
+    generates = has_decoder(module) and module.can_generate()
     return InputSpec(
         names={name: name for name in required},
         optional_names=tuple(name for name in accepted_names(module) if name not in required),
@@ -42,8 +51,8 @@ def read_input_spec(
         encode_text=None if sentence_modules is None else sentence_modules.encode_text,
         most_tokens=min((int(n) for n in limits if n and 0 < n < _NO_LIMIT), default=None),
         image_processor=processor,
-        decoder_tokens=decoder_tokens(module),
-        image_channels=_image_channels(config),
+        decoder_tokens=partial(decoder_tokens, module) if generates else None,
+        image_channels=_image_channels(module),
         label_names=tuple(str(labels[index]) for index in sorted(labels)),
     )
 
@@ -67,15 +76,10 @@ def _tokenizer(folder: Path, config: Any) -> Any:
     return tokenizer
 
 
-def _processor(folder: Path) -> Any:
-    return transformers.AutoImageProcessor.from_pretrained(folder, **_LOCAL)
-
-
-def _image_channels(config: Any) -> int:
-    if timm_size := (getattr(config, "pretrained_cfg", None) or {}).get("input_size"):
+def _image_channels(module: Any) -> int:
+    if timm_size := (getattr(module.config, "pretrained_cfg", None) or {}).get("input_size"):
         return int(timm_size[0])
-    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
-    return int(getattr(vision, "num_channels", 3))
+    return int(getattr(media_config(module), "num_channels", 3))
 
 
 def _position_limit(module: Any) -> int | None:

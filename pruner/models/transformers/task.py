@@ -2,16 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from typing import Any, get_args
 
-import torch
 import transformers
-from numpy.typing import NDArray
 
 from pruner.data.runnable import Task
 from pruner.models.transformers.arguments import has_decoder, has_two_towers
-from pruner.models.transformers.tensors import to_numpy
 
 _CHOOSES_ONE = re.compile(r"MaskedLM|MultipleChoice|QuestionAnswering|NextSentence|CTC")
 _PREDICTION = re.compile(r"logits_|iou_scores|pred_masks|audio_values|waveform|spectrogram")
@@ -35,24 +31,6 @@ def task_of(module: Any) -> Task:
         return "logits" if has_decoder(module) else "language"
     is_bare = name.endswith(("Model", "WithProjection")) and not has_two_towers(module)
     return "embedding" if is_bare and not _declares_prediction(module) else "other"
-
-
-def decoder_tokens(module: Any) -> Callable[[NDArray[Any]], NDArray[Any]] | None:
-    """Return the function from labels to decoder inputs, for an encoder-decoder that generates."""
-    if not (has_decoder(module) and module.can_generate()):
-        return None
-
-    def shifted(labels: NDArray[Any]) -> NDArray[Any]:
-        targets = torch.tensor(labels, dtype=torch.int64)
-        if hasattr(module, "prepare_decoder_input_ids_from_labels"):
-            tokens = module.prepare_decoder_input_ids_from_labels(labels=targets)
-        else:  # The other models shift in this way inside `forward`.
-            tokens = targets.roll(1, dims=1)
-            tokens[:, 0] = module.config.decoder_start_token_id
-            tokens[tokens < 0] = module.config.pad_token_id
-        return to_numpy(tokens)
-
-    return shifted
 
 
 def _declares_prediction(module: Any) -> bool:
