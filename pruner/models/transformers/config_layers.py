@@ -26,8 +26,8 @@ def layer_changes(spec: ModuleSpec, stack: str, kept: Sequence[bool]) -> dict[st
     dense = spec.build_empty()
     if dense is None:
         return None
-    renumber = Renumbering({stack: kept})
-    expected = {new: x for old, x in _description(dense, stack).items() if (new := renumber(old))}
+    described = _description(dense, stack)
+    expected = {new: x for old, x in described.items() if (new := renumbered(old, {stack: kept}))}
     for prefix, config in _configs(dense.config, ""):
         for changes in itertools.islice(_candidates(config, stack, kept), _MOST_TRIALS):
             stated = _stated_in(spec.settings, prefix)
@@ -46,23 +46,17 @@ def layer_changes(spec: ModuleSpec, stack: str, kept: Sequence[bool]) -> dict[st
     return None
 
 
-class Renumbering:
-    """Gives the name that a tensor or a module has once the layers that stay are renumbered."""
+def renumbered(name: str, stacks: Mapping[str, Sequence[bool]]) -> str | None:
+    """Return the name of a tensor or a module once the layers that stay are numbered without gaps.
 
-    def __init__(self, stacks: Mapping[str, Sequence[bool]]) -> None:
-        """`stacks` maps the name of each list of layers to True for each layer that stays."""
-        self._new_names = {
-            f"{stack}.{index}": f"{stack}.{sum(kept[:index])}" if stays else None
-            for stack, kept in stacks.items()
-            for index, stays in enumerate(kept)
-        }
-
-    def __call__(self, name: str) -> str | None:
-        """Return None for a name inside a dropped layer."""
-        for old, new in self._new_names.items():
-            if is_within(name, old):
-                return new and new + name.removeprefix(old)
-        return name
+    `stacks` maps the name of each list of layers to True for each layer that stays. The result is
+    None for a name inside a dropped layer.
+    """
+    for stack, kept in stacks.items():
+        for index, stays in enumerate(kept):
+            if is_within(name, old := f"{stack}.{index}"):
+                return f"{stack}.{sum(kept[:index])}{name.removeprefix(old)}" if stays else None
+    return name
 
 
 def _description(module: Any, stack: str) -> dict[str, Any]:
@@ -130,11 +124,8 @@ def _backbone_changes(stated: Mapping[str, Any], kept: Sequence[bool]) -> dict[s
 def _options(key: str, value: Any, kept: Sequence[bool]) -> list[Any]:
     """Return what a config value may become, ending with the value itself."""
     options: list[Any] = []
-    if (
-        type(value) is int
-        and 0 < value <= len(kept)
-        and re.search(r"layer|blocks|dense|depth", key)
-    ):
+    may_count_layers = type(value) is int and re.search(r"layer|blocks|dense|depth", key)
+    if may_count_layers and 0 < value <= len(kept):
         options += [sum(kept[:value]), sum(kept[-value:])]  # It counts the first or last layers.
     elif isinstance(value, list):
         if len(value) == len(kept):  # It has a value for each layer.

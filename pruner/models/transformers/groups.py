@@ -5,24 +5,23 @@ batch: removing some of its units must give the same outputs as zeroing the weig
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 from numpy.linalg import norm
-from numpy.typing import NDArray
 
 from pruner.errors import PrunerError
 from pruner.models.transformers.config_groups import config_groups
 from pruner.models.transformers.group_members import Candidate
 from pruner.models.transformers.network import Network
 from pruner.models.transformers.resizing import cut_network, silenced_network
+from pruner.models.transformers.single_samples import Outputs
 from pruner.models.transformers.traced_groups import traced_candidates
 from pruner.models.transformers.tracing import ModuleTrace
 from pruner.weights.groups import Group
 
-Outputs = list[NDArray[Any]]
 Run = Callable[[Network], Outputs]
 """Gives a network's outputs for one fixed batch."""
 
@@ -85,19 +84,16 @@ def _proved(network: Network, candidates: Sequence[Candidate], run: Run) -> list
         groups: list[Group] = [c.group(is_interleaved=is_interleaved) for c in candidates]
         kept = dict(zip(groups, units, strict=True))
         expected, cut = run(silenced_network(network, kept)), cut_network(network, kept)
-        try:
-            if not agree(run(cut), expected, run(network)):
-                continue
-        except PrunerError:
-            continue
-        if first.stated_by is None:
-            reason = _NO_HEAD_SIZE if first.counts_heads else _NOT_STATED
-            return [replace(group, config_obstacle=reason) for group in groups]
+        with suppress(PrunerError):
+            if agree(run(cut), expected, run(network)):
+                break
+    else:
+        return [replace(group, obstacle=_TRIAL_FAILED) for group in groups]
+
+    if first.stated_by is not None:
         spec = network.spec.changed(first.stated_by.changes(Fraction(widths[0], first.width)))
-        try:
+        with suppress(PrunerError):
             if agree(run(Network(spec, cut.stored)), expected, run(network)):
                 return groups
-        except PrunerError:
-            pass
-        return [replace(group, config_obstacle=_NOT_STATED) for group in groups]
-    return [replace(group, obstacle=_TRIAL_FAILED) for group in groups]
+    reason = _NO_HEAD_SIZE if first.counts_heads and first.stated_by is None else _NOT_STATED
+    return [replace(group, config_obstacle=reason) for group in groups]

@@ -19,6 +19,7 @@ from pruner.formats.safetensors.model_folder import ModelFolder
 from pruner.models.precision import full_precision
 from pruner.models.protocol import Activations, SequentialPass, Student, Values
 from pruner.models.transformers.arguments import CANNOT_RUN, arguments_for, random_batch
+from pruner.models.transformers.config_layers import renumbered
 from pruner.models.transformers.exporting import ExportableModule
 from pruner.models.transformers.groups import Run, find_groups
 from pruner.models.transformers.layer_skipping import ModuleLayer, network_skipping, network_without
@@ -151,7 +152,7 @@ class TransformersModel:
         form, stored = self._stored_form(), self.network.stored
         before = {info.name: info for info in original.tensors}
         shapes = {n: tuple(x.shape) for n, x in stored.items() if x.shape != before[n].shape}
-        renamed = {name: form.renumber(name) for name in before if form.renumber(name) != name}
+        renamed = {name: new for name in before if (new := renumbered(name, form.stacks)) != name}
 
         def values_of(name: str) -> NDArray[Any]:
             return to_numpy(stored[name]).astype(before[name].dtype, copy=False)

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from pruner.errors import PrunerError
-from pruner.models.transformers.config_layers import Renumbering, layer_changes
+from pruner.models.transformers.config_layers import layer_changes, renumbered
 from pruner.models.transformers.groups import Run, agree
 from pruner.models.transformers.layer_skipping import ModuleLayer
 from pruner.models.transformers.library import calling_transformers
@@ -36,8 +36,8 @@ class StoredForm:
 
     config_changes: Mapping[str, Any]
     """The new values for config.json. A dotted key refers to a nested config."""
-    renumber: Renumbering
-    """Gives each tensor's new name, once the layers that stay are numbered without gaps."""
+    stacks: Mapping[str, Sequence[bool]]
+    """By the stored name of each list that has lost layers, True for each layer that stays."""
 
 
 def width_changes(groups: Sequence[Group], widths: Mapping[str, int]) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def stored_form(
     `dropped` are gone. `changes` comes from `width_changes`. The result is tested by loading it and
     comparing the outputs of `run`, and `ConfigCannotStateError` is raised if that fails.
     """
-    stored_stacks: dict[str, list[bool]] = {}
+    stacks: dict[str, list[bool]] = {}
     for stack in dict.fromkeys(_parent(layer.path) for layer in layers if layer.name in dropped):
         members = [layer for layer in layers if _parent(layer.path) == stack]
         kept = [layer.name not in dropped for layer in members]
@@ -86,10 +86,9 @@ def stored_form(
                 f"config.json cannot state the model without {names}, as {cause}"
             )
         changes = {**changes, **found}
-        stored_stacks[_parent(members[0].name)] = kept
+        stacks[_parent(members[0].name)] = kept
 
-    renumber = Renumbering(stored_stacks)
-    tensors = {new: x for name, x in network.stored.items() if (new := renumber(name))}
+    tensors = {new: x for name, x in network.stored.items() if (new := renumbered(name, stacks))}
     failure = "transformers does not load the edited model from its config.json"
     try:
         reloaded = Network(network.spec.changed(changes), tensors)
@@ -101,7 +100,7 @@ def stored_form(
     if dropped and not _generates(reloaded) and _generates(dense):
         # A T5 with fewer encoder than decoder layers gets too short a key-value cache.
         raise ConfigCannotStateError(f"transformers cannot generate without {', '.join(dropped)}")
-    return StoredForm(changes, renumber)
+    return StoredForm(changes, stacks)
 
 
 def _generates(network: Network) -> bool:
