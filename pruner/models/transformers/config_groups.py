@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pruner.models.transformers.config_widths import Axis, ConfigProbe, WidthSetting
 from pruner.models.transformers.group_members import Candidate, Member, member_at, read_size
-from pruner.models.transformers.network import Attribute, Network, is_within
+from pruner.models.transformers.network import Network, is_within
 from pruner.weights.groups import Group
 
 _CONVERTED = "transformers converts its tensors as it loads them"
@@ -76,17 +76,13 @@ def _candidates(
         Candidate(
             members,
             width,
-            _attributes_within(parent, attributes),
+            tuple((path, name) for path, name in attributes if is_within(path, parent)),
             setting.counts_heads,
             setting,
             tuple(widths) if len(widths) < width else None,
         )
         for parent, members in layers.items()
     ]
-
-
-def _attributes_within(parent: str, attributes: Sequence[Attribute]) -> tuple[Attribute, ...]:
-    return tuple((path, name) for path, name in attributes if is_within(path, parent))
 
 
 def _by_layer(members: Sequence[Member]) -> dict[str, list[Member]]:

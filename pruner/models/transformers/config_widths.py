@@ -19,7 +19,7 @@ from pruner.models.transformers.network import Attribute, ModuleSpec, integer_at
 Axis = tuple[str, int]
 """The path of a tensor in the module, and one of its axes."""
 
-_HEADS = re.compile(r"heads|n_head$")
+HEAD_COUNT = re.compile(r"heads|n_head$")
 # These never state an inner width, and trying each would mean building the model once more.
 _NO_WIDTH = re.compile(r"_id$|layers?$|blocks$|vocab_size|position|labels|^(hidden_size|d_model)$")
 _RATIO = re.compile(r"ratio$")
@@ -52,7 +52,7 @@ class WidthSetting:
 
     @property
     def counts_heads(self) -> bool:
-        return bool(_HEADS.search(self.name))
+        return bool(HEAD_COUNT.search(self.name))
 
     def changes(self, share: Fraction) -> dict[str, float]:
         """Return the config values that keep the fraction `share` of the width."""
@@ -111,7 +111,7 @@ class ConfigProbe:
                 value = self._default_of(prefix + key) if value is None else value
                 is_ratio = type(value) is float and _RATIO.search(key) and value % 0.25 == 0
                 if value is not None and (type(value) is int or is_ratio) and value > 1:
-                    pinned = _head_size(config, stated) if _HEADS.search(key) else {}
+                    pinned = _head_size(config, stated) if HEAD_COUNT.search(key) else {}
                     yield WidthSetting(
                         {prefix + key: value}, {prefix + k: v for k, v in pinned.items()}
                     )

@@ -40,11 +40,6 @@ def channels_last(form: LinearForm, x: torch.Tensor) -> torch.Tensor:
     return x.movedim(1, -1) if isinstance(form, Convolution) else x
 
 
-def output_axis(form: LinearForm) -> int:
-    """Return the kernel's output axis, 0 or 1. The other of those two is its input axis."""
-    return int(isinstance(form, Projection) and form.layout == "io")
-
-
 def match_sizes_to_weight(module: nn.Module) -> None:
     """Update the sizes that a layer states, after its weight has been cut."""
     shape = module.weight.shape

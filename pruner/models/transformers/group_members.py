@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pruner.models.linear import Projection
 from pruner.models.transformers.config_widths import WidthSetting
-from pruner.models.transformers.forms import linear_form, output_axis
+from pruner.models.transformers.forms import linear_form
 from pruner.models.transformers.network import Attribute, Network
 from pruner.models.transformers.resizing import ModuleGroup
 from pruner.weights.groups import Cut, Part
@@ -83,7 +84,8 @@ def member_at(network: Network, path: str, axis: int) -> Member:
     form = linear_form(network.module.get_submodule(owner))
     part: Part = "carries"
     if form and attribute == "weight" and form.groups == 1:
-        part = "produces" if axis == output_axis(form) else "reads"
+        output_axis = int(isinstance(form, Projection) and form.layout == "io")
+        part = "produces" if axis == output_axis else "reads"
     return Member(path, name, axis, network.stored[name].shape[axis], part)
 
 

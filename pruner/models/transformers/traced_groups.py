@@ -8,7 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from pruner.models.transformers.forms import linear_form, output_axis
+from pruner.models.transformers.config_widths import HEAD_COUNT
+from pruner.models.transformers.forms import linear_form
 from pruner.models.transformers.group_members import Candidate, Member, member_at
 from pruner.models.transformers.network import (
     Network,
@@ -17,11 +18,11 @@ from pruner.models.transformers.network import (
     is_within,
 )
 from pruner.models.transformers.tracing import ModuleCall, ModuleTrace, TracedOp, TracedTensor
+from pruner.weights.groups import Part
 
 _FUSED_ATTENTION = "scaled_dot_product_attention"
 _PRODUCTS = {"matmul", "__matmul__", "bmm", "einsum"}
 _LAYER_NUMBER = re.compile(r"\.\d+(?=\.)")
-_HEAD_COUNT = re.compile(r"heads|n_head$")
 _WIDTH = re.compile(r"(all_head|split|hidden|intermediate|inner|embed|proj\w*)_(size|dim)|\bdim$")
 
 
@@ -76,13 +77,12 @@ def _nearest_producers(
 def _candidate(
     network: Network, trace: ModuleTrace, producers: Sequence[ModuleCall], reader: ModuleCall
 ) -> Candidate | None:
-    def kernel_axis(call: ModuleCall, *, is_output: bool) -> Member:
-        form = linear_form(network.module.get_submodule(call.path))
-        axis = output_axis(form) if form else 0
-        return member_at(network, f"{call.path}.weight", axis if is_output else 1 - axis)
+    def kernel_axis(call: ModuleCall, part: Part) -> Member:
+        members = (member_at(network, f"{call.path}.weight", axis) for axis in (0, 1))
+        return next(member for member in members if member.part == part)
 
-    produced = [kernel_axis(call, is_output=True) for call in producers]
-    read = kernel_axis(reader, is_output=False)
+    produced = [kernel_axis(call, "produces") for call in producers]
+    read = kernel_axis(reader, "reads")
     between = range(producers[0].start, reader.start)
     head_size = _head_size(trace.operations[between.start : between.stop])
     sizes = {member.size for member in (*produced, read)}
@@ -97,7 +97,7 @@ def _candidate(
     attributes = tuple(
         (path, name)
         for (path, name), value in integer_attributes(network.module, parent).items()
-        if (value in head_counts and _HEAD_COUNT.search(name))
+        if (value in head_counts and HEAD_COUNT.search(name))
         or (value in sizes and _WIDTH.search(name))
     )
     return Candidate([*produced, *carried, read], width, attributes, head_size is not None)
