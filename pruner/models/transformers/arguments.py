@@ -112,6 +112,14 @@ def decoder_tokens(module: Any, labels: NDArray[Any]) -> NDArray[Any]:
     return np.where(tokens < 0, _padding_token(module) or 0, tokens)
 
 
+def with_hidden_states(module: Any, arguments: Arguments) -> Arguments:
+    """Ask for the hidden states too, unless the model has no such option, as a codec may not."""
+    parameters = _parameters(module)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    has_option = takes_any or "output_hidden_states" in parameters
+    return arguments | {"output_hidden_states": True} if has_option else arguments
+
+
 def allow_any_padding(module: Any) -> None:
     """Give a causal classifier whose config names no padding token one that no sample holds.
 

@@ -18,6 +18,7 @@ from pruner.models.transformers.arguments import (
     arguments_for,
     output_mask_name,
     real_tokens,
+    with_hidden_states,
 )
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.network import Network
@@ -132,7 +133,7 @@ def _forward(
             positions = _SampledPositions(tokens, real_tokens(arguments, last_mask, tokens))
             hooks.enter_context(head.register_forward_pre_hook(positions.before_head))
         result = torch.func.functional_call(
-            module, by_path, (), arguments | {"output_hidden_states": True}, tie_weights=False
+            module, by_path, (), with_hidden_states(module, arguments), tie_weights=False
         )
         outputs = readout.outputs(result, arguments)
     if positions and positions.were_taken:

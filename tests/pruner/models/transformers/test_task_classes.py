@@ -165,6 +165,14 @@ def test_random_images_have_the_shape_that_the_config_states(tmp_path, case):
     assert len(model.run(model.random_inputs())[0]) == 2
 
 
+@by_case([case for case in CASES if case.task == "AudioTokenization"])
+def test_a_model_without_hidden_states_can_teach_by_its_outputs(tmp_path, case):
+    save_case(case, tmp_path)
+    outputs, states = open_folder(tmp_path).activations(case.samples)
+    np.testing.assert_allclose(outputs[0], our_outputs(tmp_path)[0], atol=0.05)  # In bfloat16.
+    assert not states
+
+
 @pytest.mark.slow
 @by_class(TEXT_MODELS)
 def test_padding_changes_no_sample(folder_of, tmp_path, kind, architecture, settings, output):
