@@ -79,11 +79,15 @@ def read_spec(folder: Path) -> ModuleSpec:
             f"{folder} names the architecture {config.architectures}, which transformers "
             f"{transformers.__version__} does not have. A model's own code is never run"
         )
+    _check_takes_batches(kind)
+    return ModuleSpec(kind, type(config), settings)
+
+
+def _check_takes_batches(kind: Any) -> None:
     if kind.forward is torch.nn.Module.forward:
         raise PrunerError(f"a {kind.__name__} only generates, and has no forward pass to run")
     if kind.__name__.endswith("ForDecision"):
         raise PrunerError(f"a {kind.__name__} reads one prompt at a time, so it takes no batches")
-    return ModuleSpec(kind, type(config), settings)
 
 
 def _check_runnable(folder: Path, settings: Mapping[str, Any]) -> None:
