@@ -66,6 +66,10 @@ class Group:
     def cuts_that(self, part: Part) -> list[Cut]:
         return [cut for cut in self.cuts if cut.part == part]
 
+    def __str__(self) -> str:
+        whole = f", whole: {self.obstacle}" if self.obstacle else ""
+        return "\n  ".join([f"{self.name} ({self.width} units{whole})", *map(str, self.cuts)])
+
 
 KeptUnits = Mapping[Group, NDArray[np.bool_]]
 """For each group that is cut, True for each unit that stays."""
