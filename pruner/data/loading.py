@@ -12,7 +12,7 @@ from pruner.data.npz import read_npz
 from pruner.data.objects import read_object
 from pruner.data.request import ReadRequest
 from pruner.data.runnable import Runnable
-from pruner.data.samples import Purpose, Samples, in_whole_batches
+from pruner.data.samples import Purpose, Samples, in_whole_batches, preprocessed
 from pruner.data.tables import read_csv, read_jsonl, read_parquet
 from pruner.data.text_files import read_txt
 from pruner.errors import PrunerError
@@ -59,6 +59,9 @@ def load_samples(
         samples = _read_file(user_path(given.data), request)
     else:
         samples = read_object(given, request)
+    if preprocess := model.input_spec.preprocess:
+        with closing(samples):
+            samples = preprocessed(samples, preprocess)
     if size := model.input_spec.batch_size:
         with closing(samples):
             samples = in_whole_batches(samples, size)

@@ -13,6 +13,7 @@ from pruner.errors import PrunerError
 
 MASK = "attention_mask"
 TOKENS = "input_ids"
+DECODER_TOKENS = f"decoder_{TOKENS}"
 
 
 @dataclass(frozen=True)

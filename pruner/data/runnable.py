@@ -13,6 +13,9 @@ Inputs = Any
 In a dict of token ids, `attention_mask` is 0 where there is padding.
 """
 
+Preprocess = Callable[[Inputs, Any], tuple[Inputs, Any]]
+"""Changes the inputs and the labels, which may be None, of a batch of one sample."""
+
 Task = Literal[
     "logits",
     "probabilities",
@@ -47,6 +50,8 @@ class InputSpec:
     """Used in place of the tokenizer, on a text, a pair or a chat, and the most tokens to give."""
     ignores_padding: bool = True
     """Whether padding leaves the outputs alone. If not, only texts of one length share a batch."""
+    preprocess: Preprocess | None = None
+    """Applied to each sample as it is read, for example to trim the padding from a sound."""
     most_tokens: int | None = None
     image_processor: Any = None
     """A Hugging Face image processor."""

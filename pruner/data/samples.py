@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from pruner.data.batches import Batch, Batching, evenly_spaced, in_batches_of
 from pruner.data.disk_list import DiskList
+from pruner.data.runnable import Preprocess
 
 Purpose = Literal["calibration", "evaluation"]
 
@@ -99,6 +100,13 @@ def in_whole_batches(samples: Samples, size: int) -> Samples:
         return (batch for batch in in_batches_of(size, pieces) if batch.size == size)
 
     return Samples(samples, samples.purpose, batching, unit=size)
+
+
+def preprocessed(samples: Samples, preprocess: Preprocess) -> Samples:
+    """Return a copy with each sample changed. A batch then ends wherever the shape changes."""
+    singles = (single for batch in samples for single in batch.singles())
+    changed = (Batch(*preprocess(each.inputs, each.labels), each.groups) for each in singles)
+    return Samples(changed, samples.purpose, samples.batching)
 
 
 def _spaced(

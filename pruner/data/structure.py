@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pruner.data.arrays import count_samples, not_dense_error
 from pruner.data.batches import Batch, group_id
 from pruner.data.columns import find_columns, simplified, warn_of_unread_columns
-from pruner.data.request import ReadRequest
+from pruner.data.request import DECODER_TOKENS, MASK, ReadRequest
 from pruner.errors import PrunerError
 from pruner.recipes.validation import shorten
 
@@ -95,6 +95,8 @@ def dict_to_batch(arrays: dict[str, Any], request: ReadRequest) -> Batch:
     given = dict(arrays)
     found = label_and_group_keys(arrays, request)
     labels, groups = (given.pop(found.get(role, ""), None) for role in ("label", "group"))
+    if labels is not None and DECODER_TOKENS in set(names) - given.keys():
+        given = _decoder_inputs(labels[:], request) | given
     if len(names) == len(given) == 1 and not given.keys() & set(optional):
         given = dict(zip(names, given.values(), strict=True))
     if not given.keys() >= set(names):
@@ -108,6 +110,16 @@ def dict_to_batch(arrays: dict[str, Any], request: ReadRequest) -> Batch:
     if isinstance(inputs, dict):
         inputs |= {name: given[name] for name in optional if name in given}
     return Batch(inputs, labels, group_ids(groups, inputs, request))
+
+
+def _decoder_inputs(labels: NDArray[Any], request: ReadRequest) -> dict[str, NDArray[Any]]:
+    """Return what a decoder is fed to predict `labels`, or nothing if they are not its tokens."""
+    shifted_right = request.model.input_spec.decoder_tokens
+    if not shifted_right or np.ndim(labels) != 2 or labels.dtype.kind not in "iu":
+        return {}
+    # Only the padding at the end is hidden: a label of -100 before that still has a token to read.
+    is_real = np.logical_or.accumulate(labels[:, ::-1] >= 0, axis=1)[:, ::-1]
+    return {DECODER_TOKENS: shifted_right(labels), f"decoder_{MASK}": is_real.astype(np.int64)}
 
 
 def label_and_group_keys(arrays: dict[str, Any], request: ReadRequest) -> dict[str, str]:

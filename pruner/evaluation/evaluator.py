@@ -13,7 +13,6 @@ from pruner.data.runnable import HasOutputTasks, Inputs, Runnable, Task
 from pruner.errors import PrunerError
 from pruner.evaluation.bootstrap import Units
 from pruner.evaluation.evidence import backup_metric, doubt_about
-from pruner.evaluation.input_names import taking_inputs_of
 from pruner.evaluation.metric_choice import MetricChoice, MetricOptions, choose_metric
 from pruner.evaluation.metrics.base import Metric, Score
 from pruner.evaluation.metrics.custom import Custom
@@ -27,6 +26,7 @@ from pruner.evaluation.predictions import (
 )
 from pruner.evaluation.scaling import WrongScale, find_wrong_scale
 from pruner.evaluation.scorer import Scorer
+from pruner.evaluation.signatures import run_like, taking_inputs_of
 from pruner.evaluation.timing import measure_speedup
 from pruner.recipes.goals import Goal
 from pruner.reporting.comparison import RUINOUS_DROP, Comparison, FurtherDrop, Speedup
@@ -45,6 +45,7 @@ class Evaluator:
 
     def __init__(self, dense: Runnable, samples: Samples, metric: MetricChoice = None) -> None:
         self._dense, self._samples = dense, samples
+        self._output_tasks = dense.output_tasks if isinstance(dense, HasOutputTasks) else {}
         self._units = Units.of(samples.count, samples.groups)
         self._shapes: list[list[tuple[int, ...]]] = []
         self._further: dict[str, Scorer] = {}
@@ -77,9 +78,9 @@ class Evaluator:
     def compare(self, pruned: Runnable) -> Comparison:
         """Run `pruned` on the samples, and return its quality beside the dense model's."""
         main, further = self._main, self._further
-        pruned = taking_inputs_of(self._dense, pruned)
+        run = run_like(self._dense, pruned)
         with np.errstate(all="ignore"):
-            (score, *others), first = self._scores([main, *further.values()], pruned.run)
+            (score, *others), first = self._scores([main, *further.values()], run)
             drop, interval = main.drop(score), main.drop_interval(score)
             further_drops = [
                 FurtherDrop(
@@ -155,8 +156,7 @@ class Evaluator:
 
     def _other_outputs(self, first: Predictions) -> Iterator[tuple[str, Scorer]]:
         """Yield a scorer for each numeric output but the first, with its default metric."""
-        known = self._dense.output_tasks if isinstance(self._dense, HasOutputTasks) else {}
-        tasks: list[tuple[str, Task]] = list(known.items())
+        tasks: list[tuple[str, Task]] = list(self._output_tasks.items())
         if len(tasks) != len(first.outputs):
             tasks = [(str(index + 1), "other") for index in range(len(first.outputs))]
         for index, (name, task) in enumerate(tasks):
@@ -221,7 +221,15 @@ class Evaluator:
                     f"the models cannot be compared: for one batch, the dense one's outputs have "
                     f"the shapes {self._shapes[index]}, and the pruned one's {shapes}"
                 )
-            yield Predictions(batch, outputs, real_positions(batch, spec, outputs[0]))
+            names = list(self._output_tasks) if len(self._output_tasks) == len(outputs) else []
+            yield Predictions(batch, outputs, real_positions(batch, spec, outputs[0]), names)
+
+
+def check_scale(model: Runnable, samples: Samples) -> None:
+    """Refuse wrongly scaled samples, unless their labels show that the model does better so."""
+    if find_wrong_scale(model, samples):
+        with closing(Evaluator(model, samples)) as evaluator:
+            evaluator.check_evidence()
 
 
 def _record_dense(scorers: Sequence[Scorer], batches: Iterable[Predictions]) -> None:

@@ -6,6 +6,7 @@ from pruner.evaluation.metric_choice import MetricOptions
 from pruner.evaluation.metrics.base import Metric
 from pruner.evaluation.metrics.classification import F1, Accuracy, RareAccuracy
 from pruner.evaluation.metrics.perplexity import Perplexity
+from pruner.evaluation.metrics.similarity import CentredError, Error
 from pruner.evaluation.scorer import Scorer
 from pruner.reporting.comparison import RUINOUS_DROP, formatted
 
@@ -14,6 +15,7 @@ _CLEAR_LEAD = 0.2
 _CLEAR_STANDARD_ERRORS = 2.5
 _MIN_RARE_DECISIONS = 10
 _NEARLY_CONSTANT = 0.98
+_MIN_SAMPLES_FOR_A_MEAN = 16
 
 
 class Doubt(NamedTuple):
@@ -58,12 +60,16 @@ def doubt_about(scorer: Scorer, data: str) -> Doubt | None:
 def backup_metric(scorer: Scorer, options: MetricOptions) -> tuple[str, Metric] | None:
     """Return a second metric and its subject, if a ruined model could score well on the first.
 
-    That is so if nearly all right answers are the same, or if a language model only guesses.
+    That is so if nearly all right answers are the same, if a language model only guesses, or if a
+    regression's outputs vary little about a large mean.
     """
     metric = scorer.metric
     if isinstance(metric, Perplexity):
         is_blind = metric.is_causal and _only_guesses(metric, scorer.dense.value)
         return ("the predicted tokens", options.build("agreement")) if is_blind else None
+    if isinstance(metric, Error) and scorer.dense.samples >= _MIN_SAMPLES_FOR_A_MEAN:
+        centred = CentredError.if_offset(scorer.dense_summaries)
+        return ("the output's variation about its mean", centred) if centred else None
     if not isinstance(metric, Accuracy) or isinstance(metric, F1):
         return None
     constant = metric.baselines().constant

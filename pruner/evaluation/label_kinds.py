@@ -59,6 +59,8 @@ def label_kind(
     if every(lambda y: (y == 0) | (y == 1) | (is_classifier & (y < 0) & (y == y.round()))):
         if every(lambda y: y < 0):
             return _ALL_NEGATIVE
+        if not has_classes and every(lambda y: abs(y) == 1) and not every(lambda y: y == 1):
+            return LabelKind("unfit", "a negative label means unlabelled, so write no as 0, not -1")
         is_one_hot = has_classes and not says_yes_or_no and every(lambda y: y.sum(-1) <= 1)
         return LabelKind("one-hot" if is_one_hot else "yes or no")
     if says_yes_or_no and not every(lambda y: y <= 1):

@@ -16,7 +16,7 @@ from pruner.evaluation.metrics.decisions import DecisionReader
 from pruner.evaluation.metrics.perplexity import Perplexity
 from pruner.evaluation.metrics.ranking import Ndcg, Spearman
 from pruner.evaluation.metrics.similarity import Cosine, Error
-from pruner.evaluation.predictions import Predictions, is_numeric, labels_of_output
+from pruner.evaluation.predictions import Predictions, is_numeric
 from pruner.recipes.data import METRICS
 from pruner.recipes.validation import choose
 
@@ -68,7 +68,7 @@ class MetricOptions:
 
         def labels() -> Iterator[Any]:
             for batch in samples.labels or [None]:
-                yield labels_of_output(batch, index, len(first.outputs))
+                yield first.labels_of_output(batch, index)
 
         self._task, self._samples, self._first = task, samples, first.of_output(index)
         self._output = output = first.outputs[index]

@@ -1,5 +1,6 @@
 """One batch as a metric sees it: a model's outputs, the labels, and which positions are padding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,12 +9,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from pruner.data.batches import Batch
-from pruner.data.request import MASK, TOKENS
+from pruner.data.request import DECODER_TOKENS, MASK, TOKENS
 from pruner.data.runnable import InputSpec
 
 Array = NDArray[Any]
-
-_DECODER_TOKENS = f"decoder_{TOKENS}"
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,8 @@ class Predictions:
     """The main output comes first."""
     real_positions: NDArray[np.bool_] | None
     """Of shape [samples, tokens], and False at padding. None if the batch marks no padding."""
+    output_names: Sequence[str] = ()
+    """One for each output, if they are known."""
 
     @property
     def output(self) -> Array:
@@ -31,7 +32,7 @@ class Predictions:
     @property
     def labels(self) -> Array:
         """The labels of the main output."""
-        return main_labels(self.batch.labels)
+        return main_labels(self.labels_of_output(self.batch.labels, 0))
 
     @property
     def tokens(self) -> Array:
@@ -39,10 +40,19 @@ class Predictions:
 
     def of_output(self, index: int) -> Self:
         """Return a view with only this output, and its labels if each output has some."""
-        labels = labels_of_output(self.batch.labels, index, len(self.outputs))
-        return replace(
-            self, batch=self.batch._replace(labels=labels), outputs=[self.outputs[index]]
-        )
+        batch = self.batch._replace(labels=self.labels_of_output(self.batch.labels, index))
+        return replace(self, batch=batch, outputs=[self.outputs[index]], output_names=())
+
+    def labels_of_output(self, labels: Any, index: int) -> Any:
+        """Pick one output's labels from a dict by the outputs' names, or a list with one for each.
+
+        Any other labels are those of the main output.
+        """
+        if isinstance(labels, dict) and labels.keys() & set(self.output_names):
+            return labels.get(self.output_names[index])
+        if isinstance(labels, list | tuple) and len(labels) == len(self.outputs):
+            return labels[index]
+        return None if index else labels
 
     def is_real(self, output: Array, shape: tuple[int, ...]) -> NDArray[np.bool_]:
         """Return a mask of `shape` that is False at padding, if `output` has a row for each token.
@@ -66,9 +76,9 @@ def with_decoder_tokens(batch: Batch, spec: InputSpec) -> Batch:
     """Let an encoder-decoder predict the labels, as it does when transformers computes its loss."""
     inputs, labels = batch.inputs, batch.labels
     has_tokens = isinstance(labels, np.ndarray) and labels.ndim == 2 and labels.dtype.kind in "iu"
-    if not (spec.decoder_tokens and has_tokens) or _DECODER_TOKENS in inputs:
+    if not (spec.decoder_tokens and has_tokens) or DECODER_TOKENS in inputs:
         return batch
-    return batch._replace(inputs={**inputs, _DECODER_TOKENS: spec.decoder_tokens(labels)})
+    return batch._replace(inputs={**inputs, DECODER_TOKENS: spec.decoder_tokens(labels)})
 
 
 def real_positions(batch: Batch, spec: InputSpec, output: Array) -> NDArray[np.bool_] | None:
@@ -78,7 +88,7 @@ def real_positions(batch: Batch, spec: InputSpec, output: Array) -> NDArray[np.b
         if found is not None:
             return found
     inputs = batch.inputs if isinstance(batch.inputs, dict) else {}
-    mask = inputs.get(f"decoder_{MASK}" if _DECODER_TOKENS in inputs else MASK)
+    mask = inputs.get(f"decoder_{MASK}" if DECODER_TOKENS in inputs else MASK)
     return None if mask is None else np.asarray(mask != 0)
 
 
@@ -88,14 +98,6 @@ def input_tokens(batch: Batch) -> Array:
 
 def main_labels(labels: Any) -> Array:
     return np.asarray(tf.nest.flatten(labels)[0])
-
-
-def labels_of_output(labels: Any, index: int, output_count: int) -> Any:
-    """Return one output's labels. Only a list with an array for each output labels them all."""
-    if index == 0:
-        return labels
-    is_one_each = isinstance(labels, list | tuple) and len(labels) == output_count
-    return labels[index] if is_one_each else None
 
 
 def is_numeric(array: Array) -> bool:

@@ -21,6 +21,8 @@ _SAMPLES = 96
 _MIN_VALUES_PER_CHANNEL = 8
 _TOO_WIDE, _TOO_NARROW = 12, 1 / 40
 """Ratios of standard deviations, of the samples to the training data."""
+_OTHER_UNITS, _MIN_STANDARDISED_CHANNELS = 4, 3
+"""Where the samples are standardised, a smaller ratio shows that the training data was not."""
 _PIXEL_RANGE = 255
 _MIN_SCALED_DEVIATION, _MAX_SCALED_VALUE = 0.05, 10
 
@@ -77,12 +79,21 @@ def _deviation_ratio(layer: ChannelVariances) -> float:
     if np.ptp(stored) == 0 and np.allclose(stored, 1, atol=0.01):
         return 1  # The layer has never seen data.
     wider = _root_ratios(found, stored)
+    if _is_standardised(found) and not 1 / _OTHER_UNITS < wider[1] < _OTHER_UNITS:
+        return wider[1]
     if min(wider) > _TOO_WIDE:
         return wider[0]
     # A moving average starts at 1, and after a short training all channels still hold some of that.
     learned = stored - min(stored.min(), 1) if layer.is_moving_average else stored
     narrower = _root_ratios(found, learned)
     return narrower[0] if min(narrower) > 0 and max(narrower) < _TOO_NARROW else 1
+
+
+def _is_standardised(variances: Array) -> bool:
+    """Return whether most channels have a variance near 1, which seldom happens by chance."""
+    return len(variances) >= _MIN_STANDARDISED_CHANNELS and bool(
+        np.mean((variances > 0.5) & (variances < 2)) >= 0.75
+    )
 
 
 def _root_ratios(found: Array, stored: Array) -> tuple[float, float]:
@@ -112,7 +123,9 @@ def _explanations(samples: Samples, ratio: float) -> Iterator[WrongScale]:
             continue  # Samples that hardly vary, such as dark images, are narrow at any scale.
         if ratio > 1 and low >= 0 and _PIXEL_RANGE / 2 < high <= _PIXEL_RANGE:
             advice = "dividing by 255, and any further normalization that training used"
-        elif ratio < 1 and low >= 0 and high <= 1:
+        elif low < 0 and abs(np.median(deviations) - 1) < 0.25:
+            advice = "to be in their own units, and not standardised"
+        elif ratio < 1 and low >= 0 and high <= 1 and (first.ndim > 2 or ratio < 2 / _PIXEL_RANGE):
             advice = "multiplying by 255, as for a model that rescales its own input"
         else:
             advice = f"{'dividing' if ratio > 1 else 'multiplying'} by about {_times(ratio)}"

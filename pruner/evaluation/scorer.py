@@ -21,18 +21,18 @@ class Scorer:
     def __init__(self, metric: Metric, units: Units, output: int | None = None) -> None:
         """`output` is the index of the one output to score. Without it, the metric sees all."""
         self.metric, self._units, self.output = metric, units, output
-        self._dense_summaries = DiskList()
+        self.dense_summaries = DiskList()
 
     def record_dense(self, predictions: Predictions) -> None:
-        self._dense_summaries.append(self._summary(predictions))
+        self.dense_summaries.append(self._summary(predictions))
 
     def score_dense(self) -> None:
-        self.metric.prepare(self._dense_summaries)
-        self.dense = self.score([self.metric.rows(x, x) for x in self._dense_summaries])
+        self.metric.prepare(self.dense_summaries)
+        self.dense = self.score([self.metric.rows(x, x) for x in self.dense_summaries])
 
     def rows(self, batch_index: int, predictions: Predictions) -> Any:
         """Return a pruned model's statistics for one batch."""
-        return self.metric.rows(self._dense_summaries[batch_index], self._summary(predictions))
+        return self.metric.rows(self.dense_summaries[batch_index], self._summary(predictions))
 
     def score(self, rows: Sequence[Any]) -> Score:
         return self.metric.score(rows, self._units)
@@ -59,7 +59,7 @@ class Scorer:
         return 0.0 if figures is None else float(figures.std())
 
     def close(self) -> None:
-        self._dense_summaries.close()
+        self.dense_summaries.close()
 
     def _summary(self, predictions: Predictions) -> Any:
         view = predictions if self.output is None else predictions.of_output(self.output)

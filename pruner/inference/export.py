@@ -110,9 +110,12 @@ def _export(
         runtime.check_model(opened, quantize, has_samples=samples is not None)
         if samples is not None:
             from pruner.data import load_samples
+            from pruner.evaluation.evaluator import check_scale
 
             samples = load_samples(samples, opened, purpose="calibration")
             stack.enter_context(closing(samples))
+            if quantize:  # Wrong ranges would ruin the file, and it would still pass its check.
+                check_scale(opened, samples)
         file = runtime.export(opened, path, quantize, samples)
         checked = runtime.module.check(file, opened, samples)
         report = runtime.module.report(file, opened, samples, checked.error)

@@ -140,6 +140,14 @@ class HasConfig(Protocol):
         """Return why no config can describe this model, or None if one can."""
 
 
+@runtime_checkable
+class TriesCuts(Protocol):
+    """A model that finds what can be cut by running trial cuts, usually on a random batch."""
+
+    def with_trial_batch(self, load: Callable[[], Inputs]) -> Self:
+        """Return the model itself if a random batch serves, or else a copy that uses `load()`."""
+
+
 class Activations(NamedTuple):
     """What recovery compares between two models. The states leave out any padding."""
 

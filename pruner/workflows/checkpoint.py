@@ -20,7 +20,7 @@ from pruner.reporting.build import dry_run_report, warn_of
 from pruner.reporting.model_card import card_note
 from pruner.reporting.progress import Progress, ProgressCallback, progress_or_bar
 from pruner.reporting.report import Report
-from pruner.workflows.run_config import RunConfig, check_output_fits, plan_cuts
+from pruner.workflows.run_config import RunConfig, check_output_fits, plan_cuts, ready_to_cut
 from pruner.workflows.shards.cluster import ray_workers
 from pruner.workflows.shards.journal import resume_key
 from pruner.workflows.verdict import check_size
@@ -69,7 +69,9 @@ def prune_checkpoint(
         if ray is not None:
             _check_ray_fits(config, checkpoint, source)
 
-        model = kind.open(source, checkpoint) if kind and recipe.shrinks else None
+        model = None
+        if kind and recipe.shrinks:
+            model = ready_to_cut(config, kind.open(source, checkpoint))
         tensors = checkpoint.tensors
         plan = plan_cuts(config, tensors, model, dry_run) if model else make_plan(recipe, tensors)
         plan = replace(plan, warnings=(*plan.warnings, *config.output_warnings(), *missing))

@@ -3,6 +3,7 @@
 import os
 import pkgutil
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -134,6 +135,20 @@ def check_output_fits(recipe: Recipe, runtime: Runtime | None) -> None:
             "a search for goal.max_size needs `shrink`, `drop_layers` or a .tflite output: "
             "elsewhere, zeros make no file smaller"
         )
+
+
+def ready_to_cut(config: RunConfig, model: "Model") -> "Model":
+    """Give a few of the run's samples to a model that needs real ones to try its cuts on."""
+    from pruner.data import load_samples  # These need TensorFlow, as any model does.
+    from pruner.models.protocol import TriesCuts
+
+    def load() -> Any:
+        data = config.evaluation if config.calibration is None else config.calibration
+        with closing(load_samples(data, model, purpose="calibration")) as samples:
+            return next(iter(samples)).rows(slice(2)).inputs
+
+    can_load = config.has_samples and not config.missing_files()
+    return model.with_trial_batch(load) if can_load and isinstance(model, TriesCuts) else model
 
 
 def plan_cuts(

@@ -1,11 +1,16 @@
 """The metrics that compare a model's output values with the dense model's: cosine and error."""
 
+from collections.abc import Iterable
+from typing import Any, Self
+
 import numpy as np
 
 from pruner.data.batches import Batch
 from pruner.evaluation.metrics.base import Metric
 from pruner.evaluation.predictions import Array, Predictions, is_numeric
-from pruner.reporting.comparison import WORST
+from pruner.reporting.comparison import RUINOUS_DROP, WORST
+
+_ROUNDING = 1e-5
 
 
 class Cosine(Metric):
@@ -32,6 +37,8 @@ class Error(Metric):
 
     name = "error"
     worst = WORST
+    _origin: Any = 0
+    """The norm of the dense output is its distance from this."""
 
     def summary(self, predictions: Predictions) -> Predictions:
         return _without_inputs(predictions, list(filter(is_numeric, predictions.outputs)))
@@ -44,7 +51,7 @@ class Error(Metric):
             counts = dense.is_real(old, old.shape) & ~is_impossible_in_both
             # One buffer serves all steps, because a language model's logits are large.
             squares = np.zeros(old.shape)
-            for values in (new, 0):
+            for values in (new, self._origin):
                 np.subtract(values, old, out=squares, where=counts, dtype=float)
                 columns.append(dense.sum_by_sample(np.square(squares, out=squares)))
         return np.column_stack([*columns, np.ones(dense.batch.size)])
@@ -55,6 +62,29 @@ class Error(Metric):
 
     def drop(self, dense: Array, pruned: Array) -> Array:
         return pruned
+
+
+class CentredError(Error):
+    """The error of a single output, relative to how much the dense one varies about its mean."""
+
+    def __init__(self, mean: Array) -> None:
+        self._origin = mean
+
+    @classmethod
+    def if_offset(cls, dense: Iterable[Predictions]) -> Self | None:
+        """Return the metric if the first output is so far from zero that `Error` hides damage."""
+        sums, squares, count = [], 0.0, 0
+        for batch in dense:
+            output = batch.output.reshape(-1, 1) if batch.output.ndim < 2 else batch.output
+            rows = output[batch.is_real(output, output.shape[:-1])]
+            sums.append(rows.sum(0, dtype=float))
+            squares += float(np.sum(np.einsum("ij,ij->i", rows, rows, dtype=float)))
+            count += len(rows)
+        if len({each.shape for each in sums}) > 1 or not (count and squares):
+            return None
+        mean = np.sum(sums, axis=0) / count
+        varying_share = 1 - count * (mean @ mean) / squares
+        return cls(mean) if _ROUNDING**2 < varying_share < RUINOUS_DROP**2 else None
 
 
 def _without_inputs(predictions: Predictions, outputs: list[Array]) -> Predictions:

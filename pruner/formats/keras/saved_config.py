@@ -1,8 +1,8 @@
 """Reads the config of a whole Keras model, and the version of Keras that saved it."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile, ZipFile
 
 import h5py
 
@@ -19,14 +19,23 @@ def hdf5_model_config(path: Path) -> dict[str, Any] | None:
     return None if stored is None else parse_config(as_text(stored), f"the model config in {path}")
 
 
+def saved_loss(path: Path) -> Any:
+    """Return the serialised loss of a whole model that Keras has loaded, or None if it has none."""
+    if path.is_file() and h5py.is_hdf5(path):
+        stored = as_text(_root_attributes(path).get("training_config", "{}"))
+        return parse_config(stored, f"the training config in {path}").get("loss")
+    config = (path if path.is_dir() else zipfile.Path(path)) / "config.json"
+    return (parse_config(config.read_bytes(), path).get("compile_config") or {}).get("loss")
+
+
 def keras_version(path: Path) -> str:
     """Return the version in an HDF5 file or a `.keras` archive, or "" if it states none."""
     if h5py.is_hdf5(path):
         return as_text(_root_attributes(path).get("keras_version", ""))
     try:
-        with ZipFile(path) as archive:
+        with zipfile.ZipFile(path) as archive:
             return str(parse_config(archive.read(_METADATA), path).get("keras_version", ""))
-    except (OSError, BadZipFile, KeyError):
+    except (OSError, zipfile.BadZipFile, KeyError):
         return ""
 
 

@@ -97,7 +97,8 @@ def other_copies(folder: Path, others: Iterable[Path], weights: Sequence[Path]) 
 def adapters_among(folder: Path, files: Collection[Path], *, renumbered: bool) -> list[Path]:
     """Return the files of adapters, which fit the model only at its present widths and depth.
 
-    A speech model's `adapter.LANGUAGE` files fit any width, unless its layers are `renumbered`.
+    A speech model's `adapter.LANGUAGE` files still fit, unless its layers are `renumbered`, because
+    the adapters' own width is never cut.
     """
     adapter_folders = {path.parent for path in files if path.name == "adapter_config.json"}
     patterns = (*_ADAPTER_FILES, *(["adapter.*"] if renumbered else []))

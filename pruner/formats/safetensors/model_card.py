@@ -6,7 +6,9 @@ from pathlib import Path
 
 _METADATA = re.compile(rb"\s*---[ \t]*\r?\n.*?^---[ \t]*(\r?\n|\Z)", re.DOTALL | re.MULTILINE)
 # The Hub shows these evaluation results as the model's own.
-_RESULTS = re.compile(rb"^model[-_]index:.*\n(?:(?:[ \t#].*|-(?!--).*|\r?)\n)*", re.MULTILINE)
+_RESULTS = re.compile(
+    rb"^['\"]?model[-_]index['\"]? *:.*\n(?:(?:[ \t#].*|-(?!--).*|\r?)\n)*", re.MULTILINE
+)
 
 
 def start_card_with(folder: Path, note: str) -> None:

@@ -1,8 +1,9 @@
 """Takes the gradient of a graph's outputs with respect to the output of each linear op."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from pruner.data.runnable import Inputs
@@ -13,6 +14,9 @@ from pruner.models.linear import Convolution, LinearForm, gradient_rows
 from pruner.models.protocol import Directions
 
 _NO_GRADIENT = (LookupError, NotImplementedError, TypeError, ValueError, tf.errors.OpError)
+
+Padded = tuple[tf.Tensor, tf.Tensor]
+"""A tensor and its mask."""
 
 
 class OpOutputs(NamedTuple):
@@ -47,14 +51,8 @@ def output_gradients(
     outputs = [y for y in graph.outputs if y.dtype.is_floating]
     names: list[str] = []
 
-    def backward(*fed: tf.Tensor) -> list[tf.Tensor]:
-        known = {original.name: x for original, x in zip(graph.inputs, fed, strict=True)}
-        wanted = [x for x in tf.nest.flatten([outputs, usable]) if x is not None]
-        copied = copy_between(known, wanted, graph.captured)
-        copy_of = {x.name: copy for x, copy in zip(wanted, copied, strict=True)}
-        ys, copies = tf.nest.map_structure(
-            lambda x: None if x is None else copy_of[x.name], [outputs, usable]
-        )
+    def backward(copied: Any) -> list[tf.Tensor]:
+        ys, copies = copied
         products = {name: list(op.products) for name, op in copies.items()}
         flat = tf.gradients(_projected(ys, directions), tf.nest.flatten(products))
         gradients = tf.nest.pack_sequence_as(products, flat)
@@ -64,14 +62,66 @@ def output_gradients(
             for name in names
         ]
 
-    if not (usable and outputs):
-        return
-    try:
-        specs = [tf.TensorSpec(x.shape, x.dtype) for x in graph.inputs]
-        run = tf.compat.v1.wrap_function(backward, specs)
-        for batch in batches:
-            rows = run(*map(tf.convert_to_tensor, tf.nest.flatten(batch)))
+    if usable and outputs:
+        for rows in _run_on_copies(graph, [outputs, usable], backward, batches):
             yield dict(zip(names, rows, strict=True))
+
+
+def padding_that_counts(
+    graph: Graph,
+    masks: Mapping[str, tf.Tensor | None],
+    padded: Sequence[Padded],
+    batches: Iterable[Inputs],
+) -> set[str]:
+    """Return the names of those tensors whose padding affects the outputs at real positions.
+
+    It does so before a `Flatten`, for example. `masks` holds those of the outputs, by name. A
+    tensor without a gradient is not listed.
+    """
+    outputs = [(y, masks.get(y.name)) for y in graph.outputs if y.dtype.is_floating]
+
+    def backward(copies: Any) -> list[tf.Tensor]:
+        real = [
+            without_padding(y, mask if (y.shape.rank or 0) > 2 else None) for y, mask in copies[0]
+        ]
+        total = _projected(
+            real, lambda ys: [np.cos(np.arange(y.size, dtype="f")).reshape(y.shape) for y in ys]
+        )
+        gradients = tf.gradients(total, [x for x, _ in copies[1]], unconnected_gradients="zero")
+        return [
+            tf.math.count_nonzero(g) > tf.math.count_nonzero(without_padding(g, mask))
+            for g, (_, mask) in zip(map(tf.convert_to_tensor, gradients), copies[1], strict=True)
+        ]
+
+    results = (
+        _run_on_copies(graph, [outputs, padded], backward, batches) if outputs and padded else ()
+    )
+    return {x.name for flags in results for (x, _), flag in zip(padded, flags, strict=True) if flag}
+
+
+def _run_on_copies(
+    graph: Graph,
+    tensors: Any,
+    backward: Callable[[Any], list[tf.Tensor]],
+    batches: Iterable[Inputs],
+) -> Iterator[list[tf.Tensor]]:
+    """Yield `backward` of the nested `tensors` for each batch, and end early if it fails."""
+
+    def traced(*fed: tf.Tensor) -> list[tf.Tensor]:
+        known = {original.name: x for original, x in zip(graph.inputs, fed, strict=True)}
+        wanted = [x for x in tf.nest.flatten(tensors) if x is not None]
+        copied = copy_between(known, wanted, graph.captured)
+        copy_of = {x.name: copy for x, copy in zip(wanted, copied, strict=True)}
+        return backward(
+            tf.nest.map_structure(lambda x: None if x is None else copy_of[x.name], tensors)
+        )
+
+    try:
+        run = tf.compat.v1.wrap_function(
+            traced, [tf.TensorSpec(x.shape, x.dtype) for x in graph.inputs]
+        )
+        for batch in batches:
+            yield run(*map(tf.convert_to_tensor, tf.nest.flatten(batch)))
     except tf.errors.ResourceExhaustedError:
         raise
     except _NO_GRADIENT:  # Some op has no gradient, or none that runs on this device.

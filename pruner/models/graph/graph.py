@@ -5,7 +5,7 @@ are run as overrides, so the model itself never changes.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,8 @@ class Graph:
     """In the order that `tf.nest.flatten` gives a batch."""
     outputs: list[tf.Tensor]
     variables: Mapping[str, tf.Variable]
+    known_masks: Mapping[str, tf.Tensor] = field(default_factory=dict)
+    """By tensor name, the padding masks that Keras has attached to outputs."""
 
     def weight(self, name: str) -> tf.Tensor:
         """Return the tensor through which the graph reads a variable."""

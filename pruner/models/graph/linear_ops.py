@@ -11,7 +11,6 @@ import tensorflow as tf
 from pruner.data.runnable import Inputs
 from pruner.models.graph.graph import Graph, Subgraph
 from pruner.models.graph.inlining import CONVOLUTIONS, uncompiled
-from pruner.models.graph.padding import find_masks, mask_of_rows
 from pruner.models.graph.products import MATMULS, MatrixProduct, projection
 from pruner.models.graph.sequential_pass import GraphLinearOp
 from pruner.models.graph.views import (
@@ -53,7 +52,6 @@ class _LinearOpFinder:
         self._graph, self._sample = graph, sample
         self._order = {op: n for n, op in enumerate(graph.function.graph.get_operations())}
         self._name_of = {graph.weight(name).op: name for name in graph.variables}
-        self._masks = find_masks(graph)
         self.first_use: dict[str, int] = {}
 
     def find(self, name: str) -> GraphLinearOp:
@@ -75,8 +73,9 @@ class _LinearOpFinder:
             bias = None  # Refitting it would also change the other ops that read it.
         output = outputs[0] if len(products) == 1 else None
         inputs, results = zip(*((each.input, each.output) for each in products), strict=True)
-        masks = [mask_of_rows(self._masks.get(x.name), x, form) for x in inputs]
-        return GraphLinearOp(LinearOp(name, bias, form), inputs, output, masks, results)
+        return GraphLinearOp(
+            LinearOp(name, bias, form), inputs, output, [None] * len(inputs), results
+        )
 
     def _product(
         self, op: tf.Operation, kernel: tf.Tensor, shape: tuple[int, ...]

@@ -4,17 +4,15 @@ A mask is a boolean tensor, usually of `[batch, tokens]`, that is False where th
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
 
 from pruner.models.graph.graph import Graph
-from pruner.models.graph.inlining import uncompiled
 from pruner.models.graph.products import MATMULS
 from pruner.models.graph.views import SHAPE_OPS, source_of
 from pruner.models.linear import LinearForm, Projection
-
-_MOVES_POSITIONS = ("Conv", "Depthwise", "MaxPool", "AvgPool", "Reverse", "Roll", "TensorList")
 
 
 def without_padding(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -54,25 +52,33 @@ def mask_of_rows(mask: tf.Tensor | None, x: tf.Tensor, form: LinearForm | None) 
 def find_masks(graph: Graph) -> dict[str, tf.Tensor | None]:
     """Return the mask of each tensor that depends on the inputs, by name, or None if it has none.
 
-    This is for a graph that has no Keras layers to ask. A mask passes from an input to all that is
-    computed from it, until an op moves the positions or attends to another sequence.
+    A SavedModel has no Keras masks, and Keras itself discards them in many layers. Here a mask
+    passes from the tokens to all that is computed from them, unless another sequence attends to
+    them. So it says where the padding came from, but not whether the model ignores it.
     """
     ops = graph.function.graph.get_operations()
-    masks: dict[str, tf.Tensor | None] = dict.fromkeys(x.name for x in graph.inputs)
-    masks |= {x.name: op.outputs[0] for op in ops if (x := _masked_input(op)) is not None}
+    known = {x.name: op.outputs[0] for op in ops if (x := _masked_tensor(op)) is not None}
+    known |= graph.known_masks
+    masks: dict[str, tf.Tensor | None] = dict.fromkeys(x.name for x in graph.inputs) | known
     for op in ops:
         given = [masks[x.name] for x in op.inputs if x.name in masks]
         if not given or op.type in SHAPE_OPS:
             continue
         if op.type not in (*MATMULS, "Einsum"):
             given = [mask for mask in given if mask is not None]
-        mask = given[0] if len(set(map(id, given))) == 1 and not _moves_positions(op) else None
-        masks |= {y.name: mask for y in op.outputs}
+        mask = given[0] if len(set(map(id, given))) == 1 else None
+        masks |= {y.name: known.get(y.name, mask) for y in op.outputs}
     return masks
 
 
-def _masked_input(op: tf.Operation) -> tf.Tensor | None:
-    """Return the input of which `op` gives the mask, as for `mask_zero=True` or `Masking`."""
+def output_mask_graph(graph: Graph) -> Graph:
+    """Return the graph whose only output is the mask of the main one, or that has no output."""
+    mask = find_masks(graph).get(graph.outputs[0].name)
+    return replace(graph, outputs=[] if mask is None else [mask])
+
+
+def _masked_tensor(op: tf.Operation) -> tf.Tensor | None:
+    """Return the tensor of which `op` gives the mask, as for `mask_zero=True` or `Masking`."""
     if op.type not in ("NotEqual", "Squeeze") or op.outputs[0].shape.rank != 2:
         return None
     if op.type == "NotEqual":
@@ -80,10 +86,4 @@ def _masked_input(op: tf.Operation) -> tf.Tensor | None:
     elif is_mask := op.inputs[0].op.type == "Any":
         op = op.inputs[0].op.inputs[0].op
     x = source_of(op.inputs[0]) if is_mask and op.type == "NotEqual" else None
-    return x if x is not None and x.op.type == "Placeholder" else None
-
-
-def _moves_positions(op: tf.Operation) -> bool:
-    if op.type == "Transpose":
-        return not np.array_equal(np.ravel(tf.get_static_value(op.inputs[1]))[:2], [0, 1])
-    return bool(uncompiled(op).type.startswith(_MOVES_POSITIONS))
+    return x if x is not None and (x.op.type == "Placeholder" or x.dtype.is_integer) else None

@@ -1,14 +1,14 @@
 """The layer-by-layer calibration pass of a model that was traced into a graph."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from pruner.data.disk_list import DiskList
-from pruner.models.graph.gradients import OpOutputs, output_gradients
+from pruner.models.graph.gradients import OpOutputs, output_gradients, padding_that_counts
 from pruner.models.graph.graph import Graph
-from pruner.models.graph.padding import without_padding
+from pruner.models.graph.padding import find_masks, mask_of_rows, without_padding
 from pruner.models.graph.replay import GraphReplay, ReplayStep, downstream, latest_sources
 from pruner.models.protocol import Directions, LayerInputs, LinearOp, ParallelOps
 
@@ -27,7 +27,7 @@ class GraphLinearOp:
     output: tf.Tensor | None
     """The product plus the bias, if the kernel is applied once and that tensor is known."""
     masks: Masks
-    """For each input, the mask that `without_padding` takes, or None if it has no padding."""
+    """For each input, the mask that `without_padding` takes, or None if none is known."""
     products: Sequence[tf.Tensor]
     """For each input, the result before any activation, if all of those are known."""
 
@@ -44,6 +44,7 @@ class GraphPass:
         owns_batches: bool = False,
     ) -> None:
         self.obstacles = obstacles
+        graph_ops = _with_ignored_padding(graph, graph_ops, batches)
         self._tensors = _group_parallel_ops(graph, graph_ops)
         self.order = list(self._tensors)
         masks = {graph_op.linear_op: graph_op.masks for graph_op in graph_ops}
@@ -93,6 +94,26 @@ class GraphPass:
         self._replay.close()
         if self._batches_to_close is not None:
             self._batches_to_close.close()
+
+
+def _with_ignored_padding(
+    graph: Graph, graph_ops: Sequence[GraphLinearOp], batches: DiskList
+) -> list[GraphLinearOp]:
+    """Give each op the masks of just that padding which does not affect the model's outputs."""
+    found = find_masks(graph)
+
+    def masks_of(op: GraphLinearOp) -> Iterator[tuple[tf.Tensor, tf.Tensor | None]]:
+        for x, mask in zip(op.inputs, op.masks, strict=True):
+            yield x, mask_of_rows(found.get(x.name), x, op.linear_op.form) if mask is None else mask
+
+    padded = [(x, mask) for op in graph_ops for x, mask in masks_of(op) if mask is not None]
+    # Samples may be sorted by length, so that one end has no padding.
+    ends = (batches[index] for index in {0, len(batches) - 1})
+    counting = padding_that_counts(graph, found, padded, ends)
+    return [
+        replace(op, masks=[None if x.name in counting else mask for x, mask in masks_of(op)])
+        for op in graph_ops
+    ]
 
 
 def _group_parallel_ops(

@@ -22,20 +22,23 @@ from pruner.data.runnable import (
     Task,
 )
 from pruner.errors import PrunerError
+from pruner.formats.keras.saved_config import saved_loss
 from pruner.formats.protocol import Checkpoint
 from pruner.models.graph.graph import Graph, GraphRunner, Overrides, common_specs
 from pruner.models.graph.normalization import NormalizationProbe
+from pruner.models.graph.padding import output_mask_graph
 from pruner.models.graph.sequential_pass import GraphLinearOp, GraphPass
 from pruner.models.keras import channels
 from pruner.models.keras.depth import FoundLayer, find_residual_layers
 from pruner.models.keras.forms import linear_form, output_bias
 from pruner.models.keras.functional import Bypass, declared_inputs
 from pruner.models.keras.loading import load_safely, names_in_file
+from pruner.models.keras.losses import label_translation
 from pruner.models.keras.rebuilding import copy_model
 from pruner.models.keras.recording import KernelCalls
 from pruner.models.keras.skipping import SkipSwitches
 from pruner.models.keras.student import KerasStudent
-from pruner.models.keras.task import output_tasks, task_of
+from pruner.models.keras.task import Output, describe_outputs
 from pruner.models.keras.tracing import KerasTrace
 from pruner.models.keras.weights import model_weights
 from pruner.models.linear import LinearForm
@@ -44,7 +47,7 @@ from pruner.models.threads import tensorflow_threads
 from pruner.weights.groups import Group, KeptUnits
 from pruner.weights.residual_layers import ResidualLayer
 
-_FROM_PYTHON = "pruner.prune_model(model, recipe, calibration=samples)"
+_FROM_PYTHON = "pruner.prune_model(model, recipe, calibration=samples), or shrink_model"
 _UNKNOWN_AXIS = 64
 
 
@@ -57,6 +60,8 @@ class Origin:
     absent: frozenset[str] = frozenset()
     """Tensors that the model lacks: averages and copies in the file, and dropped weights."""
     residual_layers: tuple[ResidualLayer, ...] = ()
+    loss: Any = None
+    """As the file stores it. A model is loaded uncompiled, as compiling can need custom code."""
 
 
 class KerasModel:
@@ -71,7 +76,7 @@ class KerasModel:
         self.overrides: Overrides = {}
         # The models that `with_values` makes share these, so that each is worked out only once.
         self._runner = GraphRunner(self._trace)
-        self._mask_runner = GraphRunner(self._trace_output_mask)
+        self._mask_runner = GraphRunner(lambda specs: output_mask_graph(self._trace(specs)))
         self._normalization_probe = NormalizationProbe(self._trace)
         self._residual_layers = cache(
             lambda: find_residual_layers(model, weights, self._origin.residual_layers)
@@ -81,21 +86,23 @@ class KerasModel:
     @property
     def input_spec(self) -> InputSpec:
         declared = declared_inputs(self.model)
+        translation = label_translation(self._main_output.loss)
+        spec = InputSpec(preprocess=translation, real_positions=self._real_positions)
         if declared is None:
-            return InputSpec(real_positions=self._real_positions)
+            return spec
         names = tf.nest.map_structure(lambda x: x.name, declared)
         if isinstance(declared, dict):
             names = {key: key for key in declared}
         size = next(iter(tf.nest.flatten(declared)[0].shape), None)
-        return InputSpec(names, batch_size=size, real_positions=self._real_positions)
+        return replace(spec, names=names, batch_size=size)
 
     @property
     def task(self) -> Task:
-        return task_of(self.model)
+        return self._main_output.task
 
     @property
     def output_tasks(self) -> dict[str, Task]:
-        return output_tasks(self.model)
+        return {name: output.task for name, output in self._outputs.items()}
 
     @property
     def threads(self) -> int | None:
@@ -205,24 +212,28 @@ class KerasModel:
         return self._normalization_probe(inputs, self.overrides)
 
     @cached_property
+    def _outputs(self) -> dict[str, Output]:
+        return describe_outputs(self.model, self._origin.loss or getattr(self.model, "loss", None))
+
+    @property
+    def _main_output(self) -> Output:
+        return next(iter(self._outputs.values()))
+
+    @cached_property
     def _teacher(self) -> Student:
         return self.student(())
 
     def _real_positions(self, inputs: Inputs) -> NDArray[np.bool_] | None:
-        """Return the Keras mask of the main output, if it has one."""
+        """Return the padding mask of the main output, if it has one."""
         return next(iter(self._mask_runner(inputs, {})), None)
 
     def _trace(self, specs: Any) -> Graph:
         return self._graph(KerasTrace(self.model, specs, {}))
 
-    def _trace_output_mask(self, specs: Any) -> Graph:
-        trace = KerasTrace(self.model, specs, {})
-        return replace(self._graph(trace), outputs=trace.masks)
-
     def _graph(self, trace: KerasTrace) -> Graph:
         variables = {name: weight.variable.value for name, weight in self.weights.items()}
         variables |= trace.switches.variables
-        return Graph(trace.function, trace.inputs, trace.outputs, variables)
+        return Graph(trace.function, trace.inputs, trace.outputs, variables, trace.masks)
 
     def _graph_with_all_switches(self, specs: Any) -> Graph:
         layers = self._residual_layers().items()
@@ -273,4 +284,5 @@ class KerasModel:
 def open_keras(path: Path, checkpoint: Checkpoint) -> KerasModel:
     model = load_safely(path, instead=_FROM_PYTHON)
     copies = frozenset(info.name for info in checkpoint.tensors if info.follows)
-    return KerasModel(model, Origin(names_in_file(model, path, checkpoint), copies))
+    names = names_in_file(model, path, checkpoint)
+    return KerasModel(model, Origin(names, copies, loss=saved_loss(path)))

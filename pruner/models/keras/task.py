@@ -1,12 +1,13 @@
 """Works out what each output of a Keras model holds, from its last layers and from its loss."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
 from pruner._internals import keras_producer
 from pruner.data.runnable import BINARY_TASKS, Task
+from pruner.models.keras.losses import Loss, loss_of_output
 
 _TASK_OF_FUNCTION: dict[str, Task] = {
     "softmax": "probabilities",
@@ -23,27 +24,31 @@ _RESHAPES = ("Reshape", "Flatten", "Squeeze", "ExpandDims", "Concatenate")
 _REGRESSION_LOSSES = ("meansquared", "meanabsolute", "huber", "logcosh", "poisson")
 
 
-def task_of(model: keras.Layer) -> Task:
-    """Return what the model's first output holds."""
-    return next(iter(output_tasks(model).values()))
+class Output(NamedTuple):
+    task: Task
+    loss: Loss
 
 
-def output_tasks(model: keras.Layer) -> dict[str, Task]:
-    """Return what each output holds, by name, in the order in which the model declares them."""
-    loss = getattr(model, "loss", None)
+def describe_outputs(model: keras.Layer, losses: Any) -> dict[str, Output]:
+    """Return what each output holds, by name, in the order in which the model declares them.
+
+    `losses` are those that the model was compiled with, or None.
+    """
     declared = _declared_outputs(model)
     if declared is None:  # A subclassed model shows only its loss, and a bare layer only itself.
-        is_layer = not isinstance(model, keras.Model)
-        return {model.name: _combined(_task_of_operation(model) if is_layer else None, loss)}
+        task = None if isinstance(model, keras.Model) else _task_of_operation(model)
+        loss = loss_of_output(losses, model.name, 0)
+        return {model.name: Output(_combined(task, loss), loss)}
     keys = list(declared) if isinstance(declared, Mapping) else []
     tensors = keras.tree.flatten([declared[key] for key in keys] or declared)
     names = keys if len(keys) == len(tensors) else [keras_producer(y)[0].name for y in tensors]
-    tasks = {}
+    outputs = {}
     for index, (name, tensor) in enumerate(zip(map(str, names), tensors, strict=True)):
         position = sorted(keys).index(keys[index]) if names is keys else index
-        task = _combined(_task_of_tensor(tensor), _loss_of_output(loss, name, position))
-        tasks[f"{name} {index + 1}" if name in tasks else name] = task
-    return tasks
+        loss = loss_of_output(losses, name, position)
+        output = Output(_combined(_task_of_tensor(tensor), loss), loss)
+        outputs[f"{name} {index + 1}" if name in outputs else name] = output
+    return outputs
 
 
 def _declared_outputs(model: keras.Operation) -> Any:
@@ -82,23 +87,15 @@ def _task_of_operation(operation: keras.Operation, rank: int = 0) -> Task | None
     return task if task is None or axes in ([-1], [rank - 1]) else "other"
 
 
-def _loss_of_output(loss: Any, name: str, position: int) -> Any:
-    if isinstance(loss, Mapping):
-        return loss.get(name)
-    if isinstance(loss, list | tuple):
-        return loss[position] if position < len(loss) else None
-    return loss
-
-
-def _combined(from_layers: Task | None, loss: Any) -> Task:
+def _combined(from_layers: Task | None, loss: Loss) -> Task:
     """The layers say whether an output is a probability, and the loss what it is one of."""
-    function = keras.losses.get(loss) if isinstance(loss, str) else loss
-    name = getattr(function, "__name__", type(function).__name__).lower().replace("_", "")
+    name, config = loss
+    if name.endswith("hinge") and from_layers is None:
+        return "logits" if "categorical" in name else "binary logits"
     if name.startswith(_REGRESSION_LOSSES) and from_layers in (None, "binary probabilities"):
         return "scores"
     if "crossentropy" not in name or from_layers not in (None, "binary probabilities"):
         return from_layers or "other"
-    config = function.get_config() if isinstance(function, keras.Loss) else {}
     gives_logits = from_layers is None and config.get("from_logits")
     if "binary" in name:
         return "binary logits" if gives_logits else "binary probabilities"

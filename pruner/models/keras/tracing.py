@@ -55,7 +55,8 @@ class KerasTrace:
             outputs = infer(self._model, tf.nest.pack_sequence_as(self._specs, inputs))
         self.calls = calls
         self.outputs = widened_outputs(outputs)
-        self.masks = [mask for mask in map(keras_mask, outputs[:1]) if mask is not None]
+        masks = zip(self.outputs, map(keras_mask, outputs), strict=True)
+        self.masks = {y.name: mask for y, mask in masks if mask is not None}
 
 
 def infer(model: keras.Layer, inputs: Any) -> list[tf.Tensor]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from copy import copy
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -25,7 +24,7 @@ from pruner.models.graph.graph import Graph, GraphRunner, common_specs
 from pruner.models.graph.inlining import inline
 from pruner.models.graph.linear_ops import find_linear_ops
 from pruner.models.graph.normalization import NormalizationProbe
-from pruner.models.graph.padding import find_masks
+from pruner.models.graph.padding import output_mask_graph
 from pruner.models.graph.sequential_pass import GraphPass
 from pruner.models.protocol import SequentialPass, Values
 from pruner.models.saved_model.safety import load_checked
@@ -49,7 +48,7 @@ class _Signature:
         self.batch_size: int | None = sizes.pop() if len(sizes) == 1 else None
         """The batch size, if the signature fixes it."""
         self.runner = GraphRunner(self.trace)
-        self.mask_runner = GraphRunner(self._trace_output_mask)
+        self.mask_runner = GraphRunner(lambda specs: output_mask_graph(self.trace(specs)))
         self.normalization_probe = NormalizationProbe(self.trace)
         self.variables: dict[str, tf.Variable] = {}
         self.captured: list[tuple[str, tf.Variable]] = []
@@ -78,11 +77,6 @@ class _Signature:
         except (ValueError, TypeError, tf.errors.OpError) as error:
             raise self._mismatch_error(specs, cause_of(error)) from error
         return Graph(function, inputs, outputs, self.variables)
-
-    def _trace_output_mask(self, specs: Any) -> Graph:
-        graph = self.trace(specs)
-        mask = find_masks(graph).get(graph.outputs[0].name)
-        return replace(graph, outputs=[] if mask is None else [mask])
 
     def _call(self, inputs: Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
         for name, spec in self.specs.items():

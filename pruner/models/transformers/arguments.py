@@ -160,7 +160,8 @@ def random_batch(module: Any, image_processor: Any) -> dict[str, NDArray[Any]]:
         if name == "pixel_values" and image_processor and len(shape) == 3:
             # The config's size is that of the position table, which can be far larger.
             with calling_transformers("the image processor cannot be run"):
-                image = image_processor([Image.new("RGB", shape[1:])], return_tensors="pt")
+                blank = Image.new("L" if shape[0] == 1 else "RGB", shape[1:])
+                image = image_processor([blank], return_tensors="pt")
             shape = image[name].shape[1:]
         return random.standard_normal((_TRIAL_SAMPLES, *shape), np.float32)
 

@@ -4,6 +4,7 @@ Each value is changed, and the model is built without weights. A tensor axis *fo
 its size changes in the same proportion.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -22,7 +23,8 @@ Axis = tuple[str, int]
 HEAD_COUNT = re.compile(r"heads|n_head$")
 # These never state an inner width, and trying each would mean building the model once more.
 _NO_WIDTH = re.compile(r"_id$|layers?$|blocks$|vocab_size|position|labels|^(hidden_size|d_model)$")
-_RATIO = re.compile(r"ratio$")
+_ADAPTER_WIDTH = "adapter_attn_dim"  # It must stay, or the other languages' files would not fit.
+_RATIO = re.compile(r"ratios?$")
 _RATIO_STEPS = 4  # for each whole of a ratio that may be a fraction; quarters are exact in floats
 _UNSET_TRIAL = 7  # for a value of None, which stands for a default that the model works out
 
@@ -31,8 +33,11 @@ _UNSET_TRIAL = 7  # for a value of None, which stands for a default that the mod
 class WidthSetting:
     """Config values that change in proportion to one width."""
 
-    values: Mapping[str, float]
-    """The values in the unpruned model, by key. A dotted key refers to a nested config."""
+    values: Mapping[str, Any]
+    """The values in the unpruned model, by key. A dotted key refers to a nested config.
+
+    Each is a number, or a list with a whole ratio for each stage of the model.
+    """
     pinned: Mapping[str, int] = field(default_factory=dict)
     """Values such as `head_dim` that must be written out, or the model would derive new ones."""
 
@@ -43,7 +48,7 @@ class WidthSetting:
     @property
     def steps(self) -> int:
         """The number of equal parts into which the config can divide the width."""
-        least = min(self.values.values())
+        least = min(math.gcd(*v) if isinstance(v, list) else v for v in self.values.values())
         return least if isinstance(least, int) else int(least * _RATIO_STEPS)
 
     @property
@@ -54,10 +59,13 @@ class WidthSetting:
     def counts_heads(self) -> bool:
         return bool(HEAD_COUNT.search(self.name))
 
-    def changes(self, share: Fraction) -> dict[str, float]:
+    def changes(self, share: Fraction) -> dict[str, Any]:
         """Return the config values that keep the fraction `share` of the width."""
-        scaled = {key: type(value)(Fraction(value) * share) for key, value in self.values.items()}
-        return {**scaled, **self.pinned}
+
+        def scaled(x: Any) -> Any:
+            return list(map(scaled, x)) if isinstance(x, list) else type(x)(Fraction(x) * share)
+
+        return {**{key: scaled(value) for key, value in self.values.items()}, **self.pinned}
 
 
 class ConfigProbe:
@@ -107,10 +115,10 @@ class ConfigProbe:
         for key, value in config.to_dict().items():
             if key in config.sub_configs and isinstance(stated.get(key), dict):
                 yield from self._settings_in(getattr(config, key), stated[key], f"{prefix}{key}.")
-            elif not (_NO_WIDTH.search(key) or key.startswith("_")):
+            elif not (_NO_WIDTH.search(key) or key.startswith("_") or key == _ADAPTER_WIDTH):
                 value = self._default_of(prefix + key) if value is None else value
-                is_ratio = type(value) is float and _RATIO.search(key) and value % 0.25 == 0
-                if value is not None and (type(value) is int or is_ratio) and value > 1:
+                value = list(value) if isinstance(value, tuple) else value
+                if _can_be_lowered(key, value):
                     pinned = _head_size(config, stated) if HEAD_COUNT.search(key) else {}
                     yield WidthSetting(
                         {prefix + key: value}, {prefix + k: v for k, v in pinned.items()}
@@ -135,6 +143,13 @@ class ConfigProbe:
     def _shapes(self, changes: Mapping[str, float]) -> dict[str, torch.Size] | None:
         module = self._spec.changed(changes).build_empty()
         return None if module is None else {p: x.shape for p, x in module.state_dict().items()}
+
+
+def _can_be_lowered(key: str, value: Any) -> bool:
+    if _RATIO.search(key) and isinstance(value, list):
+        return all(type(ratio) is int for ratio in value) and math.gcd(*value) > 1
+    is_ratio = type(value) is float and bool(_RATIO.search(key)) and value % 0.25 == 0
+    return (type(value) is int or is_ratio) and value > 1
 
 
 def _ranks(shapes: Mapping[str, torch.Size]) -> dict[str, int]:

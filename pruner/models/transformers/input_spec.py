@@ -20,6 +20,7 @@ from pruner.models.transformers.arguments import (
     text_config,
 )
 from pruner.models.transformers.library import calling_transformers
+from pruner.models.transformers.padding import SOUND, unpadded_sound
 from pruner.models.transformers.sentences import SentenceModules
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
@@ -49,6 +50,7 @@ def read_input_spec(
         optional_names=tuple(name for name in accepted_names(module) if name not in required),
         tokenizer=tokenizer,
         encode_text=None if sentence_modules is None else sentence_modules.encode_text,
+        preprocess=partial(unpadded_sound, module) if module.main_input_name in SOUND else None,
         most_tokens=min((int(n) for n in limits if n and 0 < n < _NO_LIMIT), default=None),
         image_processor=processor,
         decoder_tokens=partial(decoder_tokens, module) if generates else None,

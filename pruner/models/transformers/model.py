@@ -1,6 +1,6 @@
 """A Hugging Face model that can be run, calibrated, cut and trained. Each edit gives a copy."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -55,6 +55,8 @@ class TransformersModel:
     """The width of each group that has been cut, by the group's name."""
     dropped: frozenset[str] = frozenset()
     """The names of the layers that have been dropped."""
+    trial_batch: Inputs = None
+    """The samples on which cuts are tried, if the model cannot run on a random batch."""
     is_repeatable: Event = field(default_factory=Event)
     """Set once any version of this model has given the same outputs twice."""
 
@@ -169,7 +171,16 @@ class TransformersModel:
         return normalization_variances(self.network.module, processor, inputs, self.run)
 
     def random_inputs(self) -> Inputs:
-        return random_batch(self.network.module, self.input_spec.image_processor)
+        return self.trial_batch or random_batch(
+            self.network.module, self.input_spec.image_processor
+        )
+
+    def with_trial_batch(self, load: Callable[[], Inputs]) -> Self:
+        try:
+            self.run_batch(self.random_inputs())
+        except PrunerError:
+            return replace(self, trial_batch=load())
+        return self
 
     def activations(self, inputs: Inputs) -> Activations:
         return activations_of(self.network, self.readout, inputs, {})
@@ -194,7 +205,9 @@ class TransformersModel:
 
     def _trace(self) -> ModuleTrace:
         arguments = arguments_for(self.network.module, self.random_inputs())
-        with calling_transformers("a cut cannot be checked, as the model fails on random inputs"):
+        with calling_transformers(
+            "without calibration data a cut is tried on random inputs, which fail"
+        ):
             return ModuleTrace(Interceptor(self.network.private_module()), arguments)
 
     def _trial_run(self) -> Run:

@@ -29,11 +29,11 @@ def open_transformers(path: Path, checkpoint: Checkpoint) -> TransformersModel:
     model = TransformersModel(network, readout_of(network, sentence_modules), input_spec)
     if sentence_modules is not None:
         with full_precision():
-            [embedding] = model.run(sentence_modules.trial_inputs)
-        if not is_close(embedding, sentence_modules.trial_embedding):
+            [output] = model.run(sentence_modules.trial_inputs)
+        if not is_close(output, sentence_modules.trial_output):
             raise PrunerError(
                 f"sentence-transformers runs {path} in a way that cannot be followed here: the "
-                "two embeddings of a trial sentence differ"
+                "two outputs for a trial sentence differ"
             )
     return replace(model, input_spec=replace(input_spec, ignores_padding=_ignores_padding(model)))
 

@@ -1,17 +1,21 @@
-"""Finds the rows of a layer's input that belong to padding tokens."""
+"""Finds the rows of a layer's input that belong to padding, or trims it from the samples."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 
+from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
 from pruner.models.linear import Convolution, LinearForm
-from pruner.models.transformers.arguments import Arguments
+from pruner.models.transformers.arguments import Arguments, has_decoder
 from pruner.models.transformers.tracing import TracedTensor
 
 MASKS = ("attention_mask", "decoder_attention_mask")
+SOUND = {"input_features", "input_values"}
+"""`unpadded_sound` trims these, unless the model reads their padding too, as Whisper does."""
 Order = Literal["samples", "tokens", "flat"]
 
 
@@ -35,6 +39,7 @@ class TokenLayout:
 
     def lined_up(self, mask: torch.Tensor) -> torch.Tensor:
         """Rearrange a mask of `[samples, tokens]` to match the leading axes of the input."""
+        mask = mask.flatten(0, -2)  # Each answer of a multiple choice is a sample of its own.
         return {"samples": mask, "tokens": mask.mT, "flat": mask.flatten()}[self.order]
 
 
@@ -46,7 +51,8 @@ def token_layout(
     `padded` names the attention masks that mark padding in at least one batch.
     """
     name = MASKS["decoder_input_ids" in value.sources]
-    if name not in padded or not value.sources - {"pixel_values", "pixel_mask"}:
+    is_sound = value.sources & SOUND and not value.sources & {"input_ids", "decoder_input_ids"}
+    if name not in padded or is_sound or not value.sources - {"pixel_values", "pixel_mask"}:
         return TokenLayout()
     leading, mask = value.shape[:-1], arguments[name]
     if isinstance(form, Convolution):
@@ -56,5 +62,27 @@ def token_layout(
         shape = tuple(layout.lined_up(mask).shape)
         if leading[: len(shape)] == shape:
             return layout
-    is_pooled = leading in ((len(mask),), (len(mask), 1))
+    samples = mask.shape[:-1].numel()
+    is_pooled = leading in ((samples,), (samples, 1))
     return TokenLayout() if is_pooled else None
+
+
+def unpadded_sound(module: Any, inputs: Inputs, labels: Any) -> tuple[Inputs, Any]:
+    """Trim the padding from one clip, and from its labels if it has one for each frame.
+
+    The model joins many values into each frame, so the mask would not show which frames are real.
+    """
+    mask = inputs.get("attention_mask")
+    if mask is None or inputs[module.main_input_name].shape[:2] != mask.shape or not mask.any():
+        return inputs, labels
+    real = mask[0] != 0
+    frames = getattr(module, "_get_feat_extract_output_lengths", None)
+    if (
+        frames
+        and not has_decoder(module)
+        and np.shape(labels)[1:2] == (int(frames(torch.tensor(len(real)))),)
+    ):
+        labels = labels[:, : int(frames(torch.tensor(real.sum())))]
+    return inputs | {
+        name: inputs[name][:, real] for name in (module.main_input_name, MASKS[0])
+    }, labels

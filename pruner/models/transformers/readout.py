@@ -91,7 +91,7 @@ def readout_of(network: Network, sentence_modules: SentenceModules | None) -> Re
 
     `sentence_modules` are the pooling and later steps of a sentence-transformers model, or None.
     """
-    if sentence_modules is not None:
+    if sentence_modules is not None and sentence_modules.embeds:
         return Readout("embedding", sentence_modules)
     has_random_pooler = any("pooler" in path for path in network.random_paths)
     takes_mean = network.module.main_input_name == "input_ids" or has_random_pooler

@@ -1,6 +1,7 @@
-"""Lets sentence-transformers encode the texts of its folders and pool their token vectors."""
+"""Lets sentence-transformers encode the texts of its folders and pool any token vectors."""
 
 import json
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ _TRIAL_TEXT = "A short sentence, to check the model on."
 
 
 class SentenceModules(torch.nn.Module):
-    """All of a `SentenceTransformer` but the weights of its encoder, which the network holds."""
+    """All of a `SentenceTransformer` or `CrossEncoder` but the weights that the network holds."""
 
     def __init__(self, loaded: Any) -> None:
         super().__init__()
@@ -25,12 +26,16 @@ class SentenceModules(torch.nn.Module):
         self.further = torch.nn.Sequential(*further).requires_grad_(False).to(device()).eval()
         self.encoder_class = type(transformer.model)
         self.tokenizer = loaded.tokenizer
-        self._preprocess, self._size = transformer.preprocess, loaded.truncate_dim
+        self._preprocess, self._size = transformer.preprocess, getattr(loaded, "truncate_dim", None)
         self._prompt = loaded.prompts.get(loaded.default_prompt_name)
 
-        self.trial_embedding = loaded.encode([_TRIAL_TEXT], show_progress_bar=False)
+        self.embeds = hasattr(loaded, "encode")
+        """If not, it is a `CrossEncoder`, whose model gives the scores by itself."""
+        trial = [_TRIAL_TEXT if self.embeds else (_TRIAL_TEXT, _TRIAL_TEXT)]
+        run = loaded.encode if self.embeds else partial(loaded.predict, activation_fn=lambda x: x)
+        self.trial_output = run(trial, show_progress_bar=False).reshape(1, -1)
         """What the library itself gives for `trial_inputs`."""
-        features = self._preprocess([_TRIAL_TEXT], prompt=self._prompt)
+        features = self._preprocess(trial, prompt=self._prompt)
         self.trial_inputs = {k: to_numpy(x) for k, x in features.items() if torch.is_tensor(x)}
         self._constants = {k: x for k, x in features.items() if not torch.is_tensor(x)}
         """The features that are the same for every text, such as the length of the prompt."""
@@ -57,18 +62,20 @@ class SentenceModules(torch.nn.Module):
 
 
 def load_sentence_modules(folder: Path) -> SentenceModules | None:
-    """Return None unless the folder lists modules that run after its transformers model."""
+    """Return None unless sentence-transformers does more with the folder than run its model."""
     if not (folder / "modules.json").is_file():
+        _check_is_no_module(folder.absolute())
         return None
     with calling_transformers(f"sentence-transformers cannot load {folder}"):
         first, *further = _json(folder / "modules.json")
         settings = _json(folder / "config_sentence_transformers.json")
-        if not (further or settings.get("default_prompt_name")):
+        kind = settings.get("model_type") or "SentenceTransformer"
+        if not (further or settings.get("default_prompt_name") or kind == "CrossEncoder"):
             return None
-        _check_runnable(folder, settings.get("model_type"), first, further)
-        from sentence_transformers import SentenceTransformer  # It is slow to import.
+        _check_runnable(folder, kind, first, further)
+        import sentence_transformers  # It is slow to import.
 
-        loaded = SentenceTransformer(
+        loaded = getattr(sentence_transformers, kind)(
             str(folder),
             device="cpu",
             local_files_only=True,
@@ -79,10 +86,19 @@ def load_sentence_modules(folder: Path) -> SentenceModules | None:
         return SentenceModules(loaded)
 
 
-def _check_runnable(folder: Path, kind: str | None, first: Any, further: list[Any]) -> None:
-    if kind not in (None, "SentenceTransformer"):
+def _check_is_no_module(folder: Path) -> None:
+    """Early versions kept the encoder in a subfolder, which by itself would be pooled otherwise."""
+    if folder.name.startswith("0_") and (folder.parent / "modules.json").is_file():
         raise PrunerError(
-            f"{folder} is a sentence-transformers {kind} with a prompt or further modules, which "
+            f"{folder} is only the first module of a sentence-transformers model. Load "
+            f"{folder.parent} with that library and save it again, and give the new folder"
+        )
+
+
+def _check_runnable(folder: Path, kind: str, first: Any, further: list[Any]) -> None:
+    if kind != "SentenceTransformer" and (kind != "CrossEncoder" or further):
+        raise PrunerError(
+            f"{folder} is a sentence-transformers {kind} whose modules "
             "cannot be run here. Pruning by magnitude without data does not run the model"
         )
     if first["path"] not in ("", "."):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from keras import layers
 
-from pruner import PrunerError, Recipe, compare, shrink_model
+from pruner import PrunerError, Recipe, compare, export_onnx, shrink_model
 from pruner.data import load_samples
 from pruner.evaluation.scaling import find_wrong_scale
 from pruner.formats import open_checkpoint
@@ -103,3 +103,19 @@ def test_hugging_face_models_show_it_by_a_batch_norm_or_by_their_processor(tmp_p
     for model in map(opened, tmp_path.iterdir()):
         assert "dividing by 255" in message(model, 255 * pixels)
         assert not any(message(model, x.transpose(0, 3, 1, 2)) for x in [IMAGES, *OTHER_DOMAINS])
+
+
+def test_standardised_samples_are_refused_by_a_model_that_standardises_by_itself():
+    standardised = np.random.default_rng(0).normal(size=(256, 12)).astype("float32")
+    table = 80 + standardised * np.linspace(5, 20, 12, dtype="float32")
+    normalization = layers.Normalization()
+    normalization.adapt(table)
+    model = KerasModel(keras.Sequential([keras.Input([12]), normalization, layers.Dense(2)]))
+    assert "in their own units" in message(model, standardised)
+    assert not any(message(model, samples) for samples in (table, table / 10, table + 100))
+
+
+def test_an_export_takes_no_int8_ranges_from_samples_at_the_wrong_scale(tmp_path):
+    with pytest.raises(PrunerError, match="dividing by 255"):
+        export_onnx(convolutional(), tmp_path / "m.onnx", int8=True, samples=255 * IMAGES)
+    assert not list(tmp_path.iterdir())

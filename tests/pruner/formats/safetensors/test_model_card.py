@@ -17,8 +17,9 @@ TEXT = "# A model\n\nIt scores 91%.\n\n---\n\nmodel-index: is a key.\n"
             f"\ufeff---\n{RESULTS}license: mit\n---\n{TEXT}".replace("\n", "\r\n"),
             {"license": "mit"},
         ),
+        ("---\nlicense: mit\n'model-index': []\n---\n" + TEXT, {"license": "mit"}),
     ],
-    ids=["plain", "with results", "saved on Windows"],
+    ids=["plain", "with results", "saved on Windows", "with a quoted key"],
 )
 def test_the_card_begins_with_what_was_removed(tmp_path, card, metadata):
     folder = save_shards(tmp_path / "in", sample_tensors()).parent

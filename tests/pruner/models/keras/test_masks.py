@@ -87,7 +87,7 @@ class Block(keras.Layer):
 
 def test_a_mask_that_is_an_input_of_the_model_counts():
     x, mask = keras.Input((6, 8)), keras.Input((6,), dtype="int32")
-    model = keras.Model([x, mask], Block()(x, padding_mask=mask))
+    model = keras.Model([x, mask], Block()(x, padding_mask=mask)[:, 0])
     counts = row_counts(model, [np.ones((48, 6, 8), "float32"), np.sign(TOKENS)])
     assert list(counts.values()) == [np.count_nonzero(TOKENS)]
 
@@ -115,12 +115,15 @@ def exported(model, folder):
 def test_a_saved_model_follows_each_mask_as_far_as_it_holds(tmp_path):
     tokens = keras.Input((6,), dtype="int32", name="tokens")
     memory, series = keras.Input((6, 8), name="memory"), keras.Input((6, 8), name="series")
-    x = layers.Dense(8, name="first")(layers.Embedding(30, 8, mask_zero=True)(tokens))
+    # Each use has its own embedding, because attention takes the mask off its inputs.
+    x, keys, pooled, embedded = (layers.Embedding(30, 8, mask_zero=True)(tokens) for _ in range(4))
+    x = layers.Dense(8, name="first")(x)
     attended = layers.MultiHeadAttention(2, 4, name="self")(x, x)
     outputs = [
-        layers.MultiHeadAttention(2, 4, name="cross")(memory, x),
-        layers.Dense(2, name="late")(layers.Conv1D(8, 3, padding="same", name="conv")(attended)),
-        layers.Dense(2, name="pooled")(layers.GlobalAveragePooling1D()(x)),
+        layers.MultiHeadAttention(2, 4, name="cross")(memory, keys),
+        attended,
+        layers.Conv1D(8, 3, padding="same", name="conv")(layers.Dense(8, name="late")(embedded)),
+        layers.Dense(2, name="pooled")(layers.GlobalAveragePooling1D()(pooled)),
         layers.Dense(2, name="steps")(layers.Masking(-1)(series)),
     ]
     model = keras.Model({"tokens": tokens, "memory": memory, "series": series}, outputs)
@@ -156,3 +159,26 @@ def test_more_padding_changes_neither_a_saved_model_nor_its_figure(tmp_path):
         errors.append(compare(dense, pruned, tmp_path / "samples.npz", metric="error").pruned)
     np.testing.assert_allclose(*outputs, atol=1e-6)
     assert errors[0] == pytest.approx(errors[1], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.TimeDistributed(layers.Dense(8)),
+        lambda: layers.LSTM(8, return_sequences=True),
+    ],
+)
+def test_a_tagger_ignores_its_padding_even_where_keras_discards_the_mask(make):
+    dense, other = (padded_model(make(), layers.Dense(5, "softmax")) for _ in range(2))
+    is_equal = np.argmax(dense(TOKENS), -1) == np.argmax(other(TOKENS), -1)
+
+    assert compare(dense, other, TOKENS).pruned == pytest.approx(is_equal[TOKENS > 0].mean())
+    assert set(row_counts(dense, TOKENS).values()) == {np.count_nonzero(TOKENS)}
+
+
+def test_padding_that_the_output_depends_on_counts():
+    embedding = layers.Embedding(30, 8, mask_zero=True)
+    between = [layers.Dense(8, name="tokens"), layers.Flatten(), layers.Dense(2)]
+    model = keras.Sequential([keras.Input((6,), dtype="int32"), embedding, *between])
+    assert row_counts(model, TOKENS)["tokens/kernel"] == TOKENS.size

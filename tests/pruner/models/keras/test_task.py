@@ -2,7 +2,7 @@ import keras
 import pytest
 from keras import layers, losses
 
-from pruner.models.keras.task import output_tasks, task_of
+from pruner.models.keras.model import KerasModel
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from pruner.models.keras.task import output_tasks, task_of
         (layers.UnitNormalization(), None, "embedding"),
         (layers.Dense(3), "mse", "scores"),
         (layers.Dense(3), None, "other"),
-        (layers.Dense(3, "tanh"), "hinge", "other"),
+        (layers.Dense(3, "tanh"), "hinge", "binary logits"),
         (layers.Dense(3, "log_softmax"), None, "logits"),
         (layers.Dense(3, "sigmoid"), None, "binary probabilities"),
         (layers.Activation("hard_sigmoid"), None, "binary probabilities"),
@@ -48,7 +48,7 @@ def test_the_last_layer_or_the_loss_says_what_the_output_is(last, loss, task):
     inputs = keras.Input([4])
     model = keras.Model(inputs, last(inputs))
     model.compile(loss=loss)
-    assert task_of(model) == task
+    assert KerasModel(model).task == task
 
 
 def test_each_output_has_its_task_in_the_declared_order():
@@ -56,7 +56,7 @@ def test_each_output_has_its_task_in_the_declared_order():
     outputs = {"tags": layers.Dense(3)(x), "box": layers.Dense(4)(x), "kind": layers.Softmax()(x)}
     model = keras.Model(x, outputs)
     model.compile(loss={"tags": losses.BinaryCrossentropy(from_logits=True), "box": "mae"})
-    assert list(output_tasks(model).items()) == [
+    assert list(KerasModel(model).output_tasks.items()) == [
         ("tags", "binary logits"),
         ("box", "scores"),
         ("kind", "probabilities"),

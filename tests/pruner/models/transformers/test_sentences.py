@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from pruner import PrunerError, Recipe, prune_checkpoint
@@ -103,3 +103,23 @@ def test_neither_a_pickle_nor_a_folders_code_is_opened(tmp_path):
     (folder / "2_Dense/model.safetensors").rename(folder / "2_Dense/pytorch_model.bin")
     with pytest.raises(PrunerError, match="a pickle is never opened"):
         open_folder(folder)
+
+
+def test_a_reranker_is_fed_as_the_library_feeds_it(tmp_path):
+    plain, folder = make_folder(tmp_path / "plain", "bert", id2label={0: "score"}), tmp_path / "m"
+    CrossEncoder(str(plain), device="cpu", **PROMPT).save(str(folder), create_model_card=False)
+    update_json(folder / "sentence_bert_config.json", {"max_seq_length": 16})
+    pairs = [(TEXTS[0], text) for text in TEXTS]
+    rows = (json.dumps({"text": a, "text_pair": b}) for a, b in pairs)
+    (tmp_path / "pairs.jsonl").write_text("\n".join(rows))
+    model = open_folder(folder)
+    with closing(load_samples(tmp_path / "pairs.jsonl", model, purpose="evaluation")) as samples:
+        [batch] = samples.inputs
+    expected = CrossEncoder(str(folder), device="cpu").predict(pairs, activation_fn=lambda x: x)
+    np.testing.assert_allclose(np.sort(model.run(batch)[0][:, 0]), np.sort(expected), atol=1e-5)
+
+
+def test_the_first_module_of_an_early_folder_is_not_run_without_the_others(tmp_path):
+    (tmp_path / "modules.json").write_text("[]")
+    with pytest.raises(PrunerError, match="only the first module"):
+        open_folder(make_folder(tmp_path / "0_Transformer", "encoder"))

@@ -1,10 +1,25 @@
-"""Lets two models that name their inputs differently run on the same batches."""
+"""Lets two models be compared although their inputs and outputs differ in name or in order."""
+
+from collections.abc import Callable
+from operator import itemgetter
 
 import tensorflow as tf
 
-from pruner.data.runnable import Inputs, Runnable, RunnableFunction
+from pruner.data.runnable import HasOutputTasks, Inputs, Runnable, RunnableFunction
 from pruner.errors import PrunerError
 from pruner.evaluation.predictions import Array
+
+
+def run_like(first: Runnable, second: Runnable) -> Callable[[Inputs], list[Array]]:
+    """Return a function that runs `second` on the batches of `first`, with outputs in its order."""
+    run = taking_inputs_of(first, second).run
+    wanted, given = (
+        list(each.output_tasks) if isinstance(each, HasOutputTasks) else []
+        for each in (first, second)
+    )
+    if wanted == given or sorted(wanted) != sorted(given):
+        return run
+    return lambda inputs: list(itemgetter(*map(given.index, wanted))(run(inputs)))
 
 
 def taking_inputs_of(first: Runnable, second: Runnable) -> Runnable:

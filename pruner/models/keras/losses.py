@@ -1,0 +1,57 @@
+"""Reads the loss that a Keras model was compiled with, which says what its outputs and labels mean.
+
+The loss may be given as `compile` took it, or as a file stores it. No stored code is looked up.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from pruner.data.runnable import Inputs, Preprocess
+
+
+class Loss(NamedTuple):
+    name: str
+    """That of its function or class, in lower case and without underscores."""
+    config: Mapping[str, Any]
+
+
+def loss_of_output(losses: Any, name: str, position: int) -> Loss:
+    """Return one output's loss, from a single one or from a dict or a list of them."""
+    config: Mapping[str, Any] = {}
+    loss = losses
+    if isinstance(losses, Mapping) and "class_name" not in losses:
+        loss = losses.get(name)
+    elif isinstance(losses, list | tuple):
+        loss = losses[position] if position < len(losses) else None
+    if isinstance(loss, Mapping):  # A stored function has its name in place of a config.
+        stored = loss.get("config")
+        loss, config = (
+            (loss.get("class_name"), stored) if isinstance(stored, Mapping) else (stored, {})
+        )
+    elif isinstance(loss, keras.Loss):
+        config = loss.get_config()
+    if isinstance(loss, str):
+        with suppress(ValueError):  # This spells out an alias such as "mse".
+            loss = keras.losses.get(loss)
+    spelled = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    return Loss(spelled.lower().replace("_", ""), config)
+
+
+def label_translation(loss: Loss) -> Preprocess | None:
+    """Return what rewrites a loss's own labels as the metrics read them, if they differ.
+
+    The metrics take 0 for no, where a hinge loss takes -1, and leave out only negative labels.
+    """
+    old, new = (
+        (-1, 0) if loss.name in ("hinge", "squaredhinge") else (loss.config.get("ignore_class"), -1)
+    )
+
+    def translate(inputs: Inputs, labels: Any) -> tuple[Inputs, Any]:
+        is_numeric = isinstance(labels, np.ndarray) and labels.dtype.kind in "iuf"
+        return inputs, np.where(labels == old, np.int64(new), labels) if is_numeric else labels
+
+    return translate if isinstance(old, int) else None
