@@ -62,7 +62,8 @@ def find_masks(graph: Graph) -> dict[str, tf.Tensor | None]:
     masks: dict[str, tf.Tensor | None] = dict.fromkeys(x.name for x in graph.inputs) | known
     for op in ops:
         given = [masks[x.name] for x in op.inputs if x.name in masks]
-        if not given or op.type in SHAPE_OPS:
+        # A mask itself passes none on, or queries would take that of the keys that they attend to.
+        if not given or op.type in (*SHAPE_OPS, "NotEqual"):
             continue
         if op.type not in (*MATMULS, "Einsum"):
             given = [mask for mask in given if mask is not None]
