@@ -1,4 +1,4 @@
-"""Takes the gradient of a graph's outputs with respect to the output of each linear op."""
+"""Takes the gradient of a graph's outputs with respect to the tensors of its linear ops."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -78,24 +78,24 @@ def padding_that_counts(
     It does so before a `Flatten`, for example. `masks` holds those of the outputs, by name. A
     tensor without a gradient is not listed.
     """
-    outputs = [(y, masks.get(y.name)) for y in graph.outputs if y.dtype.is_floating]
+    floats = (y for y in graph.outputs if y.dtype.is_floating)
+    outputs = [(y, masks.get(y.name) if (y.shape.rank or 0) > 2 else None) for y in floats]
+    if not (outputs and padded):
+        return set()
 
-    def backward(copies: Any) -> list[tf.Tensor]:
-        real = [
-            without_padding(y, mask if (y.shape.rank or 0) > 2 else None) for y, mask in copies[0]
-        ]
-        total = _projected(
-            real, lambda ys: [np.cos(np.arange(y.size, dtype="f")).reshape(y.shape) for y in ys]
-        )
-        gradients = tf.gradients(total, [x for x, _ in copies[1]], unconnected_gradients="zero")
+    def directions(arrays: Sequence[Any]) -> list[Any]:
+        return [np.random.default_rng(0).standard_normal(y.shape, np.float32) for y in arrays]
+
+    def backward(copied: Any) -> list[tf.Tensor]:
+        ys, xs = copied
+        total = _projected([without_padding(y, mask) for y, mask in ys], directions)
+        gradients = tf.gradients(total, [x for x, _ in xs], unconnected_gradients="zero")
         return [
             tf.math.count_nonzero(g) > tf.math.count_nonzero(without_padding(g, mask))
-            for g, (_, mask) in zip(map(tf.convert_to_tensor, gradients), copies[1], strict=True)
+            for g, (_, mask) in zip(map(tf.convert_to_tensor, gradients), xs, strict=True)
         ]
 
-    results = (
-        _run_on_copies(graph, [outputs, padded], backward, batches) if outputs and padded else ()
-    )
+    results = _run_on_copies(graph, [outputs, padded], backward, batches)
     return {x.name for flags in results for (x, _), flag in zip(padded, flags, strict=True) if flag}
 
 

@@ -46,9 +46,8 @@ def label_translation(loss: Loss) -> Preprocess | None:
 
     The metrics take 0 for no, where a hinge loss takes -1, and leave out only negative labels.
     """
-    old, new = (
-        (-1, 0) if loss.name in ("hinge", "squaredhinge") else (loss.config.get("ignore_class"), -1)
-    )
+    is_hinge = loss.name in ("hinge", "squaredhinge")
+    old, new = (-1, 0) if is_hinge else (loss.config.get("ignore_class"), -1)
 
     def translate(inputs: Inputs, labels: Any) -> tuple[Inputs, Any]:
         is_numeric = isinstance(labels, np.ndarray) and labels.dtype.kind in "iuf"
