@@ -45,11 +45,12 @@ def main():
             own, size = recipe(folder, width, depth, samples)
             return width, depth, samples, size, command.prune(own, output).peak_mib
 
-        time_row(1)  # Pays for the imports and the compilations.
-        print_table(["Depth", "Seconds, without start-up"], map(time_row, (2, 20)))
+        # First, because a child's peak memory is never below that of this process.
         cases = [(16, 1, 32), (512, 1, 32), (512, 1, 320), (512, 16, 32)]
         header = ["Width", "Depth", "Samples", "Model, MiB", "Peak, MiB"]
         print_table(header, (memory_row(*case) for case in cases))
+        time_row(1)  # Pays for the imports and the compilations.
+        print_table(["Depth", "Seconds, without start-up"], map(time_row, (2, 20)))
 
 
 if __name__ == "__main__":
