@@ -72,9 +72,12 @@ class _LinearOpFinder:
         if bias and len(list(consumers_of(self._graph.weight(bias)))) != len(products):
             bias = None  # Refitting it would also change the other ops that read it.
         output = outputs[0] if len(products) == 1 else None
-        inputs, results = zip(*((each.input, each.output) for each in products), strict=True)
         return GraphLinearOp(
-            LinearOp(name, bias, form), inputs, output, [None] * len(inputs), results
+            LinearOp(name, bias, form),
+            [product.input for product in products],
+            output,
+            masks=[None] * len(products),
+            products=[product.output for product in products],
         )
 
     def _product(

@@ -102,17 +102,21 @@ def _with_ignored_padding(
     """Give each op the masks of just that padding which does not affect the model's outputs."""
     found = find_masks(graph)
 
-    def masks_of(op: GraphLinearOp) -> Iterator[tuple[tf.Tensor, tf.Tensor | None]]:
-        for x, mask in zip(op.inputs, op.masks, strict=True):
-            yield x, mask_of_rows(found.get(x.name), x, op.linear_op.form) if mask is None else mask
+    def paired(op: GraphLinearOp) -> list[tuple[tf.Tensor, tf.Tensor | None]]:
+        form = op.linear_op.form
+        return [
+            (x, mask_of_rows(found.get(x.name), x, form) if mask is None else mask)
+            for x, mask in zip(op.inputs, op.masks, strict=True)
+        ]
 
-    padded = [(x, mask) for op in graph_ops for x, mask in masks_of(op) if mask is not None]
+    pairs_by_op = list(map(paired, graph_ops))
+    padded = [(x, mask) for pairs in pairs_by_op for x, mask in pairs if mask is not None]
     # Samples may be sorted by length, so that one end has no padding.
     ends = (batches[index] for index in {0, len(batches) - 1})
     counting = padding_that_counts(graph, found, padded, ends)
     return [
-        replace(op, masks=[None if x.name in counting else mask for x, mask in masks_of(op)])
-        for op in graph_ops
+        replace(op, masks=[None if x.name in counting else mask for x, mask in pairs])
+        for op, pairs in zip(graph_ops, pairs_by_op, strict=True)
     ]
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
+from pruner.data.request import MASK
 from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
 from pruner.models.linear import Convolution, LinearForm
@@ -72,17 +73,13 @@ def unpadded_sound(module: Any, inputs: Inputs, labels: Any) -> tuple[Inputs, An
 
     The model joins many values into each frame, so the mask would not show which frames are real.
     """
-    mask = inputs.get("attention_mask")
-    if mask is None or inputs[module.main_input_name].shape[:2] != mask.shape or not mask.any():
+    name, mask = module.main_input_name, inputs.get(MASK)
+    if mask is None or inputs[name].shape[:2] != mask.shape or not mask.any():
         return inputs, labels
     real = mask[0] != 0
     frames = getattr(module, "_get_feat_extract_output_lengths", None)
-    if (
-        frames
-        and not has_decoder(module)
-        and np.shape(labels)[1:2] == (int(frames(torch.tensor(len(real)))),)
-    ):
-        labels = labels[:, : int(frames(torch.tensor(real.sum())))]
-    return inputs | {
-        name: inputs[name][:, real] for name in (module.main_input_name, MASKS[0])
-    }, labels
+    if frames and not has_decoder(module):
+        all_frames, real_frames = (int(frames(torch.tensor(n))) for n in (len(real), real.sum()))
+        if np.shape(labels)[1:2] == (all_frames,):
+            labels = labels[:, :real_frames]
+    return inputs | {name: inputs[name][:, real], MASK: mask[:, real]}, labels
