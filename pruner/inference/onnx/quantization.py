@@ -105,7 +105,23 @@ def _optimize(graph: Path, output: Path) -> ir.Model:
         disabled_optimizers=["MatMulAddFusion"],  # Its reshapes hinder the fusions of int8 ops.
     )
     model = ir.load(output)
+    _copy_what_loops_capture(model)
     RemoveUnusedOpsetsPass()(model)
     NameFixPass()(model)  # The quantizer chooses nodes by name.
     ir.save(model, output)
     return model
+
+
+def _copy_what_loops_capture(model: ir.Model) -> None:
+    """Let the body of a loop or a branch read only copies of the outer graph's floats.
+
+    ONNX Runtime moves a dequantization past transposes and reshapes as it loads a file, and aborts
+    the process if it then reaches such a body. It moves none past a `Sum`, here of a single term.
+    """
+    for node in list(model.graph.all_nodes()):
+        for value in node.outputs:
+            captures = [use for use in value.uses() if use.node.graph is not node.graph]
+            if captures and value.dtype == ir.DataType.FLOAT:
+                node.append(copy := ir.node("Sum", [value]))
+                for reader, position in captures:
+                    reader.replace_input_with(position, copy.outputs[0])

@@ -87,6 +87,14 @@ def test_recurrent_layers_are_quantized_too():
     assert_close(run_file(x)[0], model(x), 0.05)
 
 
+@pytest.mark.slow
+def test_a_loop_can_read_a_quantized_embedding():
+    model = sequential((6,), layers.Embedding(20, 8), layers.GRU(8), dtype="int32")
+    pruner.export_onnx(model, FILE, int8=True)
+    tokens = np.random.default_rng(0).integers(20, size=(3, 6), dtype=np.int32)
+    assert_close(run_file(tokens)[0], model(tokens), 0.05)
+
+
 def test_a_saved_model_keeps_its_names_and_its_fixed_batch():
     module = tf.Module()
     module.kernel = tf.Variable(random_input(4, 4))
