@@ -11,7 +11,7 @@ from pruner.weights.tensors import FLOAT_TYPES, TensorInfo
 # a weight's state beneath the weight's name, as in `proj.weight.absmax` and `proj/kernel/scale`.
 _MODULE = re.compile(r"(.*?)[./]((?:weight|kernel)[./](?!original).*|[^./]*)")
 _STATE = re.compile(r"\.(weight\.(\w*absmax|\w*quant_map|quant_state\..*)|SCB|weight_scale\w*)$")
-_SCALE = re.compile(r"[./_](scales?|scale_inv)(:0)?$")
+_SCALE = re.compile(r"[./_](scales?|absmax|min|max|lut|zeros?)(?![a-z])")
 
 
 def mark_quantised(tensors: Mapping[str, TensorInfo], declared: bool) -> dict[str, TensorInfo]:
@@ -23,11 +23,16 @@ def mark_quantised(tensors: Mapping[str, TensorInfo], declared: bool) -> dict[st
     for name, info in tensors.items():
         if match := _MODULE.fullmatch(name):
             modules[match[1]].append(info)
+    found = [info for parts in modules.values() if _is_quantised(parts, declared) for info in parts]
+    # Wherever a scale is kept, its name begins as that of its codes, as in `w1` and `w1_scale`.
+    codes = (name for name, info in tensors.items() if _holds_codes(info))
+    stems = {name[: end.start()] for name in codes for end in re.finditer(r"[./_:]|$", name)}
+    for name, info in tensors.items():
+        if any(name[: scale.start()] in stems for scale in _SCALE.finditer(name)):
+            found.append(info)
     return {
         info.name: replace(info, role="quantised", layout=None)
-        for parts in modules.values()
-        if _is_quantised(parts, declared)
-        for info in parts
+        for info in found
         if info.role != "optimizer" and not info.name.endswith(("bias", "bias:0"))
     }
 
@@ -38,5 +43,9 @@ def _is_quantised(parts: Sequence[TensorInfo], declared: bool) -> bool:
     # bitsandbytes packs a layer into one column, which it may store under a float type.
     if declared and any(info.role == "kernel" and info.shape[1:] == (1,) for info in parts):
         return True
-    has_codes = any(i.is_matrix and i.dtype not in (*FLOAT_TYPES, "int64", "bool") for i in parts)
-    return has_codes and (declared or any(_SCALE.search(info.name) for info in parts))
+    has_scales = declared or any(_SCALE.search(info.name) for info in parts)
+    return has_scales and any(map(_holds_codes, parts))
+
+
+def _holds_codes(info: TensorInfo) -> bool:
+    return info.is_matrix and info.dtype not in (*FLOAT_TYPES, "int64", "bool")

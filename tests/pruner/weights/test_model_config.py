@@ -106,9 +106,13 @@ def test_no_rule_touches_a_quantised_layer(method, tmp_path):
         {"a/kernel": (4, 8, "int8"), "a/kernel_scale": (2, 8), "a/kernel_zero": (2, 8)},
         {"v1.0/a/kernel/qvalue": (8, 8, "int8"), "v1.0/a/kernel/scale": (4, 8)},
         {"a/embeddings": (8, 8, "int8"), "a/embeddings_scale": (8, 2)},
+        {"w1": (8, 8, "int8"), "w1_scale": (4, 8)},
+        {"a/kernel": (8, 8, "uint8"), "a/kernel_min": (4, 8), "a/kernel_absmax": (4, 8)},
+        {"a/kernel/qvalue/value": (8, 8, "int8"), "a/kernel/scale/value": (4, 8)},
+        {"a.weight": (8, 8, "int8"), "a.scales.weight": (4, 8), "a.scale_weight": (4, 8)},
     ],
 )
-def test_a_quantised_layer_is_found_under_names_with_slashes(layer, tmp_path):
+def test_a_quantised_layer_is_found_under_other_names(layer, tmp_path):
     write(tmp_path / "a", {**layer, "b/kernel": (8, 8)}, {})
     with open_checkpoint(tmp_path / "a") as checkpoint:
         roles = {info.name: info.role for info in checkpoint.tensors}
