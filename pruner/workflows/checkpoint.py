@@ -8,10 +8,9 @@ from pathlib import Path
 from pruner.errors import PrunerError
 from pruner.formats import locate, open_checkpoint
 from pruner.formats.folders import bytes_in
+from pruner.formats.model_card import start_card_with
 from pruner.formats.output import check_keras_name, check_output, check_suffix, staged_output
 from pruner.formats.protocol import Checkpoint
-from pruner.formats.safetensors.model_card import start_card_with
-from pruner.formats.safetensors.model_folder import ModelFolder
 from pruner.formats.safetensors.sharded import Sharded
 from pruner.models import kind_of
 from pruner.recipes.plan import Plan, make_plan
@@ -96,7 +95,7 @@ def prune_checkpoint(
             elif isinstance(plan, Plan):
                 advance = Progress(progress)
                 report = writing.prune_weights(config, plan, checkpoint, staged, advance, cluster)
-            if isinstance(checkpoint, ModelFolder) and staged.is_dir():
+            if staged.is_dir():
                 start_card_with(staged, card_note(report))
             check_size(recipe.goal, lambda: bytes_in(staged.parent))
     return warn_of(report)

@@ -150,8 +150,14 @@ class KerasFolder:
 
     def write_copy(self, destination: Path, names: Collection[str], replace: Replace) -> None:
         check_suffix(destination.name, "")
-        copy_files(self._others, self._folder, destination)
+        self.copy_other_files(destination)
         self._weights.write_copy(destination / self._weights.files[0].name, names, replace)
+
+    def copy_other_files(self, destination: Path) -> None:
+        """Copy the files that lie beside the weights, unless `destination` has them already."""
+        folder = self._folder
+        missing = [p for p in self._others if not (destination / p.relative_to(folder)).exists()]
+        copy_files(missing, folder, destination)
 
     def close(self) -> None:
         self._weights.close()

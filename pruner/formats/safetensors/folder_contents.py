@@ -1,12 +1,12 @@
 """Tells a Hugging Face folder's weights from the other copies of the model that it may hold."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from pruner.errors import PrunerError
-from pruner.formats.folders import is_plain_name
+from pruner.formats import PICKLE_SUFFIXES
+from pruner.formats.folders import is_plain_name, matches
 from pruner.formats.safetensors.config import CONFIG
 from pruner.formats.safetensors.index import INDEX_NAME
 
@@ -17,14 +17,8 @@ USUAL_WEIGHTS = tuple(
     for suffix in (".safetensors", ".safetensors.index.json")
 )
 _UNUSUAL_WEIGHTS = ("[!.]*.safetensors.index.json", "[!.]*.safetensors.*json", "[!.]*.safetensors")
-# Where a folder keeps the whole model again. A loader might prefer these to the pruned weights.
-EXPORTS = (
-    *(f"{name}/*" for name in ("checkpoint-*", "global_step*", "original")),
-    *(f"{name}/*" for name in ("coreml", "metal", "onnx", "openvino")),
-    *(f"*.{end}" for end in ("ckpt", "gguf", "onnx*", "ot", "tflite")),
-)
 # These kinds of file also hold heads, adapters and vocabularies, which the model needs.
-_TENSOR_SUFFIXES = {".bin", ".h5", ".keras", ".msgpack", ".pt", ".pth", ".safetensors"}
+_TENSOR_SUFFIXES = {*PICKLE_SUFFIXES, ".h5", ".keras", ".msgpack", ".npz", ".safetensors"}
 _WHOLE_MODEL_NAMES = (
     *(f"{stem}.*" for stem in ("model", "consolidated", "optimizer")),
     *(f"*{stem}_model.*" for stem in ("flax", "openvino", "pytorch", "tf")),
@@ -74,18 +68,15 @@ def find_weights(folder: Path, config: Mapping[str, Any]) -> Path | None:
 
 def other_copies(folder: Path, others: Iterable[Path], weights: Sequence[Path]) -> list[Path]:
     """Return those of `others` that may hold the same model as `weights`, unpruned."""
-    root, real_weights = folder.resolve(), {path.resolve() for path in weights}
+    real_weights = {path.resolve() for path in weights}
     size = sum(path.stat().st_size for path in weights)
 
     def is_copy(path: Path) -> bool:
-        real, places = path.resolve(), [path.relative_to(folder).as_posix()]
-        if real.is_relative_to(root):  # A link such as `latest` may lead to an export.
-            places.append(real.relative_to(root).as_posix())
-        if real in real_weights or any(_matches(place, EXPORTS) for place in places):
+        if path.resolve() in real_weights:
             return True
         if _TENSOR_SUFFIXES.isdisjoint(path.suffixes) or path.name == "training_args.bin":
             return False
-        whole = _matches(path.name, _WHOLE_MODEL_NAMES)
+        whole = matches(path.name, _WHOLE_MODEL_NAMES)
         if path.parent in (folder, weights[0].parent):
             return whole or path.stat().st_size >= _SHARE_OF_A_COPY * size
         # A subfolder is another part of the model, which needs its weights in one format.
@@ -105,10 +96,5 @@ def adapters_among(folder: Path, files: Collection[Path], *, renumbered: bool) -
     return [
         path
         for path in files
-        if _matches(path.name.lower(), patterns)
-        or not (adapter_folders - {folder}).isdisjoint(path.parents)
+        if matches(path.name, patterns) or not (adapter_folders - {folder}).isdisjoint(path.parents)
     ]
-
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch(name, pattern) for pattern in patterns)

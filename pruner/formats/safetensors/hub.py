@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 
 from pruner.errors import PrunerError
+from pruner.formats.folders import EXPORTS
 from pruner.formats.safetensors.config import CONFIG, read_config
 from pruner.formats.safetensors.folder_contents import (
-    EXPORTS,
     USUAL_WEIGHTS,
     find_weights,
     is_weights,

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from pruner.errors import PrunerError, warn
-from pruner.formats.folders import copy_files, files_in
+from pruner.errors import PrunerError
+from pruner.formats.folders import copy_files, files_in, warn_of_left_out, without_exports
 from pruner.formats.output import check_suffix
 from pruner.formats.protocol import Replace
 from pruner.formats.safetensors.config import CONFIG, update_json
@@ -34,8 +34,8 @@ class ModelFolder(Sharded):
         sharded = INDEX_NAME.fullmatch(entry.name)
         self.weights = ShardedSafetensors(entry) if sharded else SafetensorsFile(entry)
         self.others = [path for path in files_in(folder) if path not in self.weights.files]
-        self._left_out = other_copies(folder, self.others, self.weights.files)
-        self._copied = [path for path in self.others if path not in self._left_out]
+        copies = other_copies(folder, self.others, self.weights.files)
+        self._copied = [path for path in without_exports(folder, self.others) if path not in copies]
         super().__init__(self.weights.shards, [folder, *self.weights.files, *self._copied], folder)
 
     def copying(self, destination: Path) -> AbstractContextManager[Destinations]:
@@ -75,19 +75,12 @@ class ModelFolder(Sharded):
     ) -> AbstractContextManager[Destinations]:
         """Copy the folder without `adapters` and without any other copy of the model."""
         check_suffix(destination.name, "")
-        copy_files(
-            [path for path in self._copied if path not in adapters], self.folder, destination
-        )
-        self._warn_of(self._left_out, "they may hold the unpruned weights")
-        self._warn_of(adapters, "adapters do not fit the smaller model")
+        copied = [path for path in self._copied if path not in adapters]
+        copy_files(copied, self.folder, destination, copies={*self.others} - {*self._copied})
+        warn_of_left_out(self.folder, adapters, "adapters do not fit the smaller model")
         entry = self._entry_in(destination)
         entry.parent.mkdir(parents=True, exist_ok=True)
         return self.weights.copying(entry)
-
-    def _warn_of(self, left_out: Collection[Path], reason: str) -> None:
-        paths = (path.relative_to(self.folder) for path in left_out)
-        if listed := ", ".join({p.parts[0] if len(p.parts) > 2 else str(p): None for p in paths}):
-            warn(f"left out of the output, as {reason}: {listed}")
 
     def _entry_in(self, destination: Path) -> Path:
         return destination / self.weights.files[0].relative_to(self.folder)

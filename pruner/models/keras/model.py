@@ -23,6 +23,7 @@ from pruner.data.runnable import (
 )
 from pruner.errors import PrunerError
 from pruner.formats.keras.saved_config import saved_loss
+from pruner.formats.keras.whole_model import KerasFolder
 from pruner.formats.protocol import Checkpoint
 from pruner.models.graph.graph import Graph, GraphRunner, Overrides, common_specs
 from pruner.models.graph.normalization import NormalizationProbe
@@ -186,7 +187,9 @@ class KerasModel:
         return self._copy([]) if self.overrides else self.model
 
     def save(self, path: Path, original: Checkpoint, changed: Collection[str]) -> None:
-        self.built().save(path, zipped=not original.files[0].is_dir())
+        self.built().save(path, zipped=not isinstance(original, KerasFolder))
+        if isinstance(original, KerasFolder):
+            original.copy_other_files(path)
 
     def random_inputs(self) -> Inputs:
         random = np.random.default_rng(0)

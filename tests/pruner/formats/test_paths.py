@@ -275,3 +275,27 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         main(["inspect", "a.npz"])
     assert rb"\u5c64/kernel" in printed.getvalue()
+
+
+@pytest.mark.parametrize("source", ["shards", "unzipped", "saved"])
+def test_any_folder_loses_its_dense_exports_and_gets_a_note_in_its_card(source):
+    exports = ["model.ONNX", "m.ort", "m.tflite", "m.mlpackage/weights", "old.ckpt.index"]
+    exports += ["serving/saved_model.pb", "serving/variables/data", "eval_results.json"]
+    for name in [*exports, "README.md", "labels.txt"]:
+        Path(source, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(source, name).write_text("dense")
+    with pytest.warns(PruningWarning, match=r"left out.*model\.ONNX"):
+        prune(source, "out")
+    assert not any(Path("out", name).exists() for name in exports)
+    assert Path("out/labels.txt").read_text() == "dense"
+    assert Path("out/README.md").read_text().startswith("> **This model was pruned.**")
+
+
+@pytest.mark.slow
+def test_a_shrunk_keras_folder_keeps_its_other_files():
+    layers = [keras.Input([4]), keras.layers.Dense(16), keras.layers.Dense(2)]
+    keras.Sequential(layers).save("folder", zipped=False)
+    Path("folder/LICENSE").write_text("terms")
+    prune_checkpoint("folder", "out", Recipe(shrink=0.5))
+    assert Path("out/LICENSE").read_text() == "terms"
+    assert keras.saving.load_model("out").layers[0].units == 8

@@ -18,8 +18,9 @@ TEXT = "# A model\n\nIt scores 91%.\n\n---\n\nmodel-index: is a key.\n"
             {"license": "mit"},
         ),
         ("---\nlicense: mit\n'model-index': []\n---\n" + TEXT, {"license": "mit"}),
+        ('---\n{"license": "mit", "model-index": []}\n---\n' + TEXT, {"license": "mit"}),
     ],
-    ids=["plain", "with results", "saved on Windows", "with a quoted key"],
+    ids=["plain", "with results", "saved on Windows", "with a quoted key", "in JSON"],
 )
 def test_the_card_begins_with_what_was_removed(tmp_path, card, metadata):
     folder = save_shards(tmp_path / "in", sample_tensors()).parent
