@@ -70,9 +70,7 @@ def reduce_blocks(
         return _reduce(x, dims, value, _largest, 0 if magnitudes else _lowest(x.dtype))
     counts = _block_sizes(x, dims)
     if x.dtype.is_integer and pooling == "mean":
-        wide = tf.uint64 if x.dtype == tf.uint64 else tf.int64
-        total = _reduce(x, dims, lambda term: tf.cast(term, wide), sum, 0)
-        return tf.truncatediv(total, tf.cast(counts, wide))
+        return _integer_mean(x, dims, tf.cast(counts, tf.int64))
 
     # Sums are float64, in which squares of float32 are exact and cannot overflow.
     def term(part: tf.Tensor) -> tf.Tensor:
@@ -88,6 +86,16 @@ def reduce_blocks(
         lowest = _reduce(x, dims, value, _smallest, math.inf)
         result = _larger(tf.where(result > highest, highest, result), lowest)
     return result
+
+
+def _integer_mean(x: tf.Tensor, dims: dict[int, int], counts: tf.Tensor) -> tf.Tensor:
+    """Return the exact mean, truncated. Each half of the 64 bits is summed alone, and so fits."""
+    x = tf.cast(x, tf.uint64 if x.dtype == tf.uint64 else tf.int64)
+    halves = tf.bitwise.right_shift(x, 32), tf.bitwise.bitwise_and(x, 2**32 - 1)
+    high, low = (_reduce(tf.cast(half, tf.int64), dims, _unchanged, sum, 0) for half in halves)
+    low += high % counts * 2**32
+    floor = tf.cast(high // counts, x.dtype) * 2**32 + tf.cast(low // counts, x.dtype)
+    return floor + tf.cast((floor < 0) & (low % counts != 0), x.dtype)
 
 
 def _reduce(x: tf.Tensor, dims: dict[int, int], first: Any, combine: Any, fill: Any) -> tf.Tensor:

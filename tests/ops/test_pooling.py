@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -74,3 +76,15 @@ def test_static_shape():
 def test_bad_arguments(dims, pooling, message):
     with pytest.raises(ValueError, match=message):
         static_shape(lambda x: block_pool(x, dims, pooling), tf.TensorSpec([None, 3]))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.uint64])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_mean_of_large_integers_is_exact(dtype, compiled):
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(0).integers(limits.min, limits.max, 43, dtype, endpoint=True)
+    x[:5], x[5:10] = limits.max, limits.min
+    blocks = [x[start : start + 5].tolist() for start in range(0, 43, 5)]
+    pool = tf.function(block_pool, jit_compile=True) if compiled else block_pool
+    expected = [int(Fraction(sum(block), len(block))) for block in blocks]
+    assert pool(x, [5]).numpy().tolist() == expected
