@@ -3,9 +3,11 @@
 import codecs
 import re
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 _METADATA = re.compile(rb"\s*---[ \t]*\r?\n(.*?)^---[ \t]*(\r?\n|\Z)", re.DOTALL | re.MULTILINE)
 _RESULTS = {"model-index", "model_index"}
@@ -25,8 +27,12 @@ def start_card_with(folder: Path, note: str) -> None:
 
 
 def _without_results(metadata: bytes) -> bytes:
-    with suppress(yaml.YAMLError, ValueError):  # The Hub cannot read such metadata either.
-        if isinstance(values := yaml.safe_load(metadata), dict) and _RESULTS & values.keys():
-            kept = {key: value for key, value in values.items() if key not in _RESULTS}
-            return yaml.safe_dump(kept, sort_keys=False, allow_unicode=True).encode()
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    with suppress(YAMLError, ValueError):  # The Hub cannot read such metadata either.
+        if isinstance(values := yaml.load(metadata), dict) and (keys := _RESULTS & {*values}):
+            for key in keys:
+                del values[key]
+            yaml.dump(values, written := BytesIO())
+            return written.getvalue()
     return metadata

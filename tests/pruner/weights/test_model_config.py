@@ -98,6 +98,12 @@ def test_no_rule_touches_a_quantised_layer(method, tmp_path):
         ]
 
 
+def test_a_scale_is_found_without_a_layer_in_its_name(tmp_path):
+    write(tmp_path / "a", {"w1": (8, 8, "int8"), "w1_scale": (4, 8), "w2_scale": (4, 8)}, {})
+    with open_checkpoint(tmp_path / "a") as checkpoint:
+        assert [x.name for x in checkpoint.tensors if x.role == "quantised"] == ["w1_scale"]
+
+
 @pytest.mark.parametrize(
     "layer",
     [
@@ -106,7 +112,6 @@ def test_no_rule_touches_a_quantised_layer(method, tmp_path):
         {"a/kernel": (4, 8, "int8"), "a/kernel_scale": (2, 8), "a/kernel_zero": (2, 8)},
         {"v1.0/a/kernel/qvalue": (8, 8, "int8"), "v1.0/a/kernel/scale": (4, 8)},
         {"a/embeddings": (8, 8, "int8"), "a/embeddings_scale": (8, 2)},
-        {"w1": (8, 8, "int8"), "w1_scale": (4, 8)},
         {"a/kernel": (8, 8, "uint8"), "a/kernel_min": (4, 8), "a/kernel_absmax": (4, 8)},
         {"a/kernel/qvalue/value": (8, 8, "int8"), "a/kernel/scale/value": (4, 8)},
         {"a.weight": (8, 8, "int8"), "a.scales.weight": (4, 8), "a.scale_weight": (4, 8)},
