@@ -69,9 +69,10 @@ def checked(batch: Batch, request: ReadRequest) -> Batch:
 
 def _class_numbers(labels: Any, request: ReadRequest) -> Any:
     """Convert a flat array of class names to numbers. Other labels are returned as they are."""
-    if not (hasattr(labels, "dtype") and labels.dtype.kind == "U" and len(labels.shape) == 1):
+    if not (hasattr(labels, "dtype") and labels.dtype.kind in "SU" and len(labels.shape) == 1):
         return labels
-    return request.label_reader.read_all(("in its labels", name) for name in labels[:].tolist())
+    names = np.char.decode(labels[:], errors="replace") if labels.dtype.kind == "S" else labels[:]
+    return request.label_reader.read_all(("in its labels", name) for name in names.tolist())
 
 
 def matching_labels(labels: Any, count: int | None, request: ReadRequest) -> Any:

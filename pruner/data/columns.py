@@ -15,7 +15,9 @@ _SUGGESTIVE_NAMES = {
         r".*(label|lable|lbl).*|y(true|test)?|target|class(es|id|name)?|category|sentiment"
         r"|gold|relevance|groundtruth"
     ),
-    "text_pair": re.compile(r"(text|sentence)(2|b|pair)|pair(text)?"),
+    "text_pair": re.compile(
+        r"(text|sent|sentence|question)(2|b|pair)|pair(text)?|hypothesi|passage|document|context"
+    ),
 }
 
 

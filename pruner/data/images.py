@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
 
 from pruner.data.batches import Batch, evenly_spaced, in_batches_of
 from pruner.data.request import ReadRequest
 from pruner.data.samples import Samples
 from pruner.errors import warn
+from pruner.formats.folders import files_in
 from pruner.recipes.validation import shorten
 
 _IMAGES = 256
@@ -53,13 +55,9 @@ def read_images(folder: Path, request: ReadRequest) -> Samples:
 
 
 def _image_files(folder: Path) -> list[Path]:
-    """Return paths relative to `folder`. Links to folders are followed only at its top."""
-    found = (path for top in folder.iterdir() for path in (top, *top.rglob("*")))
-    images = (p.relative_to(folder) for p in found if p.suffix.lower() in _SUFFIXES and p.is_file())
-    return sorted(
-        (path for path in images if not any(part.startswith(".") for part in path.parts)),
-        key=lambda path: path.parts,
-    )
+    """Return the paths of the images that are not hidden, relative to `folder`."""
+    images = (path for path in files_in(folder) if path.suffix.lower() in _SUFFIXES)
+    return sorted(path.relative_to(folder) for path in images if not path.name.startswith("."))
 
 
 def _labels(files: list[Path], request: ReadRequest) -> NDArray[Any] | None:
@@ -91,22 +89,28 @@ def _white_levels(folder: Path, files: list[Path], request: ReadRequest) -> dict
 
     Files do not record it, so it is the lowest usual level that covers all such images.
     """
-    brightest: dict[str, tuple[float, Path]] = {}
+    peaks: dict[str, list[tuple[float, str]]] = {}
     for file in files:
         with _opened(folder, file, request) as image:
             if (kind := image.mode[0]) not in _WHITE_LEVELS:
                 continue
             pixels = np.asarray(image)
-        if not pixels.min() >= 0:
-            raise request.error_at(str(file), f"has negative or NaN pixels; {_SAVE_IN_EIGHT_BITS}")
-        brightest[kind] = max(brightest.get(kind, (0, file)), (float(pixels.max()), file))
+            is_inverted = getattr(image, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == 0
+        if is_inverted or not pixels.min() >= 0:
+            problem = "stores white as 0" if is_inverted else "has negative or NaN pixels"
+            raise request.error_at(str(file), f"{problem}; {_SAVE_IN_EIGHT_BITS}")
+        peaks.setdefault(kind, []).append((float(pixels.max()), str(file)))
     levels = {}
-    for kind, (peak, file) in brightest.items():
+    for kind, found in peaks.items():
+        peak, name = max(found)
         level = next((level for level in _WHITE_LEVELS[kind] if peak <= level), None)
         # Floats a little above 1 would be nearly black on a scale of 255.
         if level is None or (kind == "F" and 1 < peak < 16):
             problem = f"has pixels up to {peak:g}, which fits no usual scale; {_SAVE_IN_EIGHT_BITS}"
-            raise request.error_at(str(file), problem)
+            raise request.error_at(name, problem)
+        if kind == "F" and level > 1 and (dim := [each for top, each in found if 0 < top < 1]):
+            problem = f"has pixels below 1, and {name} up to {peak:g}; {_SAVE_IN_EIGHT_BITS}"
+            raise request.error_at(dim[0], problem)
         levels[kind] = level
     return levels
 

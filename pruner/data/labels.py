@@ -1,9 +1,11 @@
 """Converts labels as people write them, a number or the name of a class, to numbers."""
 
+import json
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,12 +27,15 @@ class LabelReader:
     is read as names and numbers as indices.
     """
 
-    def __init__(self, class_names: Sequence[str], source: str, must_fit: bool) -> None:
+    def __init__(
+        self, class_names: Sequence[str], source: str, must_fit: bool, is_multi_label: bool
+    ) -> None:
         """With fewer than two `class_names`, any number is a valid label.
 
         If `must_fit`, a bad label is an error that names `source`. Otherwise it makes the whole
-        data set unlabelled.
+        data set unlabelled. With `is_multi_label`, a label becomes a 0 or 1 for each class.
         """
+        self._is_multi_label = is_multi_label and len(class_names) > 1
         self._class_names, self._source, self._must_fit = class_names, source, must_fit
         whole, synonyms = defaultdict(set), defaultdict(set)
         for index, name in enumerate(class_names):
@@ -60,8 +65,8 @@ class LabelReader:
             if self._has_labels and self._first_unlabelled:
                 position = self._first_unlabelled
                 raise PrunerError("has no label, although others have")
-            if label is not None:
-                self._check_value(_parsed(label), label)
+            for each in () if label is None else self._classes_in(label):
+                self._check_value(_parsed(each), each)
         except PrunerError as error:
             if self._must_fit:
                 raise PrunerError(f"{self._source}, {position}, {error}") from None
@@ -72,6 +77,9 @@ class LabelReader:
         if self._has_bad_label or not self._has_labels:
             return None
         del self._numeral_readings[1:]  # Later batches of a stream must be read in the same way.
+        if self._is_multi_label:
+            chosen = ([self._number(_parsed(x)) for x in self._classes_in(y)] for y in labels)
+            return np.array([np.isin(range(len(self._class_names)), row) for row in chosen], int)
         dtype = np.float64 if self._are_floats else np.int64
         return np.array([self._number(_parsed(label)) for label in labels], dtype)
 
@@ -81,6 +89,16 @@ class LabelReader:
         for position, label in given:
             self.check(position, label)
         return self.numbers(label for _, label in given)
+
+    def _classes_in(self, label: Any) -> list[Any]:
+        """A multi-label model's label may be a list of classes, or a 0 or 1 for each class."""
+        if self._is_multi_label and isinstance(label, str) and label.startswith("["):
+            with suppress(ValueError, RecursionError):  # A cell of a CSV file holds a list as JSON.
+                label = json.loads(label)
+        if not (self._is_multi_label and isinstance(label, list)):
+            return [label]
+        is_multi_hot = len(label) == len(self._class_names) and all(x in (0, 1) for x in label)
+        return np.flatnonzero(label).tolist() if is_multi_hot else label
 
     def _check_value(self, value: str | float | None, label: Any) -> None:
         count = len(self._class_names)

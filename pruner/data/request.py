@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from pruner.data.labels import LabelReader
-from pruner.data.runnable import Runnable
+from pruner.data.runnable import BINARY_TASKS, Runnable
 from pruner.data.samples import Purpose
 from pruner.errors import PrunerError
 
@@ -34,7 +34,8 @@ class ReadRequest:
     @cached_property
     def label_reader(self) -> LabelReader:
         """The one reader of this data's labels, so that all its batches are read alike."""
-        return LabelReader(self.model.input_spec.label_names, self.source, self.needs_valid_labels)
+        names, is_multi_label = self.model.input_spec.label_names, self.model.task in BINARY_TASKS
+        return LabelReader(names, self.source, self.needs_valid_labels, is_multi_label)
 
     @property
     def input_names(self) -> list[str]:

@@ -57,6 +57,8 @@ def read_parquet(path: Path, request: ReadRequest) -> Samples:
     def rows() -> Iterator[TextRow]:
         for number, record in enumerate(records(found.values(), _PARQUET_BATCH_ROWS), 1):
             values = {role: record[name] for role, name in found.items()}
+            if type(label := values.get("label")) is int and 0 <= label < len(classes):
+                values["label"] = classes[label]
             yield _text_row(f"row {number}", values, request)
 
     try:
@@ -65,11 +67,24 @@ def read_parquet(path: Path, request: ReadRequest) -> Samples:
             names = file.schema_arrow.names
             found = _text_columns(names, lambda: next(records(names, 1), {}), request)
             warn_of_unread_columns(found, names, request)
+            classes = _stored_classes(file.schema_arrow.metadata, found.get("label"), request)
             return row_samples(rows, encoder)
     except MemoryError:  # pyarrow's is also an ArrowException.
         raise
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise request.error(f"is no readable Parquet file: {error}") from error
+
+
+def _stored_classes(metadata: Any, column: str | None, request: ReadRequest) -> list[str]:
+    """Return the names that the `datasets` library stored for a column, if they are the model's.
+
+    A data set may number the same classes in another order than the model does.
+    """
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
+        names = json.loads(metadata[b"huggingface"])["info"]["features"][column]["names"]
+        if all(not name.isdecimal() and request.label_reader.names_a_class(name) for name in names):
+            return list(names)
+    return []
 
 
 def read_jsonl(path: Path, request: ReadRequest) -> Samples:

@@ -156,3 +156,24 @@ def test_images_keep_their_sizes_if_the_processor_does():
     found = [image[0].tolist() for batch in samples.inputs for image in batch["pixel_values"]]
     assert found == [pixels[..., 0].tolist() for pixels in images]
     assert [labels.tolist() for labels in samples.labels] == [[0, 1], [2], [3]]
+
+
+def test_floats_on_two_scales_are_refused():
+    Image.fromarray(RAMP.astype("float32")).save("a.tif")
+    Image.fromarray(RAMP.astype("float32") / 256).save("b.tif")
+    with pytest.raises(PrunerError, match=r"b\.tif, has pixels below 1, and a\.tif up to 255"):
+        load(".", image_model())
+
+
+def test_wide_pixels_with_white_at_zero_are_refused():
+    Image.fromarray(RAMP.astype("uint16")).save("a.tif", tiffinfo={262: 0})
+    with pytest.raises(PrunerError, match="stores white as 0"):
+        load(".", image_model())
+
+
+def test_a_linked_folder_is_read_at_any_depth():
+    save("d/0/a.png", RGB), save("elsewhere/b.png", RGB)
+    Path("d/1").mkdir()
+    Path("d/1/more").symlink_to(Path("elsewhere").resolve())
+    Path("d/0/back").symlink_to("..")
+    assert joined(load("d", image_model()).labels).tolist() == [0, 1]

@@ -268,3 +268,41 @@ def test_a_wrong_data_file_is_refused_before_a_model_is_fetched(data, message, m
 def test_columns_are_refused_where_there_are_none():
     with pytest.raises(PrunerError, match="has no columns"):
         load(write("d.txt", "a"), text_model(), columns={"text": "review"})
+
+
+def labels_by_text(samples):
+    texts = [chr(token) for token in joined(samples.inputs, "input_ids")[:, 0]]
+    return dict(zip(texts, joined(samples.labels).tolist(), strict=True))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [([1, 0, 1], [0, 0, 0], [0.0, 1.0, 0.0]), ([0, 2], [], [1]), (["fear", "joy"], "[]", "anger")],
+    ids=["multi-hot", "indices", "names"],
+)
+def test_a_multi_label_model_takes_lists_of_classes(labels):
+    emotions = model(("joy", "anger", "fear"))
+    emotions.task = "binary logits"
+    file = jsonl(*({"text": text, "labels": y} for text, y in zip("abc", labels, strict=True)))
+    assert labels_by_text(load(file, emotions)) == {"a": [1, 0, 1], "b": [0, 0, 0], "c": [0, 1, 0]}
+
+
+@pytest.mark.parametrize(("stored", "first"), [(["positive", "negative"], 1), (["no", "yes"], 0)])
+def test_the_class_names_that_a_parquet_file_stores_say_what_its_indices_mean(stored, first):
+    info = {"info": {"features": {"label": {"names": stored, "_type": "ClassLabel"}}}}
+    table = pa.table(
+        {"text": ["a", "b"], "label": [0, 1]}, metadata={"huggingface": json.dumps(info)}
+    )
+    pq.write_table(table, "d.parquet")
+    assert labels_by_text(load("d.parquet", model())) == {"a": first, "b": 1 - first}
+
+
+@pytest.mark.parametrize("second", ["hypothesis", "question2", "passage"])
+def test_an_unread_second_text_is_named(second):
+    with pytest.warns(PruningWarning, match=f"without a text_pair. If '{second}' holds it"):
+        load(jsonl({"first": "a", second: "b"}), model(), columns={"text": "first"})
+
+
+def test_class_names_may_be_stored_as_bytes():
+    np.savez("d.npz", input_ids=[[97], [98]], labels=np.array([b"positive", b"negative"]))
+    assert labels_by_text(load("d.npz", model())) == {"a": 1, "b": 0}
