@@ -11,6 +11,7 @@ from pruner.formats import locate, open_checkpoint
 from pruner.formats.output import check_suffix, staged_output
 from pruner.inference.runtimes import LITERT, ONNX, Quantize, Runtime
 from pruner.models import KINDS
+from pruner.models.torch_modes import default_torch_modes
 
 if TYPE_CHECKING:
     import keras
@@ -103,7 +104,7 @@ def _export(
     check_suffix(output, runtime.suffix)
     source = locate(model) if isinstance(model, str | os.PathLike) else None
     runtime.check_request(quantize, source=source, has_samples=samples is not None)
-    with ExitStack() as stack:
+    with default_torch_modes(), ExitStack() as stack:
         inputs = [source] if source else []
         path = stack.enter_context(staged_output(output, inputs=inputs, force=force))
         opened = _open_path(source, stack) if source else _open_keras(model)

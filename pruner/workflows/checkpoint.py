@@ -13,6 +13,7 @@ from pruner.formats.output import check_keras_name, check_output, check_suffix, 
 from pruner.formats.protocol import Checkpoint
 from pruner.formats.safetensors.sharded import Sharded
 from pruner.models import kind_of
+from pruner.models.torch_modes import default_torch_modes
 from pruner.recipes.plan import Plan, make_plan
 from pruner.recipes.recipe import Recipe, check_is_recipe
 from pruner.reporting.build import dry_run_report, warn_of
@@ -61,7 +62,7 @@ def prune_checkpoint(
         check_output(output, force=force)
     config.check_can_export()
     source = locate(input)
-    with open_checkpoint(source) as checkpoint:
+    with open_checkpoint(source) as checkpoint, default_torch_modes():
         kind = kind_of(source, config.model_is_for) if config.model_is_for else None
         config.check()
         config.check_can_export(source)

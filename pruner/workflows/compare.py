@@ -19,6 +19,7 @@ from pruner.models import KINDS, kind_of
 from pruner.models.keras.model import KerasModel
 from pruner.models.precision import PROCESS_SETTINGS
 from pruner.models.protocol import Model
+from pruner.models.torch_modes import default_torch_modes
 from pruner.recipes.data import Columns, data_file_problem
 from pruner.recipes.paths import user_path
 from pruner.reporting.comparison import Comparison
@@ -49,7 +50,7 @@ def compare(
     named = None if columns is None else Columns.checked(columns, "columns")
     if problem := data_file_problem("evaluation", data):  # Before any download.
         raise PrunerError(problem)
-    with ExitStack() as stack:
+    with default_torch_modes(), ExitStack() as stack:
         before = _opened(dense, stack)
         after = _opened_or_exported(pruned, before, stack)
         samples = load_samples(data, before, purpose="evaluation", columns=named, metric=wanted)

@@ -32,6 +32,7 @@ from pruner.models.transformers.resizing import ModuleGroup, cut_network
 from pruner.models.transformers.saving import (
     ConfigCannotStateError,
     StoredForm,
+    renumber_alignment_heads,
     stored_form,
     width_changes,
 )
@@ -161,6 +162,7 @@ class TransformersModel:
 
         names = {*changed, *shapes}
         original.write_resized(path, shapes, names, values_of, form.config_changes, renamed)
+        renumber_alignment_heads(path, form)
 
     def exportable_module(self) -> torch.nn.Module:
         """Return a module that takes tensors by input name, and gives `run`'s outputs by name."""

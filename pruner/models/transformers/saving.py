@@ -1,15 +1,18 @@
 """Turns an edited network into what a folder stores: renumbered tensors and a changed config."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from pruner.errors import PrunerError
+from pruner.errors import PrunerError, warn
+from pruner.formats.safetensors.config import update_json
 from pruner.models.transformers.config_layers import layer_changes, renumbered
 from pruner.models.transformers.groups import Run, agree
 from pruner.models.transformers.layer_skipping import ModuleLayer
@@ -101,6 +104,19 @@ def stored_form(
         # A T5 with fewer encoder than decoder layers gets too short a key-value cache.
         raise ConfigCannotStateError(f"transformers cannot generate without {', '.join(dropped)}")
     return StoredForm(changes, stacks)
+
+
+def renumber_alignment_heads(folder: Path, form: StoredForm) -> None:
+    """Update the `[layer, head]` pairs of a decoder from which Whisper takes its timestamps."""
+    path = folder / "generation_config.json"
+    for stack, kept in form.stacks.items():
+        if stack.endswith("decoder.layers") and path.is_file():
+            heads = json.loads(path.read_bytes()).get("alignment_heads") or ()
+            left = [[sum(kept[:layer]), head] for layer, head in heads if any(kept[layer:][:1])]
+            if len(left) < len(heads):
+                warn("the dropped layers held alignment heads, so check the model's timestamps")
+            if heads:
+                update_json(path, {"alignment_heads": left})
 
 
 def _generates(network: Network) -> bool:

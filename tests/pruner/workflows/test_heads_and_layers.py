@@ -91,3 +91,20 @@ def test_too_few_tokens_for_the_widest_layer_are_named(tmp_path):
     recipe = Recipe(shrink=0.5, calibration={"data": "text.txt", "samples": 32})
     with pytest.warns(PruningWarning, match=r"only \d+ tokens to fit on, few for layers of 256"):
         prune_checkpoint(folder, "small", recipe)
+
+
+@pytest.mark.slow
+def test_whispers_alignment_heads_follow_their_layers():
+    sizes = {"d_model": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "num_mel_bins": 8}
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    config = transformers.WhisperConfig(encoder_layers=1, decoder_layers=3, **sizes, **heads)
+    config.max_source_positions = 20
+    module = transformers.WhisperForConditionalGeneration(config)
+    module.generation_config.alignment_heads = [[0, 0], [1, 1], [2, 1]]
+    module.generation_config._from_model_config = False
+    module.save_pretrained("dense")
+
+    with pytest.warns(PruningWarning, match="alignment heads"):
+        prune_checkpoint("dense", "out", Recipe(drop_layers=["model.decoder.layers.1"]))
+
+    assert transformers.GenerationConfig.from_pretrained("out").alignment_heads == [[0, 0], [1, 1]]

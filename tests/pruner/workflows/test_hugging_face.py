@@ -191,3 +191,15 @@ def test_torch_convolutions_are_exact_while_a_model_is_pruned():
         assert torch.backends.cudnn.conv.fp32_precision != "tf32"
     assert process_settings() == before
     assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.slow
+def test_the_modes_that_the_caller_has_put_torch_in_change_nothing(tmp_path):
+    dense = make_folder(tmp_path / "dense", "bert", num_hidden_layers=1)
+    recipe = Recipe(shrink=0.5, calibration={**TEXT, "samples": 32}, recover={})
+    prune_checkpoint(dense, "plain", recipe)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        prune_checkpoint(dense, "modes", recipe)
+        assert torch.is_inference_mode_enabled()
+    plain, modes = (tmp_path / name / "model.safetensors" for name in ("plain", "modes"))
+    assert plain.read_bytes() == modes.read_bytes()
