@@ -89,6 +89,24 @@ def in_batches_of(size: int, pieces: Iterable[Batch]) -> Iterator[Batch]:
             yield _concatenate(waiting)
 
 
+def filled_batches(inputs: Inputs, size: int) -> Iterator[Inputs]:
+    """Yield batches of exactly `size` samples. The last one is filled up by repeating samples."""
+    batch = Batch(inputs)
+    for start in range(0, batch.size, size):
+        yield batch.rows(np.arange(start, start + size) % batch.size).inputs
+
+
+def run_in_batches_of(
+    size: int | None, run: Callable[[Inputs], list[NDArray[Any]]], inputs: Inputs
+) -> list[NDArray[Any]]:
+    """Run any batch through a function that takes only `size` samples, or any number for None."""
+    if size is None:
+        return run(inputs)
+    parts = list(map(run, filled_batches(inputs, size)))
+    joined = (np.concatenate(list(map(np.atleast_1d, ys))) for ys in zip(*parts, strict=True))
+    return [y[: Batch(inputs).size] if len(y) == len(parts) * size else y for y in joined]
+
+
 def _sample_shapes(batch: Batch) -> object:
     if common_length(batch.inputs) is None:
         return object()

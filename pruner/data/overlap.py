@@ -1,7 +1,7 @@
 """Finds the samples that two sets share, by their content."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -10,6 +10,7 @@ import tensorflow as tf
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from pruner.data.batches import Batch
 from pruner.data.request import MASK, TOKENS
 from pruner.data.runnable import Inputs
 from pruner.data.samples import Samples
@@ -30,14 +31,18 @@ def find_shared(
     widths = [max(map(_token_width, part.inputs), default=0) for part in (first, second)]
     # The sets may be cut to different lengths, and a sample that is cut ends in a special token.
     compared = None if widths[0] == widths[1] or min(widths) < 2 else min(widths) - 1
+    batches = map(tf.nest.flatten, chain(first.inputs, second.inputs))
+    is_ragged = len({tuple(x.shape[1:] for x in arrays) for arrays in batches}) > 1
 
     def digests(inputs: Inputs) -> list[bytes]:
-        if not is_running_text:
-            return [_digest(_content(inputs, compared))]
-        run = min(_SHARED_RUN_TOKENS, *widths)
-        return [_digest([tokens]) for tokens in sliding_window_view(inputs[TOKENS][0], run)]
+        if is_running_text:
+            run = min(_SHARED_RUN_TOKENS, *widths)
+            return [_digest([tokens]) for tokens in sliding_window_view(inputs[TOKENS][0], run)]
+        arrays = _content(inputs, compared)
+        # Keras pads with zeros, at either end.
+        return [_digest([np.trim_zeros(x.ravel()) for x in arrays] if is_ragged else arrays)]
 
-    ours, theirs = ([digests(x) for x in _single_inputs(part)] for part in (first, second))
+    ours, theirs = ([digests(x) for x in _single_inputs(part.inputs)] for part in (first, second))
     common = set(chain.from_iterable(ours)).intersection(chain.from_iterable(theirs))
 
     def shared(samples: Samples, digests_of_each: list[list[bytes]]) -> NDArray[np.bool_]:
@@ -50,15 +55,15 @@ def find_shared(
     return shared(first, ours), shared(second, theirs)
 
 
-def number_by_content(samples: Samples) -> NDArray[np.intp]:
+def number_by_content(batches: Iterable[Inputs]) -> NDArray[np.intp]:
     """Number the samples in their order, giving a copy the number of its first occurrence."""
     numbers: dict[bytes, int] = {}
-    digests = (_digest(_content(inputs, None)) for inputs in _single_inputs(samples))
+    digests = (_digest(_content(inputs, None)) for inputs in _single_inputs(batches))
     return np.fromiter((numbers.setdefault(digest, len(numbers)) for digest in digests), np.intp)
 
 
-def _single_inputs(samples: Samples) -> Iterator[Inputs]:
-    return (single.inputs for batch in samples for single in batch.singles())
+def _single_inputs(batches: Iterable[Inputs]) -> Iterator[Inputs]:
+    return (single.inputs for inputs in batches for single in Batch(inputs).singles())
 
 
 def _has_padded_tokens(inputs: Inputs) -> bool:
@@ -90,5 +95,6 @@ def _digest(arrays: list[NDArray[Any]]) -> bytes:
             continue
         is_large = array.dtype.kind in "iu" and np.abs(array).max(initial=0) > _FLOAT32_EXACT_UP_TO
         dtype = np.complex64 if array.dtype.kind == "c" else np.int64 if is_large else np.float32
-        digest.update(f"{array.size}:".encode() + array.astype(dtype).tobytes())
+        values = array.astype(dtype) + 0  # The sum turns -0.0 into 0.0.
+        digest.update(f"{array.size}:".encode() + values.tobytes())
     return digest.digest()

@@ -1,6 +1,6 @@
 """The interface of anything that can be run on samples: a model, or an exported file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -15,6 +15,9 @@ In a dict of token ids, `attention_mask` is 0 where there is padding.
 
 Preprocess = Callable[[Inputs, Any], tuple[Inputs, Any]]
 """Changes the inputs and the labels, which may be None, of a batch of one sample."""
+
+PaddingMasks = Sequence[NDArray[np.bool_] | None]
+"""For each output, None or an array of its leading [samples, tokens] that is False at padding."""
 
 Task = Literal[
     "logits",
@@ -60,8 +63,8 @@ class InputSpec:
     label_names: tuple[str, ...] = ()
     batch_size: int | None = None
     """The size of a batch, if the model takes only one size."""
-    real_positions: Callable[[Inputs], NDArray[np.bool_] | None] | None = None
-    """For a model that works out its own padding: which rows of its main output are real."""
+    padding_masks: Callable[[Inputs], PaddingMasks] | None = None
+    """For a model that works out its own padding: gives the masks of a batch's outputs."""
     decoder_tokens: Callable[[NDArray[Any]], NDArray[Any]] | None = None
     """For an encoder-decoder: the decoder's input from labels of shape [samples, tokens]."""
 
@@ -103,6 +106,15 @@ class HasOutputTasks(Protocol):
     @property
     def output_tasks(self) -> dict[str, Task]:
         """What each output holds, by its name, in the order in which `run` gives them."""
+
+
+@runtime_checkable
+class HasState(Protocol):
+    def carrying_state(self) -> Callable[[Inputs], list[NDArray[Any]]]:
+        """Return a `run` that starts from the model's state, and carries it from batch to batch.
+
+        A stateful recurrent layer has such a state. The model's own copy of it does not change.
+        """
 
 
 class ChannelVariances(NamedTuple):

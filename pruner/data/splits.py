@@ -58,7 +58,7 @@ def load_splits(
 
     def split(samples: Samples) -> tuple[Samples, Samples]:
         with closing(samples):
-            rest, held = hold_out(samples, number_by_content(samples))
+            rest, held = hold_out(samples, number_by_content(samples.inputs))
         return opened(rest), opened(held)
 
     if calibration is None:

@@ -12,16 +12,14 @@ from pruner.data import Samples
 from pruner.data.runnable import HasOutputTasks, Inputs, Runnable, Task
 from pruner.errors import PrunerError
 from pruner.evaluation.bootstrap import Units
-from pruner.evaluation.evidence import backup_metric, doubt_about
+from pruner.evaluation.evidence import Doubt, backup_metric, doubt_about
 from pruner.evaluation.metric_choice import MetricChoice, MetricOptions, choose_metric
 from pruner.evaluation.metrics.base import Metric, Score
-from pruner.evaluation.metrics.custom import Custom
-from pruner.evaluation.metrics.similarity import Error
 from pruner.evaluation.predictions import (
     Array,
     Predictions,
     is_numeric,
-    real_positions,
+    padding_masks,
     with_decoder_tokens,
 )
 from pruner.evaluation.scaling import WrongScale, find_wrong_scale
@@ -48,6 +46,8 @@ class Evaluator:
         self._output_tasks = dense.output_tasks if isinstance(dense, HasOutputTasks) else {}
         self._units = Units.of(samples.count, samples.groups)
         self._shapes: list[list[tuple[int, ...]]] = []
+        self._options: dict[Scorer, MetricOptions] = {}
+        """The scorer of each output, with the metrics that it could have had."""
         self._further: dict[str, Scorer] = {}
         """By subject, the scorers of what the main metric does not show."""
         self._files = ExitStack()
@@ -67,13 +67,14 @@ class Evaluator:
         self._check_scale(filter(None, other_samples))
         if not goal or goal.max_drop is None:
             return
-        doubt = doubt_about(self._main, f"the {self._samples.purpose} data")
-        if doubt and doubt.forbids_goal:
-            others = [n for n in self._options.suggestions() if n != self._main.metric.name]
-            raise PrunerError(
-                f"`goal.max_drop` cannot be checked: {doubt.message}; {_CHECK_THE_DATA}. "
-                f"If it is, set `evaluation.metric` to one that fits: {', '.join(others)}"
-            )
+        for scorer, doubt in self._doubts():
+            if doubt.forbids_goal:
+                others = [n for n in self._options[scorer].suggestions() if n != scorer.metric.name]
+                advice = f"set `evaluation.metric` to one that fits: {', '.join(others)}"
+                raise PrunerError(
+                    f"`goal.max_drop` cannot be checked: {doubt.message}; {_CHECK_THE_DATA}. "
+                    f"If it is, {'leave those labels out' if scorer.output else advice}"
+                )
 
     def compare(self, pruned: Runnable) -> Comparison:
         """Run `pruned` on the samples, and return its quality beside the dense model's."""
@@ -87,7 +88,7 @@ class Evaluator:
                     subject=subject,
                     metric=scorer.metric.name,
                     drop=scorer.drop(other),
-                    is_other_output=bool(scorer.output),
+                    is_other_output=scorer in self._options,
                 )
                 for (subject, scorer), other in zip(further.items(), others, strict=True)
             ]
@@ -120,50 +121,63 @@ class Evaluator:
             for further in comparison.further_drops
             if further.drop > max(RUINOUS_DROP, comparison.drop) and comparison.drop < RUINOUS_DROP
         ]
-        if comparison.samples >= _MIN_SAMPLES_TO_WARN and (
-            doubt := doubt_about(self._main, f"the {self._samples.purpose} data")
-        ):
-            messages.append(f"{doubt.message}; {_CHECK_THE_DATA}, or choose another metric")
-        return messages
+        return messages + [
+            f"{doubt.message}; {_CHECK_THE_DATA}, or choose another metric"
+            for scorer, doubt in self._doubts()
+            if scorer.dense.samples >= _MIN_SAMPLES_TO_WARN
+        ]
 
     def close(self) -> None:
         """Free what is kept of the dense model's outputs. The samples stay open."""
         self._files.close()
 
     def _score_dense(self, wanted: MetricChoice) -> None:
-        batches = self._predictions(self._dense.run)
+        batches = self._predictions(self._dense_run())
         first = next(batches)
         self._first_values = _some_values(first.output)
-        metric = choose_metric(wanted, self._dense.task, self._samples, first)
-        self._main = self._scorer(metric)
-        if not isinstance(metric, Error | Custom):  # These two look at every output.
-            self._further = dict(self._other_outputs(first))
+        self._main = self._scorer(choose_metric(wanted, self._dense.task, self._samples, first))
+        if not callable(wanted):  # A function looks at every output itself.
+            self._options[self._main] = MetricOptions(self._dense.task, self._samples, first)
+            self._add_other_outputs(first, reads_labels=not wanted or self._main.metric.uses_labels)
         _record_dense([self._main, *self._further.values()], chain([first], batches))
         self._check_dense_score()
-        if not isinstance(metric, Custom):
-            self._options = MetricOptions(self._dense.task, self._samples, first)
-            if backup := backup_metric(self._main, self._options):
-                scorer = self._further[backup[0]] = self._scorer(backup[1], output=0)
-                _record_dense([scorer], self._predictions(self._dense.run))
-        self._further = {
-            subject: scorer
-            for subject, scorer in self._further.items()
-            if scorer.dense.samples and math.isfinite(scorer.dense.value)
-        }
+        self._add_backup_metrics()
+        self._further = {key: scorer for key, scorer in self._further.items() if scorer.has_figure}
+
+    def _add_other_outputs(self, first: Predictions, reads_labels: bool) -> None:
+        """Score each numeric output but the first by its default metric."""
+        tasks: list[Task] = list(self._output_tasks.values()) if first.output_names else []
+        for index, output in enumerate(first.outputs):
+            if index and is_numeric(output):
+                task = tasks[index] if tasks else "other"
+                options = MetricOptions(task, self._samples, first, index)
+                if reads_labels:
+                    options.check_labels()
+                scorer = self._scorer(options.build(options.default()), index)
+                self._further[options.name], self._options[scorer] = scorer, options
+
+    def _add_backup_metrics(self) -> None:
+        """Give a second metric to each output that could be ruined and still keep its figure."""
+        backups = {}
+        for scorer, options in self._options.items():
+            if scorer.has_figure and (backup := backup_metric(scorer, options)):
+                subject = f"{backup[0]} ({options.name})" if scorer.output else backup[0]
+                backups[subject] = self._scorer(backup[1], scorer.output or 0)
+        if backups:
+            _record_dense([*backups.values()], self._predictions(self._dense_run()))
+        self._further |= backups
+
+    def _doubts(self) -> Iterator[tuple[Scorer, Doubt]]:
+        for scorer, options in self._options.items():
+            data = f"the {self._samples.purpose} data" + f" of {options.name}" * bool(scorer.output)
+            if scorer.has_figure and (doubt := doubt_about(scorer, data)):
+                yield scorer, doubt
+
+    def _dense_run(self) -> Callable[[Inputs], list[Array]]:
+        return run_like(self._dense, self._dense)
 
     def _scorer(self, metric: Metric, output: int | None = None) -> Scorer:
         return self._files.enter_context(closing(Scorer(metric, self._units, output)))
-
-    def _other_outputs(self, first: Predictions) -> Iterator[tuple[str, Scorer]]:
-        """Yield a scorer for each numeric output but the first, with its default metric."""
-        tasks: list[tuple[str, Task]] = list(self._output_tasks.items())
-        if len(tasks) != len(first.outputs):
-            tasks = [(str(index + 1), "other") for index in range(len(first.outputs))]
-        for index, (name, task) in enumerate(tasks):
-            if index and is_numeric(first.outputs[index]):
-                options = MetricOptions(task, self._samples, first, index)
-                metric = options.default() if first.outputs[index].ndim else "error"
-                yield f"output {name}", self._scorer(options.build(metric), index)
 
     def _check_dense_score(self) -> None:
         name, data = self._main.metric.name, f"the {self._samples.purpose} data"
@@ -192,8 +206,9 @@ class Evaluator:
         """
         if not self._main.metric.uses_labels:
             return False
+        run = self._dense_run()
         with np.errstate(all="ignore"):
-            (score,), _ = self._scores([self._main], lambda x: self._dense.run(fault.corrected(x)))
+            (score,), _ = self._scores([self._main], lambda x: run(fault.corrected(x)))
             return (self._main.drop_interval(score) or (0, 0))[0] > _CLEAR_DROP
 
     def _scores(
@@ -222,7 +237,7 @@ class Evaluator:
                     f"the shapes {self._shapes[index]}, and the pruned one's {shapes}"
                 )
             names = list(self._output_tasks) if len(self._output_tasks) == len(outputs) else []
-            yield Predictions(batch, outputs, real_positions(batch, spec, outputs[0]), names)
+            yield Predictions(batch, outputs, padding_masks(batch.inputs, spec, outputs), names)
 
 
 def check_scale(model: Runnable, samples: Samples) -> None:

@@ -6,7 +6,7 @@ from pruner.evaluation.metric_choice import MetricOptions
 from pruner.evaluation.metrics.base import Metric
 from pruner.evaluation.metrics.classification import F1, Accuracy, RareAccuracy
 from pruner.evaluation.metrics.perplexity import Perplexity
-from pruner.evaluation.metrics.similarity import CentredError, Error
+from pruner.evaluation.metrics.similarity import CentredError, Cosine, Error
 from pruner.evaluation.scorer import Scorer
 from pruner.reporting.comparison import RUINOUS_DROP, formatted
 
@@ -60,16 +60,18 @@ def doubt_about(scorer: Scorer, data: str) -> Doubt | None:
 def backup_metric(scorer: Scorer, options: MetricOptions) -> tuple[str, Metric] | None:
     """Return a second metric and its subject, if a ruined model could score well on the first.
 
-    That is so if nearly all right answers are the same, if a language model only guesses, or if a
-    regression's outputs vary little about a large mean.
+    That is so if nearly all right answers are the same, if a language model only guesses, if the
+    outputs vary little about a large mean, or if labels of one class each hide a sigmoid's answers.
     """
     metric = scorer.metric
     if isinstance(metric, Perplexity):
         is_blind = metric.is_causal and _only_guesses(metric, scorer.dense.value)
         return ("the predicted tokens", options.build("agreement")) if is_blind else None
-    if isinstance(metric, Error) and scorer.dense.samples >= _MIN_SAMPLES_FOR_A_MEAN:
+    if isinstance(metric, Error | Cosine) and scorer.dense.samples >= _MIN_SAMPLES_FOR_A_MEAN:
         centred = CentredError.if_offset(scorer.dense_summaries)
         return ("the output's variation about its mean", centred) if centred else None
+    if isinstance(metric, Accuracy) and options.says_yes_or_no and metric.reader.threshold is None:
+        return "the rarer of yes and no", RareAccuracy(options.decision_reader(uses_labels=False))
     if not isinstance(metric, Accuracy) or isinstance(metric, F1):
         return None
     constant = metric.baselines().constant

@@ -8,7 +8,7 @@ import numpy as np
 from pruner.data import Samples
 from pruner.data.runnable import BINARY_TASKS, CLASS_TASKS, Task
 from pruner.errors import PrunerError
-from pruner.evaluation.label_kinds import label_kind, threshold
+from pruner.evaluation.label_kinds import LabelKind, label_kind, threshold
 from pruner.evaluation.metrics.base import Metric
 from pruner.evaluation.metrics.classification import F1, Accuracy
 from pruner.evaluation.metrics.custom import Custom
@@ -42,11 +42,8 @@ def choose_metric(wanted: MetricChoice, task: Task, samples: Samples, first: Pre
         raise PrunerError("the model's first output is text, so only a function can be its metric")
     name = checked_metric(wanted)
     options = MetricOptions(task, samples, first, expects_classes=name in ("accuracy", "f1"))
-    if name is None and options.has_wrong_labels and samples.purpose == "evaluation":
-        raise PrunerError(
-            f"the evaluation's labels do not fit the model: {options.labels.problem}; "
-            "correct them, leave them out, or choose another metric"
-        )
+    if name is None:
+        options.check_labels()
     name = str(name or options.default())
     if obstacle := options.obstacle(name):
         raise PrunerError(f"the metric {name} does not fit: {obstacle}")
@@ -73,16 +70,28 @@ class MetricOptions:
         self._task, self._samples, self._first = task, samples, first.of_output(index)
         self._output = output = first.outputs[index]
         self._width = output.shape[-1] if output.ndim > 1 else 1
+        names, given = first.output_names, first.batch.labels
+        self.name = f"output {names[index] if names else index + 1}" if index else "the model"
         self.labels = label_kind(labels, task, output, expects_classes)
+        if isinstance(given, dict) and len(names) > 1 and (unknown := given.keys() - {*names}):
+            self.labels = LabelKind("unfit", f"{min(unknown)!r} is none of the outputs {names}")
 
-    @property
-    def has_wrong_labels(self) -> bool:
-        """Whether the default metric would have used the labels, had they fitted."""
+    def check_labels(self) -> None:
+        """Refuse an evaluation's labels if the default metric would use them, did they fit."""
         if self._task == "language":
-            return self._has_unfit_token_labels
-        return self.labels.kind == "unfit" and self._task != "embedding" and not self._ranks_groups
+            are_wrong = self._has_unfit_token_labels
+        else:
+            is_scored = self._task != "embedding" and not self._ranks_groups
+            are_wrong = self.labels.kind == "unfit" and is_scored
+        if are_wrong and self._samples.purpose == "evaluation":
+            raise PrunerError(
+                f"the evaluation's labels do not fit {self.name}: {self.labels.problem}; "
+                "correct them, leave them out, or choose another metric"
+            )
 
     def default(self) -> str:
+        if not self._output.ndim:
+            return "error"
         if self._task == "language":
             return "agreement" if self._has_unfit_token_labels else "perplexity"
         if self._task == "embedding":
@@ -120,7 +129,7 @@ class MetricOptions:
         """Return the metric, which must have no obstacle."""
         task, has_labels = self._task, self.labels.kind != "none"
         if name in ("accuracy", "f1", "agreement"):
-            reader = self._decision_reader(uses_labels=name != "agreement")
+            reader = self.decision_reader(uses_labels=name != "agreement")
             return (F1 if name == "f1" else Accuracy)(reader)
         if name == "perplexity":
             return Perplexity(self._width, task == "language", task == "probabilities")
@@ -129,6 +138,10 @@ class MetricOptions:
         if name == "spearman":
             return Spearman(task, has_labels)
         return Cosine() if name == "cosine" else Error()
+
+    @property
+    def says_yes_or_no(self) -> bool:
+        return self._task in BINARY_TASKS
 
     @property
     def _ranks_groups(self) -> bool:
@@ -152,10 +165,10 @@ class MetricOptions:
         is_fit = is_numeric(labels) and labels.size == size
         return "" if is_fit else "it needs one number as the label of each sample"
 
-    def _decision_reader(self, uses_labels: bool) -> DecisionReader:
+    def decision_reader(self, uses_labels: bool) -> DecisionReader:
         kind = self.labels.kind if uses_labels else "none"
         says_yes_or_no = kind == "yes or no" or (
-            kind == "none" and (self._width == 1 or self._task in BINARY_TASKS)
+            kind == "none" and (self._width == 1 or self.says_yes_or_no)
         )
         return DecisionReader(
             threshold(self._task, self._output) if says_yes_or_no else None,

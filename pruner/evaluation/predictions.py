@@ -1,7 +1,7 @@
 """One batch as a metric sees it: a model's outputs, the labels, and which positions are padding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pruner.data.batches import Batch
 from pruner.data.request import DECODER_TOKENS, MASK, TOKENS
-from pruner.data.runnable import InputSpec
+from pruner.data.runnable import Inputs, InputSpec, PaddingMasks
 
 Array = NDArray[Any]
 
@@ -20,8 +20,7 @@ class Predictions:
     batch: Batch
     outputs: list[Array]
     """The main output comes first."""
-    real_positions: NDArray[np.bool_] | None
-    """Of shape [samples, tokens], and False at padding. None if the batch marks no padding."""
+    padding_masks: PaddingMasks
     output_names: Sequence[str] = ()
     """One for each output, if they are known."""
 
@@ -41,7 +40,7 @@ class Predictions:
     def of_output(self, index: int) -> Self:
         """Return a view with only this output, and its labels if each output has some."""
         batch = self.batch._replace(labels=self.labels_of_output(self.batch.labels, index))
-        return replace(self, batch=batch, outputs=[self.outputs[index]], output_names=())
+        return type(self)(batch, [self.outputs[index]], [self.padding_masks[index]])
 
     def labels_of_output(self, labels: Any, index: int) -> Any:
         """Pick one output's labels from a dict by the outputs' names, or a list with one for each.
@@ -54,13 +53,13 @@ class Predictions:
             return labels[index]
         return None if index else labels
 
-    def is_real(self, output: Array, shape: tuple[int, ...]) -> NDArray[np.bool_]:
-        """Return a mask of `shape` that is False at padding, if `output` has a row for each token.
+    def is_real(self, shape: tuple[int, ...], index: int = 0) -> NDArray[np.bool_]:
+        """Return a mask of `shape` that is False at the padding of the output `index`.
 
-        `shape` is that of `output`, with or without its last axis.
+        `shape` is that of the output, with or without its last axis.
         """
-        mask = self.real_positions
-        if mask is None or output.ndim < 3 or mask.shape != output.shape[:2]:
+        mask = self.padding_masks[index]
+        if mask is None or mask.shape != shape[:2]:
             return np.ones(shape, bool)
         return np.broadcast_to(mask.reshape(mask.shape + (1,) * (len(shape) - 2)), shape)
 
@@ -81,15 +80,15 @@ def with_decoder_tokens(batch: Batch, spec: InputSpec) -> Batch:
     return batch._replace(inputs={**inputs, DECODER_TOKENS: spec.decoder_tokens(labels)})
 
 
-def real_positions(batch: Batch, spec: InputSpec, output: Array) -> NDArray[np.bool_] | None:
-    """Return which rows of the main output are not padding, by the model or by the batch's mask."""
-    if output.ndim >= 3 and spec.real_positions:
-        found = spec.real_positions(batch.inputs)
-        if found is not None:
-            return found
-    inputs = batch.inputs if isinstance(batch.inputs, dict) else {}
-    mask = inputs.get(f"decoder_{MASK}" if DECODER_TOKENS in inputs else MASK)
-    return None if mask is None else np.asarray(mask != 0)
+def padding_masks(inputs: Inputs, spec: InputSpec, outputs: Sequence[Array]) -> PaddingMasks:
+    """Return the mask of each output, from the model or else from the batch's attention mask."""
+    named = inputs if isinstance(inputs, dict) else {}
+    given = named.get(f"decoder_{MASK}" if DECODER_TOKENS in named else MASK)
+    masks = spec.padding_masks(inputs) if spec.padding_masks else [None] * len(outputs)
+    return [
+        given != 0 if mask is None and given is not None and y.ndim > 2 else mask
+        for y, mask in zip(outputs, masks, strict=True)
+    ]
 
 
 def input_tokens(batch: Batch) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.data import Samples, thinned
+from pruner.data.batches import in_batches_of
 from pruner.data.runnable import ChannelVariances, HasNormalization, Inputs, Runnable
 from pruner.errors import PrunerError
 from pruner.evaluation.predictions import Array
@@ -28,30 +29,38 @@ _MIN_SCALED_DEVIATION, _MAX_SCALED_VALUE = 0.05, 10
 
 
 class WrongScale(NamedTuple):
-    input_index: int
-    """Which array of a flattened batch is at fault."""
+    indices: tuple[int, ...]
+    """Which arrays of a flattened batch are at fault."""
     factor: float
-    """Multiplying that array by it gives about the variance of the training data."""
+    """Multiplying those arrays by it gives about the variance of the training data."""
     message: str
 
     def corrected(self, inputs: Inputs) -> Inputs:
         arrays = tf.nest.flatten(inputs)
-        arrays[self.input_index] = (arrays[self.input_index] * self.factor).astype(np.float32)
+        for index in self.indices:
+            arrays[index] = (arrays[index] * self.factor).astype(np.float32)
         return tf.nest.pack_sequence_as(inputs, arrays)
 
 
 def find_wrong_scale(model: Runnable, samples: Samples) -> WrongScale | None:
-    """Return the fault, if the variances are far off and scaling one input puts them right."""
+    """Return the fault, if the variances are far off and scaling an input puts them right."""
     if not (isinstance(model, HasNormalization) and samples.count):
         return None
-    if not model.normalization_variances(samples.inputs[0]):
+    if not (layers := model.normalization_variances(samples.inputs[0])):
         return None
     with closing(thinned(samples, _SAMPLES)) as few:
-        for layer, ratio in _deviation_ratios(model, few.inputs).items():
-            for fault in _explanations(few, ratio) if ratio != 1 else ():
+        batches: Iterable[Inputs] = few.inputs
+        is_too_small = min(x.values_per_channel for x in layers) < _MIN_VALUES_PER_CHANNEL
+        if is_too_small and not model.input_spec.batch_size:
+            batches = [batch.inputs for batch in in_batches_of(_MIN_VALUES_PER_CHANNEL, few)]
+        for layer, ratio in _deviation_ratios(model, batches).items():
+            faults = list(_explanations(few, ratio)) if ratio != 1 else []
+            if len(faults) > 1:  # Several inputs may share the mistake.
+                faults.append(faults[0]._replace(indices=tuple(x.indices[0] for x in faults)))
+            for fault in faults:
                 # A model refuses scaled token ids, which are then no explanation.
                 with suppress(PrunerError):
-                    if _deviation_ratios(model, map(fault.corrected, few.inputs)).get(layer) == 1:
+                    if _deviation_ratios(model, map(fault.corrected, batches)).get(layer) == 1:
                         return fault
     return None
 
@@ -130,7 +139,7 @@ def _explanations(samples: Samples, ratio: float) -> Iterator[WrongScale]:
         else:
             advice = f"{'dividing' if ratio > 1 else 'multiplying'} by about {_times(ratio)}"
         yield WrongScale(
-            index,
+            (index,),
             1 / ratio,
             f"the {samples.purpose} data is not scaled as the model's training data was. Its "
             f"values run from {low:.3g} to {high:.3g}, and by the model's normalization statistics "

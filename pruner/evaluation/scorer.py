@@ -23,6 +23,11 @@ class Scorer:
         self.metric, self._units, self.output = metric, units, output
         self.dense_summaries = DiskList()
 
+    @property
+    def has_figure(self) -> bool:
+        """Whether the dense model has a finite figure, on at least one sample."""
+        return self.dense.samples > 0 and math.isfinite(self.dense.value)
+
     def record_dense(self, predictions: Predictions) -> None:
         self.dense_summaries.append(self._summary(predictions))
 

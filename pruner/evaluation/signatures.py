@@ -5,14 +5,18 @@ from operator import itemgetter
 
 import tensorflow as tf
 
-from pruner.data.runnable import HasOutputTasks, Inputs, Runnable, RunnableFunction
+from pruner.data.runnable import HasOutputTasks, HasState, Inputs, Runnable, RunnableFunction
 from pruner.errors import PrunerError
 from pruner.evaluation.predictions import Array
 
 
 def run_like(first: Runnable, second: Runnable) -> Callable[[Inputs], list[Array]]:
-    """Return a function that runs `second` on the batches of `first`, with outputs in its order."""
-    run = taking_inputs_of(first, second).run
+    """Return a function that runs `second` on the batches of `first`, with outputs in its order.
+
+    It serves one pass over the samples, because it carries any state from batch to batch.
+    """
+    run = second.carrying_state() if isinstance(second, HasState) else second.run
+    run = taking_inputs_of(first, RunnableFunction(second.input_spec, second.task, None, run)).run
     wanted, given = (
         list(each.output_tasks) if isinstance(each, HasOutputTasks) else []
         for each in (first, second)

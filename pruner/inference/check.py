@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from pruner.data.request import MASK
 from pruner.errors import PrunerError
-from pruner.inference.arrays import Arrays
-from pruner.inference.sources.protocol import Source
+from pruner.inference.sources.protocol import Arrays, Source
 from pruner.models.errors import cause_of
 from pruner.models.precision import full_precision
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from pruner.data import Samples, thinned
-from pruner.inference.arrays import Arrays, split_rows
-from pruner.inference.sources.protocol import Source
+from pruner.data.batches import filled_batches
+from pruner.inference.sources.protocol import Arrays, Source
 
 
 def check_examples(
@@ -19,7 +19,7 @@ def check_examples(
     count = max(count, batch_size or 1)
     if samples is None:
         batches = source.random_batches(batch_size or max(count // 2, 2))
-        first = next(split_rows(batches[0], 1))
+        first = next(filled_batches(batches[0], 1))
     else:
         with closing(thinned(samples, count)) as chosen:
             batches = list(map(source.named, chosen.inputs))
@@ -27,7 +27,7 @@ def check_examples(
             row = next(iter(chosen)).rows(slice(1))
             first = source.named(next(samples.batching([row]), row).inputs)
     if batch_size:
-        return [part for batch in batches for part in split_rows(batch, batch_size)]
+        return [part for batch in batches for part in filled_batches(batch, batch_size)]
     return [first, *batches]
 
 
@@ -37,4 +37,4 @@ def calibration_examples(
     """Yield up to `count` evenly spaced samples, in batches of `batch_size`."""
     with closing(thinned(samples, count)) as chosen:
         for inputs in chosen.inputs:
-            yield from split_rows(source.named(inputs), batch_size)
+            yield from filled_batches(source.named(inputs), batch_size)

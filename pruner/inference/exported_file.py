@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from pruner.data.batches import filled_batches, run_in_batches_of
 from pruner.data.runnable import Inputs, Runnable, Task
 from pruner.errors import PrunerError
-from pruner.inference.arrays import Arrays, row_count, split_rows
 from pruner.inference.sources import declared_output_names
-from pruner.inference.sources.protocol import with_tokenizer_defaults
+from pruner.inference.sources.protocol import Arrays, with_tokenizer_defaults
 
 
 class FileInput(NamedTuple):
@@ -51,17 +51,12 @@ class ExportedFile(ABC):
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
         """Return the outputs for a batch, the main one first, as real values."""
-        feed, size = self._feed(inputs), self.fixed_batch_size
-        if size is None:
-            return self._in_order(self.run_named(feed))
-        parts = [self._in_order(self.run_named(part)) for part in split_rows(feed, size)]
-        joined = (np.concatenate(list(map(np.atleast_1d, ys))) for ys in zip(*parts, strict=True))
-        return [y[: row_count(feed)] if len(y) == len(parts) * size else y for y in joined]
+        return run_in_batches_of(self.fixed_batch_size, self._run_in_order, self._feed(inputs))
 
     def seconds(self, inputs: Inputs) -> float:
         """Run a batch, and return the time that the runtime took, without our work around it."""
         feed, size = self._feed(inputs), self.input_spec.batch_size
-        return sum(map(self._time_named, split_rows(feed, size) if size else [feed]))
+        return sum(map(self._time_named, filled_batches(feed, size) if size else [feed]))
 
     @abstractmethod
     def run_named(self, feed: Arrays) -> Arrays:
@@ -71,8 +66,9 @@ class ExportedFile(ABC):
     def _time_named(self, feed: Arrays) -> float:
         """Call the runtime once, and return the seconds that it took."""
 
-    def _in_order(self, outputs: Arrays) -> list[NDArray[Any]]:
+    def _run_in_order(self, feed: Arrays) -> list[NDArray[Any]]:
         """Other exporters order a model's outputs in their own ways, so names go first."""
+        outputs = self.run_named(feed)
         names = self._output_names if {*self._output_names} == {*outputs} else outputs
         return [outputs[name] for name in names]
 

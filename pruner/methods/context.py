@@ -5,16 +5,15 @@ The dense weights are those of the model before pruning. Calibration samples are
 that a method runs through the model to measure its activations.
 """
 
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import tensorflow as tf
 
 from pruner.data.disk_list import DiskList
+from pruner.data.overlap import number_by_content
 from pruner.data.runnable import Inputs
 from pruner.masks.arrays import as_tensor
 from pruner.methods.importance import Importance
@@ -59,12 +58,8 @@ class CalibrationContext(Context[PlanType]):
     @cached_property
     def distinct_share(self) -> float:
         """The fraction of the calibration samples, up to 1, that do not repeat an earlier one."""
-        digests = [
-            zlib.crc32(b"".join(np.asarray(x[row]).tobytes() for x in arrays))
-            for arrays in map(tf.nest.flatten, self.batches)
-            for row in range(min(map(len, arrays)))
-        ]
-        return len(set(digests)) / len(digests)
+        numbers = number_by_content(self.batches)
+        return (int(numbers.max()) + 1) / len(numbers)
 
     @cached_property
     def photographs(self) -> int:

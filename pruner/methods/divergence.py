@@ -5,36 +5,37 @@ that distance. A `Task` says what an output holds, such as logits, probabilities
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from pruner.data.runnable import BINARY_TASKS, CLASS_TASKS, Task
+from pruner.data.runnable import BINARY_TASKS, CLASS_TASKS, PaddingMasks, Task
 
 _LEAST_PROBABILITY = 1e-12
 
 
 def divergence(
-    task: Task, dense: Sequence[Any], pruned: Sequence[Any], real_positions: Any = None
+    task: Task, dense: Sequence[Any], pruned: Sequence[Any], masks: PaddingMasks = ()
 ) -> tf.Tensor:
     """Return the distance between two models' lists of outputs for one batch, as a scalar.
 
     `task` describes the first output. For classes and tokens, its distance is the mean
     Kullback-Leibler divergence in nats, and otherwise it is the relative squared error. The
-    relative squared error of each further floating-point output is added. `real_positions` is None,
-    or a mask of `[samples, tokens]` that is False for padding, which then does not count.
+    relative squared error of each further floating-point output is added. The padding that `masks`
+    mark does not count.
     """
 
-    def real_rows(y: Any) -> tf.Tensor:
+    def real_rows(y: Any, mask: Any) -> tf.Tensor:
         y = tf.cast(y, tf.float32)
-        has_padding = real_positions is not None and y.shape[:-1][:2] == real_positions.shape
-        return tf.boolean_mask(y, real_positions) if has_padding else y
+        has_padding = mask is not None and y.shape[:2] == mask.shape
+        return tf.boolean_mask(y, mask) if has_padding else y
 
     pairs = [
-        (real_rows(a), real_rows(b))
-        for a, b in zip(dense, pruned, strict=True)
+        (real_rows(a, mask), real_rows(b, mask))
+        for a, b, mask in zip_longest(dense, pruned, masks)
         if tf.as_dtype(a.dtype).is_floating
     ]
     return sum(_between(task if index == 0 else "other", *pair) for index, pair in enumerate(pairs))

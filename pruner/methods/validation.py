@@ -9,7 +9,7 @@ import tensorflow as tf
 from pruner.data import Samples, thinned
 from pruner.data.disk_list import DiskList
 from pruner.data.runnable import Runnable
-from pruner.evaluation.predictions import real_positions
+from pruner.evaluation.predictions import padding_masks
 from pruner.methods.divergence import divergence
 
 _MOST_BATCHES = 6
@@ -25,10 +25,10 @@ class ValidationSet:
     def divergence_of(self, other: Runnable) -> float:
         """Return the mean divergence of `other`: 0 if no output differs, and infinity for NaN."""
         values = []
-        for inputs, dense, real in self._batches:
+        for inputs, dense, masks in self._batches:
             found = other.run(inputs)
             is_same = all(map(np.array_equal, dense, found))
-            values.append(0 if is_same else float(divergence(self._dense.task, dense, found, real)))
+            values.append(0 if is_same else divergence(self._dense.task, dense, found, masks))
         return abs(float(np.nan_to_num(np.mean(values), nan=np.inf)))
 
     def close(self) -> None:
@@ -41,8 +41,8 @@ class ValidationSet:
         values = sum(y.size for y in self._dense.run(first))
         batches = int(np.clip(_MOST_OUTPUT_VALUES // values, 1, _MOST_BATCHES))
         with closing(thinned(self._samples, batches * len(tf.nest.flatten(first)[0]))) as few:
-            for batch in few:
-                outputs = self._dense.run(batch.inputs)
-                real = real_positions(batch, self._dense.input_spec, outputs[0])
-                self._disk.append((batch.inputs, outputs, real))
+            for inputs in few.inputs:
+                outputs = self._dense.run(inputs)
+                masks = padding_masks(inputs, self._dense.input_spec, outputs)
+                self._disk.append((inputs, outputs, masks))
         return self._disk

@@ -1,12 +1,13 @@
 """Compares a pruned model, in the form that is delivered, with the dense one."""
 
 from pruner.data import Samples
+from pruner.data.overlap import number_by_content
 from pruner.errors import first_few
 from pruner.evaluation.evaluator import Evaluator
 from pruner.methods import magnitude
 from pruner.methods.context import Context
 from pruner.methods.outcome import Outcome
-from pruner.methods.reach import unreached_kernels
+from pruner.methods.reach import constant_inputs, unreached_kernels
 from pruner.models.protocol import Model
 from pruner.recipes.plan import Plan
 from pruner.reporting.comparison import Comparison
@@ -41,7 +42,7 @@ def comparison_warnings(
     """Return the reasons to doubt a comparison, and a warning if it shows a large drop."""
     warnings = [
         *evaluator.warnings(comparison),
-        *goal_warnings(config.recipe.goal, comparison),
+        *goal_warnings(config.recipe.goal, comparison, number_by_content(test.inputs).max() + 1),
         *drop_warnings(config.recipe, comparison, config.calibration is not None),
     ]
     if unreached := unreached_kernels(model, outcome.pruned_kernels(), test.inputs):
@@ -49,7 +50,11 @@ def comparison_warnings(
             f"no sample reaches {first_few(unreached, 1)}, so what pruning cost there was "
             "not measured; give samples that use the whole model, or skip those kernels in a rule"
         )
-    return warnings
+    return warnings + [
+        f"the input {name!r} is the same in every sample, so what pruning cost for its other "
+        "values was not measured; give samples in which it varies"
+        for name in constant_inputs(model, test.inputs)
+    ]
 
 
 def _no_worse_than_masking(

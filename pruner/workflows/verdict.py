@@ -41,12 +41,13 @@ def check_size(goal: Goal | None, size: Callable[[], int]) -> None:
         )
 
 
-def goal_warnings(goal: Goal | None, comparison: Comparison) -> list[str]:
-    """Return a warning if one sample alone can move the figure by more than the goal allows."""
+def goal_warnings(goal: Goal | None, comparison: Comparison, distinct: int) -> list[str]:
+    """Return a warning if one of the `distinct` samples can move the figure by over the goal."""
     moves_in_steps = comparison.metric in ("accuracy", "agreement", "f1", "ndcg", "spearman")
-    if not (goal and goal.max_drop and moves_in_steps and comparison.samples * goal.max_drop < 1):
+    count = min(comparison.samples, distinct)
+    if not (goal and goal.max_drop and moves_in_steps and count * goal.max_drop < 1):
         return []
-    samples = counted(comparison.samples, "sample")
+    samples = counted(count, "sample" if count == comparison.samples else "different sample")
     return [
         f"a drop of {100 * goal.max_drop:g}% may not show in only {samples}; "
         f"give at least {math.ceil(1 / goal.max_drop):,} that can be scored as evaluation data"

@@ -38,7 +38,7 @@ class DecisionReader:
             predicted = np.where(is_broken(output).any(-1), BROKEN, output.argmax(-1))
         else:
             predicted = np.where(is_broken(output), BROKEN, output > self.threshold)
-        is_real = predictions.is_real(output, predicted.shape)
+        is_real = predictions.is_real(predicted.shape)
         columns = output.shape[-1] if self.threshold is not None and output.ndim > 1 else 1
 
         def by_sample(values: Array, is_scored: Array) -> Array:

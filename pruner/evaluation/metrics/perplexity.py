@@ -30,7 +30,7 @@ class Perplexity(Metric):
             targets = next_token_targets(predictions)
         else:
             labels = predictions.labels.reshape(output.shape[:-1]).astype(np.int64)
-            targets = np.where(predictions.is_real(output, labels.shape), labels, _IGNORED)
+            targets = np.where(predictions.is_real(labels.shape), labels, _IGNORED)
         # A sample at a time, because each step copies the logits.
         return np.array(list(map(self._loss_and_count, output, targets)))
 
@@ -61,7 +61,7 @@ def next_token_targets(predictions: Predictions) -> Array:
     out. Labels that hold each position's next token already are not shifted again.
     """
     tokens = predictions.tokens
-    is_real = predictions.is_real(predictions.output, tokens.shape)
+    is_real = predictions.is_real(tokens.shape)
     if predictions.batch.labels is None or predictions.labels.shape != tokens.shape:
         follows_a_token = np.roll(is_real, 1, axis=1)
         labels = np.where(is_real & follows_a_token, tokens, _IGNORED)

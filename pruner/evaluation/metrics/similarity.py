@@ -11,6 +11,8 @@ from pruner.evaluation.predictions import Array, Predictions, is_numeric
 from pruner.reporting.comparison import RUINOUS_DROP, WORST
 
 _ROUNDING = 1e-5
+_RULED_OUT = -1e4
+"""A model rules a class out with a constant logit as low as this, which would swamp the norm."""
 
 
 class Cosine(Metric):
@@ -20,14 +22,14 @@ class Cosine(Metric):
     worst = -1.0
 
     def summary(self, predictions: Predictions) -> Predictions:
-        return _without_inputs(predictions, predictions.outputs[:1])
+        return _without_inputs(predictions, [0])
 
     def rows(self, dense: Predictions, summary: Predictions) -> Array:
         old, new = dense.output.astype(float), summary.output.astype(float)
         norms = np.linalg.norm(old, axis=-1) * np.linalg.norm(new, axis=-1)
         cosines = np.clip((old * new).sum(-1) / np.where(norms, norms, 1), -1, 1)
         cosines = np.where((old == new).all(-1) & np.isfinite(norms), 1, cosines)
-        is_real = dense.is_real(old, cosines.shape)
+        is_real = dense.is_real(cosines.shape)
         parts = np.where(is_real, cosines, 0), is_real
         return np.column_stack([dense.sum_by_sample(part) for part in parts])
 
@@ -41,14 +43,15 @@ class Error(Metric):
     """The norm of the dense output is its distance from this."""
 
     def summary(self, predictions: Predictions) -> Predictions:
-        return _without_inputs(predictions, list(filter(is_numeric, predictions.outputs)))
+        numeric = [index for index, y in enumerate(predictions.outputs) if is_numeric(y)]
+        return _without_inputs(predictions, numeric)
 
     def rows(self, dense: Predictions, summary: Predictions) -> Array:
         """Return each output's squared change and squared norm, and a last column of ones."""
         columns = []
-        for old, new in zip(dense.outputs, summary.outputs, strict=True):
-            is_impossible_in_both = (old == -np.inf) & (new == -np.inf)
-            counts = dense.is_real(old, old.shape) & ~is_impossible_in_both
+        for index, (old, new) in enumerate(zip(dense.outputs, summary.outputs, strict=True)):
+            is_ruled_out_in_both = (old == new) & (old <= _RULED_OUT)
+            counts = dense.is_real(old.shape, index) & ~is_ruled_out_in_both
             # One buffer serves all steps, because a language model's logits are large.
             squares = np.zeros(old.shape)
             for values in (new, self._origin):
@@ -74,9 +77,9 @@ class CentredError(Error):
     def if_offset(cls, dense: Iterable[Predictions]) -> Self | None:
         """Return the metric if the first output is so far from zero that `Error` hides damage."""
         sums, squares, count = [], 0.0, 0
-        for batch in dense:
+        for batch in (batch for batch in dense if batch.output.ndim):
             output = batch.output.reshape(-1, 1) if batch.output.ndim < 2 else batch.output
-            rows = output[batch.is_real(output, output.shape[:-1])]
+            rows = output[batch.is_real(output.shape[:-1])]
             sums.append(rows.sum(0, dtype=float))
             squares += float(np.sum(np.einsum("ij,ij->i", rows, rows, dtype=float)))
             count += len(rows)
@@ -87,7 +90,8 @@ class CentredError(Error):
         return cls(mean) if _ROUNDING**2 < varying_share < RUINOUS_DROP**2 else None
 
 
-def _without_inputs(predictions: Predictions, outputs: list[Array]) -> Predictions:
-    """Return what is worth storing of a batch: these outputs, its size and its padding."""
+def _without_inputs(predictions: Predictions, indices: list[int]) -> Predictions:
+    """Return what is worth storing of a batch: these outputs, its size and their padding."""
     empty = Batch(np.empty((predictions.batch.size, 0)))
-    return Predictions(empty, outputs, predictions.real_positions)
+    masks = [predictions.padding_masks[index] for index in indices]
+    return Predictions(empty, [predictions.outputs[index] for index in indices], masks)

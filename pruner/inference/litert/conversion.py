@@ -11,13 +11,13 @@ from ai_edge_litert.tools import flatbuffer_utils
 
 from pruner.data import Samples
 from pruner.errors import PrunerError
-from pruner.inference.arrays import Arrays
 from pruner.inference.examples import calibration_examples
 from pruner.inference.litert import converter
 from pruner.inference.litert.child import Child
 from pruner.inference.litert.sparse_encoding import ExportedWeight, encode_sparse
 from pruner.inference.litert.weight_names import WeightNames
 from pruner.inference.runtimes import Quantize
+from pruner.inference.sources.protocol import Arrays
 from pruner.inference.sources.tensorflow import TensorFlowSource
 from pruner.models.errors import cause_of
 

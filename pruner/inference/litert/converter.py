@@ -7,7 +7,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from pruner.errors import PrunerError
-from pruner.inference.arrays import Arrays
+from pruner.inference.sources.protocol import Arrays
 from pruner.models.errors import cause_of
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from pruner.data.runnable import Runnable
 from pruner.errors import PrunerError
-from pruner.inference.arrays import Arrays
 from pruner.inference.exported_file import ExportedFile, FileInput
 from pruner.inference.litert import interpreter
+from pruner.inference.sources.protocol import Arrays
 from pruner.models.errors import cause_of
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
 
-from pruner.inference.arrays import Arrays
+from pruner.inference.sources.protocol import Arrays
 
 BACK_ENDS = {
     "default": OpResolverType.AUTO,

@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 
 from pruner.data import Samples
+from pruner.data.batches import Batch
 from pruner.data.runnable import Runnable
 from pruner.errors import PrunerError
-from pruner.inference.arrays import row_count
 from pruner.inference.check import (
     FLOAT_TOLERANCE,
     CheckResult,
@@ -98,7 +98,7 @@ def report(
         sparse, dense = _CHILD.call(interpreter.measure, contents, example)
     except ChildError as failure:
         raise PrunerError(f"LiteRT cannot time the exported model: {failure}") from failure
-    return ExportReport(sparse, dense, error, conversion.weights, row_count(example))
+    return ExportReport(sparse, dense, error, conversion.weights, Batch(example).size)
 
 
 def _int8_share(conversion: Conversion) -> float:

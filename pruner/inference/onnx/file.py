@@ -9,9 +9,9 @@ import onnx
 import onnxruntime
 
 from pruner.data.runnable import Runnable
-from pruner.inference.arrays import Arrays
 from pruner.inference.exported_file import ExportedFile, FileInput
 from pruner.inference.onnx.library import calling_onnx, quiet_options
+from pruner.inference.sources.protocol import Arrays
 
 
 class OnnxFile(ExportedFile):

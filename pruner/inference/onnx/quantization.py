@@ -20,10 +20,10 @@ from onnxruntime.quantization import (
     quantize_static,
 )
 
-from pruner.inference.arrays import Arrays
 from pruner.inference.onnx.graph import convolution_nodes
 from pruner.inference.onnx.library import calling_onnx, quiet_options
 from pruner.inference.runtimes import samples_needed
+from pruner.inference.sources.protocol import Arrays
 
 CONVOLUTIONS_IN_INT8 = "int8 for a model with convolutions"
 

@@ -12,7 +12,6 @@ import onnx
 
 from pruner.data import Samples
 from pruner.errors import PrunerError
-from pruner.inference.arrays import Arrays
 from pruner.inference.check import (
     FLOAT_TOLERANCE,
     CheckResult,
@@ -29,7 +28,7 @@ from pruner.inference.onnx.graph import int8_share
 from pruner.inference.onnx.report import OnnxReport
 from pruner.inference.runtimes import ONNX, Quantize, samples_needed
 from pruner.inference.sources import check_tensorflow_model, tensorflow_source
-from pruner.inference.sources.protocol import Source
+from pruner.inference.sources.protocol import Arrays, Source
 from pruner.models.protocol import Model
 
 if TYPE_CHECKING:

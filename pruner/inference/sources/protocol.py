@@ -1,13 +1,16 @@
 """What checking and calibrating an export need from the model that it was made from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pruner.data.request import MASK, TOKENS
 from pruner.data.runnable import Inputs
-from pruner.inference.arrays import Arrays
+
+Arrays = Mapping[str, NDArray[Any]]
+"""One batch of inputs or outputs, under their names in the file, with the batch axis first."""
 
 
 class Source(Protocol):

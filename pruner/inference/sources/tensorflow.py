@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
-from pruner.inference.arrays import Arrays
-from pruner.inference.sources.protocol import is_patch_embedding
+from pruner.inference.sources.protocol import Arrays, is_patch_embedding
 
 SIGNATURE = "serving_default"
 _UNKNOWN_AXIS_SIZES = (32, 64)

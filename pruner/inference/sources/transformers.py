@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from pruner.data import Samples
+from pruner.data.batches import filled_batches
 from pruner.data.request import MASK, TOKENS
 from pruner.data.runnable import Inputs
-from pruner.inference.arrays import Arrays, split_rows
-from pruner.inference.sources.protocol import is_patch_embedding, with_tokenizer_defaults
+from pruner.inference.sources.protocol import Arrays, is_patch_embedding, with_tokenizer_defaults
 from pruner.models.transformers.arguments import CANNOT_RUN
 from pruner.models.transformers.library import calling_transformers
 from pruner.models.transformers.model import TransformersModel
@@ -48,7 +48,7 @@ class TransformersSource:
         return {name: _in_file_type(given[name]) for name in self.input_names}
 
     def random_batches(self, rows: int) -> list[Arrays]:
-        batch = next(split_rows(self._model.random_inputs(), rows))
+        batch = next(filled_batches(self._model.random_inputs(), rows))
         if batch.keys() != {TOKENS}:
             return [self.named(batch)]
         return [self._padded_text(batch[TOKENS], length) for length in _RANDOM_LENGTHS]
@@ -60,7 +60,7 @@ class TransformersSource:
             if self._is_plain_text:
                 return self._padded_text(batch[TOKENS], batch[TOKENS].shape[1])
             return self.named(batch)
-        return next(split_rows(self.named(self._samples.inputs[0]), 2))
+        return self.named(next(filled_batches(self._samples.inputs[0], 2)))
 
     def varying_axes(self) -> dict[str, dict[int, str]]:
         """Name the axes of each input that may have any size.

@@ -4,13 +4,12 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from pruner.data.disk_list import DiskList
-from pruner.data.runnable import Inputs, Task
+from pruner.data.runnable import Inputs, PaddingMasks, Task
 from pruner.methods.divergence import divergence, relative_squared_error
 from pruner.models.protocol import Activations, Student, Trainable
 
@@ -27,11 +26,11 @@ class Distillation:
 
     def __init__(self, teacher: Trainable, student: Student, validation: DiskList) -> None:
         self._teacher, self._student, self._task = teacher, student, teacher.task
-        self._real_positions = teacher.input_spec.real_positions or (lambda _: None)
+        self._padding_masks = teacher.input_spec.padding_masks or (lambda _: ())
         self._validation = DiskList()
         for inputs in validation:
             outputs = [y.numpy() for y in teacher.activations(inputs).outputs]
-            self._validation.append((inputs, outputs, self._real_positions(inputs)))
+            self._validation.append((inputs, outputs, self._padding_masks(inputs)))
         self._sizes = {name: _size(weight) for name, weight in student.weights.items()}
         # A weight whose gradient is always zero never moves, so masks hold exactly.
         self._masks = {
@@ -44,9 +43,9 @@ class Distillation:
     def validation_loss(self) -> float:
         """Return the student's divergence on the validation samples, or infinity for NaN."""
         losses, rows = [], []
-        for inputs, dense, real in self._validation:
+        for inputs, dense, masks in self._validation:
             pruned = self._student.activations(inputs).outputs
-            losses.append(float(divergence(self._task, dense, pruned, real)))
+            losses.append(float(divergence(self._task, dense, pruned, masks)))
             rows.append(len(dense[0]))
         mean = float(np.average(losses, weights=rows))
         return mean if math.isfinite(mean) else math.inf
@@ -63,8 +62,8 @@ class Distillation:
             for name, weight in weights.items()
         }
         for step, rate, inputs in zip(itertools.count(1), rates, batches):
-            dense, real = self._teacher.activations(inputs), self._real_positions(inputs)
-            loss = partial(_loss, self._task, real, dense)
+            dense, masks = self._teacher.activations(inputs), self._padding_masks(inputs)
+            loss = partial(_loss, self._task, masks, dense)
             for name, gradient in self._student.gradients(inputs, loss).items():
                 if name in self._masks:
                     gradient = tf.where(self._masks[name], gradient, 0.0)
@@ -86,10 +85,10 @@ class Distillation:
         self._validation.close()
 
 
-def _loss(task: Task, real_positions: Any, dense: Activations, pruned: Activations) -> tf.Tensor:
+def _loss(task: Task, masks: PaddingMasks, dense: Activations, pruned: Activations) -> tf.Tensor:
     pairs = _matching_states(dense.states, pruned.states)
     states = sum(itertools.starmap(relative_squared_error, pairs)) / max(len(pairs), 1)
-    return divergence(task, dense.outputs, pruned.outputs, real_positions) + _STATES_WEIGHT * states
+    return divergence(task, dense.outputs, pruned.outputs, masks) + _STATES_WEIGHT * states
 
 
 def _matching_states(

@@ -21,7 +21,7 @@ from pruner.methods.context import CalibrationContext
 from pruner.methods.edits import Edits
 from pruner.methods.multiplications import multiplications_per_weight
 from pruner.methods.outcome import Outcome
-from pruner.methods.reach import unreached_kernels
+from pruner.methods.reach import constant_kernels, unreached_kernels
 from pruner.methods.search.greedy_path import CostCurve, GreedyPath
 from pruner.methods.search.scales import LayerEstimate, Weights, cost_scales
 from pruner.methods.search.space import NO_EFFECT, NOT_WORTH_IT
@@ -50,11 +50,16 @@ class WidthEstimates:
 
     @cached_property
     def unreached(self) -> set[Group]:
-        """The open groups that no sample reaches. Cutting them would only seem to be free."""
+        """The open groups that the samples say nothing about. Cutting them only seems free."""
         context, readers = self.context, readers_of(self.context.plan.choices)
         names = unreached_kernels(context.model, readers, context.batches)
         reached = {group for name in readers if name not in names for group, _ in readers[name]}
-        return context.plan.choices.keys() - reached
+        producers = {g: {cut.tensor for cut in g.cuts_that("produces")} for g in reached}
+        constant = constant_kernels(
+            context.model, set().union(*producers.values()), context.batches
+        )
+        varying = {group for group in reached if producers[group].difference(constant)}
+        return context.plan.choices.keys() - varying
 
     @cached_property
     def costs(self) -> Costs:

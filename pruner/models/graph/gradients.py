@@ -9,7 +9,7 @@ import tensorflow as tf
 from pruner.data.runnable import Inputs
 from pruner.models.graph.copying import copy_between
 from pruner.models.graph.graph import Graph
-from pruner.models.graph.padding import without_padding
+from pruner.models.graph.padding import with_token_axis, without_padding
 from pruner.models.linear import Convolution, LinearForm, gradient_rows
 from pruner.models.protocol import Directions
 
@@ -78,8 +78,8 @@ def padding_that_counts(
     It does so before a `Flatten`, for example. `masks` holds those of the outputs, by name. A
     tensor without a gradient is not listed.
     """
-    floats = (y for y in graph.outputs if y.dtype.is_floating)
-    outputs = [(y, masks.get(y.name) if (y.shape.rank or 0) > 2 else None) for y in floats]
+    floats = ((y, with_token_axis(y)) for y in graph.outputs if y.dtype.is_floating)
+    outputs = [(y, None) if x is None else (x, masks.get(x.name)) for y, x in floats]
     if not (outputs and padded):
         return set()
 

@@ -6,19 +6,21 @@ are run as overrides, so the model itself never changes.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from pruner.data.batches import run_in_batches_of
 from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
 from pruner.models.errors import cause_of
 from pruner.models.graph.copying import copy_between
 
 Overrides = Mapping[str, tf.Variable]
+ASSIGNMENT = "AssignVariableOp"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Graph:
     """In the order that `tf.nest.flatten` gives a batch."""
     outputs: list[tf.Tensor]
     variables: Mapping[str, tf.Variable]
+    input_names: Sequence[str]
+    """In the order of `inputs`, or empty if they have none."""
     known_masks: Mapping[str, tf.Tensor] = field(default_factory=dict)
     """By tensor name, the padding masks that Keras has attached to outputs."""
 
@@ -47,9 +51,18 @@ class Graph:
         """The variable handles and constants that the graph captures, by placeholder name."""
         return {inner.name: outer for outer, inner in self.function.graph.captures}
 
+    def name_of(self, handle: tf.Tensor) -> str:
+        """Return the key that overrides a captured variable: its name, if it is a weight."""
+        return self._names.get(id(handle), str(id(handle)))
+
+    def assignments(self) -> dict[str, tf.Tensor]:
+        """Return the values that a run would assign to variables, under their `name_of`."""
+        ops = (op for op in self.function.graph.get_operations() if op.type == ASSIGNMENT)
+        handles = ((self.captured.get(op.inputs[0].name), op.inputs[1]) for op in ops)
+        return {self.name_of(handle): value for handle, value in handles if handle is not None}
+
     @cached_property
-    def names(self) -> Mapping[int, str]:
-        """Each variable's name, by the id of its handle."""
+    def _names(self) -> Mapping[int, str]:
         return {id(variable.handle): name for name, variable in self.variables.items()}
 
 
@@ -71,15 +84,8 @@ class Subgraph:
 
     def __call__(self, start: Sequence[Any], overrides: Overrides) -> Any:
         """Compute `stop`, in the structure in which it was given, from the values of `start`."""
-        chosen = [
-            overrides.get(self._graph.names.get(id(capture), "")) for capture in self._captures
-        ]
-        self._run.set_external_captures(
-            [
-                capture if v is None else v.handle
-                for capture, v in zip(self._captures, chosen, strict=True)
-            ]
-        )
+        chosen = ((x, overrides.get(self._graph.name_of(x))) for x in self._captures)
+        self._run.set_external_captures([x if v is None else v.handle for x, v in chosen])
         try:
             return tf.nest.pack_sequence_as(
                 self._stop, self._run(*map(tf.convert_to_tensor, start))
@@ -93,18 +99,31 @@ class Subgraph:
 class GraphRunner:
     """Runs a model on batches, and traces it again only if a batch does not fit the last trace."""
 
-    def __init__(self, trace: Callable[[Any], Graph]) -> None:
-        self._trace = trace
+    def __init__(self, trace: Callable[[Any], Graph], batch_size: int | None = None) -> None:
+        """If the model takes only `batch_size` samples, other batches are split or filled up."""
+        self._trace, self._batch_size = trace, batch_size
         self._traced: dict[object, tuple[Any, Subgraph]] = {}
 
-    def __call__(self, inputs: Inputs, overrides: Overrides) -> list[NDArray[Any]]:
+    def __call__(
+        self, inputs: Inputs, overrides: Overrides, state: dict[str, tf.Variable] | None = None
+    ) -> list[NDArray[Any]]:
+        """Return the outputs. `state` overrides too, and takes what the model would assign."""
+        return run_in_batches_of(self._batch_size, partial(self._run, overrides, state), inputs)
+
+    def _run(
+        self, overrides: Overrides, state: dict[str, tf.Variable] | None, inputs: Inputs
+    ) -> list[NDArray[Any]]:
         arrays = tf.nest.flatten(inputs)
         types = tuple(array.dtype for array in arrays)
         known, _ = self._traced.get(types, (None, None))
         if (specs := common_specs([inputs], known)) != known:
             graph = self._trace(specs)
-            self._traced[types] = specs, Subgraph(graph, graph.inputs, graph.outputs)
-        return [np.asarray(y) for y in self._traced[types][1](arrays, overrides)]
+            stop = [graph.outputs, graph.assignments()]
+            self._traced[types] = specs, Subgraph(graph, graph.inputs, stop)
+        outputs, assigned = self._traced[types][1](arrays, {**overrides, **(state or {})})
+        if state is not None:
+            state.update({name: tf.Variable(value) for name, value in assigned.items()})
+        return [np.asarray(y) for y in outputs]
 
 
 def common_specs(batches: Iterable[Inputs], specs: Any = None) -> Any:

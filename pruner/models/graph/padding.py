@@ -4,15 +4,22 @@ A mask is a boolean tensor, usually of `[batch, tokens]`, that is False where th
 """
 
 import math
+import re
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from pruner.models.graph.graph import Graph
+from pruner.data.runnable import Inputs, PaddingMasks
+from pruner.models.graph.graph import Graph, GraphRunner
 from pruner.models.graph.products import MATMULS
-from pruner.models.graph.views import SHAPE_OPS, source_of
+from pruner.models.graph.views import SHAPE_OPS, VIEWS, source_of
 from pruner.models.linear import LinearForm, Projection
+
+_MASK_NAME = re.compile(r"(.*?)(attention|input|padding)_mask")
+_KEEPS_POSITIONS = (*VIEWS, "Identity", "Sigmoid", "StridedSlice")
 
 
 def without_padding(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -58,7 +65,7 @@ def find_masks(graph: Graph) -> dict[str, tf.Tensor | None]:
     """
     ops = graph.function.graph.get_operations()
     known = {x.name: op.outputs[0] for op in ops if (x := _masked_tensor(op)) is not None}
-    known |= graph.known_masks
+    known |= _masks_among_inputs(graph) | dict(graph.known_masks)
     masks: dict[str, tf.Tensor | None] = dict.fromkeys(x.name for x in graph.inputs) | known
     for op in ops:
         given = [masks[x.name] for x in op.inputs if x.name in masks]
@@ -72,10 +79,49 @@ def find_masks(graph: Graph) -> dict[str, tf.Tensor | None]:
     return masks
 
 
-def output_mask_graph(graph: Graph) -> Graph:
-    """Return the graph whose only output is the mask of the main one, or that has no output."""
-    mask = find_masks(graph).get(graph.outputs[0].name)
-    return replace(graph, outputs=[] if mask is None else [mask])
+def with_token_axis(output: tf.Tensor) -> tf.Tensor | None:
+    """Return an output as `[batch, tokens, ...]`, or None if it cannot have a value for each token.
+
+    A matrix qualifies only if it was squeezed from `[batch, tokens, 1]`. Any other holds classes or
+    features, even if they happen to be as many as the tokens.
+    """
+    if output.shape.rank != 2:
+        return output if (output.shape.rank or 0) > 2 else None
+    while output.shape.rank == 2 and output.op.type in _KEEPS_POSITIONS:
+        output = output.op.inputs[0]
+    return output if output.shape.rank == 3 and output.shape[2] == 1 else None
+
+
+def output_masks(
+    trace: Callable[[Any], Graph], batch_size: int | None = None
+) -> Callable[[Inputs], PaddingMasks]:
+    """Return a function that runs a model only as far as the padding masks of its outputs."""
+    run = GraphRunner(lambda specs: _mask_graph(trace(specs)), batch_size)
+    return lambda inputs: [mask if mask.ndim > 1 else None for mask in run(inputs, {})]
+
+
+def _mask_graph(graph: Graph) -> Graph:
+    """Return the graph whose outputs are the masks of this one's, with a scalar for no mask."""
+    masks = find_masks(graph)
+    found = (None if y is None else masks.get(y.name) for y in map(with_token_axis, graph.outputs))
+    with graph.function.graph.as_default():
+        return replace(graph, outputs=[tf.constant(True) if m is None else m for m in found])
+
+
+def _masks_among_inputs(graph: Graph) -> dict[str, tf.Tensor]:
+    """Give the mask that is an input, such as `decoder_attention_mask`, to those named like it."""
+    inputs, masks = dict(zip(graph.input_names, graph.inputs, strict=False)), {}
+    matches = filter(None, map(_MASK_NAME.fullmatch, sorted(inputs, key=len)))
+    for match in (match for match in matches if inputs[match[0]].shape.rank == 2):
+        with graph.function.graph.as_default():
+            mask = tf.cast(inputs[match[0]], tf.bool)
+            if match[2] == "padding":  # KerasHub's begins with a real token. Others are inverted.
+                mask |= ~tf.reduce_all(mask[:, :1])
+        for name, x in inputs.items():
+            fits = x.shape[:2].is_compatible_with(mask.shape) and not _MASK_NAME.fullmatch(name)
+            if fits and name.startswith(match[1]):
+                masks[x.name] = mask
+    return masks
 
 
 def _masked_tensor(op: tf.Operation) -> tf.Tensor | None:

@@ -12,6 +12,8 @@ import numpy as np
 
 from pruner.data.runnable import Inputs, Preprocess
 
+_HINGES = ("hinge", "squaredhinge")
+
 
 class Loss(NamedTuple):
     name: str
@@ -41,16 +43,28 @@ def loss_of_output(losses: Any, name: str, position: int) -> Loss:
     return Loss(spelled.lower().replace("_", ""), config)
 
 
-def label_translation(loss: Loss) -> Preprocess | None:
-    """Return what rewrites a loss's own labels as the metrics read them, if they differ.
+def label_translation(losses: Mapping[str, Loss]) -> Preprocess | None:
+    """Return what rewrites the losses' own labels as the metrics read them, if they differ.
 
-    The metrics take 0 for no, where a hinge loss takes -1, and leave out only negative labels.
+    `losses` holds each output's, by name. The metrics take 0 for no, where a hinge loss takes -1,
+    and leave out only negative labels.
     """
-    is_hinge = loss.name in ("hinge", "squaredhinge")
-    old, new = (-1, 0) if is_hinge else (loss.config.get("ignore_class"), -1)
+    changes = {
+        name: (-1, 0) if loss.name in _HINGES else (loss.config.get("ignore_class"), -1)
+        for name, loss in losses.items()
+    }
+    names = list(changes)
+
+    def translated(name: str, labels: Any) -> Any:
+        old, new = changes.get(name, changes[names[0]])
+        is_numeric = isinstance(labels, np.ndarray) and labels.dtype.kind in "iuf"
+        return np.where(labels == old, np.int64(new), labels) if is_numeric else labels
 
     def translate(inputs: Inputs, labels: Any) -> tuple[Inputs, Any]:
-        is_numeric = isinstance(labels, np.ndarray) and labels.dtype.kind in "iuf"
-        return inputs, np.where(labels == old, np.int64(new), labels) if is_numeric else labels
+        if isinstance(labels, dict):
+            return inputs, {name: translated(name, each) for name, each in labels.items()}
+        if isinstance(labels, list | tuple) and len(labels) == len(names):
+            return inputs, list(map(translated, names, labels))
+        return inputs, translated(names[0], labels)
 
-    return translate if isinstance(old, int) else None
+    return translate if any(old is not None for old, _ in changes.values()) else None

@@ -1,7 +1,7 @@
 """Implements the protocols of `models/protocol.py` for a Keras model."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -27,7 +27,7 @@ from pruner.formats.keras.whole_model import KerasFolder
 from pruner.formats.protocol import Checkpoint
 from pruner.models.graph.graph import Graph, GraphRunner, Overrides, common_specs
 from pruner.models.graph.normalization import NormalizationProbe
-from pruner.models.graph.padding import output_mask_graph
+from pruner.models.graph.padding import output_masks
 from pruner.models.graph.sequential_pass import GraphLinearOp, GraphPass
 from pruner.models.keras import channels
 from pruner.models.keras.depth import FoundLayer, find_residual_layers
@@ -77,7 +77,7 @@ class KerasModel:
         self.overrides: Overrides = {}
         # The models that `with_values` makes share these, so that each is worked out only once.
         self._runner = GraphRunner(self._trace)
-        self._mask_runner = GraphRunner(lambda specs: output_mask_graph(self._trace(specs)))
+        self._output_masks = output_masks(self._trace)
         self._normalization_probe = NormalizationProbe(self._trace)
         self._residual_layers = cache(
             lambda: find_residual_layers(model, weights, self._origin.residual_layers)
@@ -87,8 +87,8 @@ class KerasModel:
     @property
     def input_spec(self) -> InputSpec:
         declared = declared_inputs(self.model)
-        translation = label_translation(self._main_output.loss)
-        spec = InputSpec(preprocess=translation, real_positions=self._real_positions)
+        translation = label_translation({name: y.loss for name, y in self._outputs.items()})
+        spec = InputSpec(preprocess=translation, padding_masks=self._output_masks)
         if declared is None:
             return spec
         names = tf.nest.map_structure(lambda x: x.name, declared)
@@ -99,7 +99,7 @@ class KerasModel:
 
     @property
     def task(self) -> Task:
-        return self._main_output.task
+        return next(iter(self.output_tasks.values()))
 
     @property
     def output_tasks(self) -> dict[str, Task]:
@@ -118,6 +118,9 @@ class KerasModel:
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
         return self._runner(inputs, self.overrides)
+
+    def carrying_state(self) -> Callable[[Inputs], list[NDArray[Any]]]:
+        return partial(self._runner, overrides=self.overrides, state={})
 
     def sequential_pass(
         self, kernels: Collection[str], batches: DiskList, dropped: Collection[str] = ()
@@ -218,17 +221,9 @@ class KerasModel:
     def _outputs(self) -> dict[str, Output]:
         return describe_outputs(self.model, self._origin.loss or getattr(self.model, "loss", None))
 
-    @property
-    def _main_output(self) -> Output:
-        return next(iter(self._outputs.values()))
-
     @cached_property
     def _teacher(self) -> Student:
         return self.student(())
-
-    def _real_positions(self, inputs: Inputs) -> NDArray[np.bool_] | None:
-        """Return the padding mask of the main output, if it has one."""
-        return next(iter(self._mask_runner(inputs, {})), None)
 
     def _trace(self, specs: Any) -> Graph:
         return self._graph(KerasTrace(self.model, specs, {}))
@@ -236,7 +231,11 @@ class KerasModel:
     def _graph(self, trace: KerasTrace) -> Graph:
         variables = {name: weight.variable.value for name, weight in self.weights.items()}
         variables |= trace.switches.variables
-        return Graph(trace.function, trace.inputs, trace.outputs, variables, trace.masks)
+        names = self.input_spec.names
+        if isinstance(trace.specs, dict):  # A subclassed model declares no names.
+            names = sorted(trace.specs)
+        names = tf.nest.flatten(names or [])
+        return Graph(trace.function, trace.inputs, trace.outputs, variables, names, trace.masks)
 
     def _graph_with_all_switches(self, specs: Any) -> Graph:
         layers = self._residual_layers().items()

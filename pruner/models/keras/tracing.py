@@ -32,7 +32,7 @@ class KerasTrace:
         """By kernel name, in the order of the first calls."""
         self._watched = watched
         self._model = model
-        self._specs = specs
+        self.specs = specs
         try:
             self.function = tf.compat.v1.wrap_function(self._forward, tf.nest.flatten(specs))
         except (ValueError, TypeError, LookupError, AttributeError, tf.errors.OpError) as error:
@@ -52,7 +52,7 @@ class KerasTrace:
     def _forward(self, *inputs: tf.Tensor) -> None:
         self.inputs = list(inputs)
         with recording_calls(self._model, self._watched) as calls, self.switches.installed():
-            outputs = infer(self._model, tf.nest.pack_sequence_as(self._specs, inputs))
+            outputs = infer(self._model, tf.nest.pack_sequence_as(self.specs, inputs))
         self.calls = calls
         self.outputs = widened_outputs(outputs)
         masks = zip(self.outputs, map(keras_mask, outputs), strict=True)

@@ -1,9 +1,9 @@
 """Implements the `Model` protocol of `models/protocol.py` for a SavedModel."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-from pruner.data.batches import Batch, in_batches_of
+from pruner.data.batches import Batch, filled_batches, in_batches_of
 from pruner.data.disk_list import DiskList
 from pruner.data.runnable import ChannelVariances, Inputs, InputSpec, Task
 from pruner.errors import PrunerError
@@ -24,7 +24,7 @@ from pruner.models.graph.graph import Graph, GraphRunner, common_specs
 from pruner.models.graph.inlining import inline
 from pruner.models.graph.linear_ops import find_linear_ops
 from pruner.models.graph.normalization import NormalizationProbe
-from pruner.models.graph.padding import output_mask_graph
+from pruner.models.graph.padding import output_masks
 from pruner.models.graph.sequential_pass import GraphPass
 from pruner.models.protocol import SequentialPass, Values
 from pruner.models.saved_model.safety import load_checked
@@ -47,8 +47,8 @@ class _Signature:
         sizes = {spec.shape[0] if spec.shape.rank else None for spec in self.specs.values()}
         self.batch_size: int | None = sizes.pop() if len(sizes) == 1 else None
         """The batch size, if the signature fixes it."""
-        self.runner = GraphRunner(self.trace)
-        self.mask_runner = GraphRunner(lambda specs: output_mask_graph(self.trace(specs)))
+        self.runner = GraphRunner(self.trace, self.batch_size)
+        self.output_masks = output_masks(self.trace, self.batch_size)
         self.normalization_probe = NormalizationProbe(self.trace)
         self.variables: dict[str, tf.Variable] = {}
         self.captured: list[tuple[str, tf.Variable]] = []
@@ -76,7 +76,7 @@ class _Signature:
             raise
         except (ValueError, TypeError, tf.errors.OpError) as error:
             raise self._mismatch_error(specs, cause_of(error)) from error
-        return Graph(function, inputs, outputs, self.variables)
+        return Graph(function, inputs, outputs, self.variables, sorted(self.specs))
 
     def _call(self, inputs: Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
         for name, spec in self.specs.items():
@@ -123,7 +123,7 @@ class SavedModel:
     @property
     def input_spec(self) -> InputSpec:
         names = {name: name for name in self._signature.specs}
-        return InputSpec(names, real_positions=self._real_positions)
+        return InputSpec(names, padding_masks=self._signature.output_masks)
 
     @property
     def task(self) -> Task:
@@ -143,18 +143,21 @@ class SavedModel:
         return sum(v.shape.num_elements() or 0 for v in self._signature.variables.values())
 
     def run(self, inputs: Inputs) -> list[NDArray[Any]]:
-        return self._run(self._signature.runner, inputs)
+        return self._signature.runner(inputs, self.overrides)
+
+    def carrying_state(self) -> Callable[[Inputs], list[NDArray[Any]]]:
+        return partial(self._signature.runner, overrides=self.overrides, state={})
 
     def normalization_variances(self, inputs: Inputs) -> list[ChannelVariances]:
         if size := self._signature.batch_size:
-            inputs = _repeated_to_size(Batch(inputs), size)
+            inputs = next(filled_batches(inputs, size))
         return self._signature.normalization_probe(inputs, self.overrides)
 
     def sequential_pass(self, kernels: Collection[str], batches: DiskList) -> SequentialPass:
         if size := self._signature.batch_size:
             given, batches = batches, DiskList()
             for batch in in_batches_of(size, map(Batch, given)):
-                batches.append(_repeated_to_size(batch, size))
+                batches.append(next(filled_batches(batch.inputs, size)))
         graph = self._signature.trace(common_specs(batches))
         graph_ops, obstacles = find_linear_ops(graph, kernels, batches[0])
         return GraphPass(graph, graph_ops, obstacles, batches, owns_batches=bool(size))
@@ -183,22 +186,6 @@ class SavedModel:
             if name in self.overrides:
                 variable.assign(self.overrides[name])
         return signature.loaded, signature.function
-
-    def _real_positions(self, inputs: Inputs) -> NDArray[np.bool_] | None:
-        return next(iter(self._run(self._signature.mask_runner, inputs)), None)
-
-    def _run(self, run: GraphRunner, inputs: Inputs) -> list[NDArray[Any]]:
-        """Run a batch of any size, even if the signature fixes one."""
-        if (size := self._signature.batch_size) is None:
-            return run(inputs, self.overrides)
-        parts = [
-            [y[: batch.size] if y.shape[:1] == (size,) else y for y in outputs]
-            for batch in in_batches_of(size, [Batch(inputs)])
-            for outputs in [run(_repeated_to_size(batch, size), self.overrides)]
-        ]
-        return [
-            np.concatenate(list(map(np.atleast_1d, pieces))) for pieces in zip(*parts, strict=True)
-        ]
 
     @cached_property
     def _signature(self) -> _Signature:
@@ -236,11 +223,6 @@ def _stored_variables(loaded: Any, bundle: Bundle) -> Iterator[tuple[str, tf.Var
             if edge.node_id not in objects and edge.local_name in children:
                 objects[edge.node_id] = children[edge.local_name]
                 waiting.append(edge.node_id)
-
-
-def _repeated_to_size(batch: Batch, size: int) -> Inputs:
-    """Fill a short batch up to `size` by repeating its samples."""
-    return batch.rows(np.arange(size) % batch.size).inputs
 
 
 def _natural_sort_key(name: str) -> list[Any]:

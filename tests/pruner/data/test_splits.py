@@ -74,3 +74,10 @@ def test_with_no_sample_held_out_there_is_no_figure_and_a_goal_is_an_error():
         prune_model(model, Recipe(sparsity=0.1, goal={"max_drop": "99%"}), x, (x.copy(), x[:, :4]))
     with pytest.warns(PruningWarning, match="quality was not measured"):
         assert prune_model(model, Recipe(sparsity=0.1), x, x[::-1]).comparison is None
+
+
+@pytest.mark.parametrize("padding", [(0, 6), (6, 0)])
+def test_zero_padding_to_another_length_does_not_hide_shared_samples(split, padding):
+    tokens = np.random.default_rng(0).integers(1, 400, (64, 10))
+    with pytest.raises(PrunerError, match="no sample is held out"):
+        split(tokens, np.pad(tokens, [(0, 0), padding]))

@@ -119,3 +119,19 @@ def test_an_export_takes_no_int8_ranges_from_samples_at_the_wrong_scale(tmp_path
     with pytest.raises(PrunerError, match="dividing by 255"):
         export_onnx(convolutional(), tmp_path / "m.onnx", int8=True, samples=255 * IMAGES)
     assert not list(tmp_path.iterdir())
+
+
+def test_two_inputs_may_share_a_wrong_scale():
+    inputs = [keras.Input([8, 8, 3]) for _ in range(2)]
+    joined = layers.Conv2D(8, 3)(layers.Concatenate()(inputs))
+    model = keras.Model(inputs, layers.BatchNormalization(momentum=0)(joined))
+    model([IMAGES, IMAGES[::-1]], training=True)
+    assert "dividing by 255" in message(KerasModel(model), [255 * IMAGES, 255 * IMAGES[::-1]])
+
+
+def test_a_wrong_scale_shows_in_batches_of_one():
+    hidden, rows = [layers.Dense(8), layers.BatchNormalization(momentum=0)], IMAGES.reshape(64, -1)
+    model = keras.Sequential([keras.Input(rows.shape[1:]), *hidden])
+    model(rows, training=True)
+    assert "dividing by 255" in message(KerasModel(model), iter(255 * rows[:, None]))
+    assert not message(KerasModel(model), iter(rows[:, None]))

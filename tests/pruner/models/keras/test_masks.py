@@ -182,3 +182,49 @@ def test_padding_that_the_output_depends_on_counts():
     between = [layers.Dense(8, name="tokens"), layers.Flatten(), layers.Dense(2)]
     model = keras.Sequential([keras.Input((6,), dtype="int32"), embedding, *between])
     assert row_counts(model, TOKENS)["tokens/kernel"] == TOKENS.size
+
+
+def with_mask_input(name):
+    tokens, mask = (keras.Input((6,), dtype="int32", name=each) for each in ("tokens", name))
+    x = layers.Embedding(30, 8)(tokens)
+    x = layers.MultiHeadAttention(2, 4, name="self")(x, x, attention_mask=mask[:, None])
+    return keras.Model({"tokens": tokens, name: mask}, layers.Dense(5, "softmax", name="tags")(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["attention_mask", "input_mask", "padding_mask"])
+def test_an_input_that_is_named_as_a_mask_marks_the_padding(name, tmp_path):
+    dense, other = with_mask_input(name), with_mask_input(name)
+    inputs, kernels = {"tokens": TOKENS, name: np.sign(TOKENS)}, ["self/key/kernel", "tags/kernel"]
+    is_equal = np.argmax(dense(inputs), -1) == np.argmax(other(inputs), -1)
+
+    assert compare(dense, other, inputs).pruned == pytest.approx(is_equal[TOKENS > 0].mean())
+    for model in KerasModel(dense), exported(dense, tmp_path / "saved"):
+        assert set(rows_seen(model, kernels, inputs).values()) == {np.count_nonzero(TOKENS)}
+
+
+def test_a_mask_that_is_1_at_the_padding_is_not_followed():
+    inputs = {"tokens": TOKENS, "padding_mask": 1 - np.sign(TOKENS)}
+    assert row_counts(with_mask_input("padding_mask"), inputs)["tags/kernel"] == TOKENS.size
+
+
+@pytest.mark.slow
+def test_each_output_has_its_own_padding():
+    def three_heads():
+        tokens = keras.Input((6,), dtype="int32")
+        x = layers.Embedding(30, 8, mask_zero=True)(tokens)
+        # The pooled output has as many classes as there are tokens.
+        pooled = layers.Dense(6, "sigmoid")(layers.GlobalAveragePooling1D()(x))
+        squeezed = layers.Reshape([6])(layers.Dense(1, "sigmoid")(x))
+        return keras.Model(tokens, [pooled, squeezed, layers.Dense(2, "sigmoid")(x)])
+
+    dense, other = three_heads(), three_heads()
+    pooled, *by_token = (
+        (np.asarray(old) > 0.5) != (np.asarray(new) > 0.5)
+        for old, new in zip(dense(TOKENS), other(TOKENS), strict=True)
+    )
+
+    found = compare(dense, other, TOKENS)
+
+    drops = [found.drop, *(each.drop for each in found.further_drops if each.is_other_output)]
+    assert drops == pytest.approx([pooled.mean(), *(y[TOKENS > 0].mean() for y in by_token)])
