@@ -61,7 +61,9 @@ def checked(batch: Batch, request: ReadRequest) -> Batch:
     """Check that the inputs are dense and finite, and add an attention mask if one is missing."""
     inputs = tf.nest.map_structure(partial(_checked_array, request=request), batch.inputs)
     takes_mask = MASK in (*request.input_names, *request.model.input_spec.optional_names)
-    if takes_mask and isinstance(inputs, dict) and TOKENS in inputs and MASK not in inputs:
+    keys = inputs.keys() if isinstance(inputs, dict) else set()
+    # Only without a mask does transformers tell packed sequences apart by their positions.
+    if takes_mask and TOKENS in keys and keys.isdisjoint({MASK, "position_ids"}):
         inputs[MASK] = np.ones_like(inputs[TOKENS])
     labels = matching_labels(batch.labels, common_length(inputs), request)
     return Batch(inputs, map_arrays(np.asarray, _class_numbers(labels, request)), batch.groups)

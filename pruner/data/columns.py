@@ -16,7 +16,7 @@ _SUGGESTIVE_NAMES = {
         r"|gold|relevance|groundtruth"
     ),
     "text_pair": re.compile(
-        r"(text|sent|sentence|question)(2|b|pair)|pair(text)?|hypothesi|passage|document|context"
+        r"(text|sent|sentence|question)(2|b|pair)|pair(text)?|hypothesi|passage"
     ),
 }
 

@@ -1,6 +1,6 @@
 """Converts labels as people write them, a number or the name of a class, to numbers."""
 
-import json
+import ast
 import re
 import unicodedata
 from collections import defaultdict
@@ -47,11 +47,17 @@ class LabelReader:
         """Which of "name" and "index" fit every numeral so far, the preferred one first."""
         self._first_unlabelled: str | None = None
         self._has_labels = self._has_bad_label = False
+        self._lists_hold_classes = self._lists_repeat_values = False
         self._are_floats = len(class_names) == 1  # A model with one output gives scores.
 
     def names_a_class(self, text: str) -> bool:
         """Return whether `text` is the name of a class, or could be an index."""
         return _spelling(text) in self._indices_by_name or text.isdecimal()
+
+    def has_another_order(self, names: Sequence[str]) -> bool:
+        """Return whether one of these class names is the model's, but at another index."""
+        found = (self._indices_by_name.get(_spelling(name)) for name in names)
+        return any(indices and index not in indices for index, indices in enumerate(found))
 
     def check(self, position: str, label: Any) -> None:
         """Take note of one sample's label, or of None. `position` is for messages."""
@@ -91,14 +97,24 @@ class LabelReader:
         return self.numbers(label for _, label in given)
 
     def _classes_in(self, label: Any) -> list[Any]:
-        """A multi-label model's label may be a list of classes, or a 0 or 1 for each class."""
+        """Return the classes that a label names. Only a multi-label model's may be a list.
+
+        Lists hold a 0 or 1 for each class, unless one of them can only be a list of classes.
+        """
         if self._is_multi_label and isinstance(label, str) and label.startswith("["):
-            with suppress(ValueError, RecursionError):  # A cell of a CSV file holds a list as JSON.
-                label = json.loads(label)
+            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                label = ast.literal_eval(label)  # A CSV cell holds a list as JSON or pandas has it.
         if not (self._is_multi_label and isinstance(label, list)):
             return [label]
-        is_multi_hot = len(label) == len(self._class_names) and all(x in (0, 1) for x in label)
-        return np.flatnonzero(label).tolist() if is_multi_hot else label
+        count = len(self._class_names)
+        self._lists_hold_classes |= len(label) != count or any(x not in (0, 1) for x in label)
+        self._lists_repeat_values |= len(set(map(repr, label))) < len(label)
+        if self._lists_hold_classes and self._lists_repeat_values:
+            raise PrunerError(
+                f"has the label {shorten(label)}; give every sample a list of different classes, "
+                f"or every sample a 0 or 1 for each of the {count} classes"
+            )
+        return label if self._lists_hold_classes else np.flatnonzero(label).tolist()
 
     def _check_value(self, value: str | float | None, label: Any) -> None:
         count = len(self._class_names)

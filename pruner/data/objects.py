@@ -53,8 +53,9 @@ def _is_text(data: Any, request: ReadRequest) -> bool:
 
 
 def _text_samples(texts: Any, labels: Any, request: ReadRequest) -> Samples:
-    labels = matching_labels(as_labels(labels, request), len(texts), request)
-    given = [None] * len(texts) if labels is None else np.asarray(labels).tolist()
+    if not (isinstance(labels, list) and len(labels) == len(texts)):  # Its rows may be ragged.
+        labels = matching_labels(as_labels(labels, request), len(texts), request)
+    given = [None] * len(texts) if labels is None else [np.asarray(y).tolist() for y in labels]
     rows = []
     for index, (text, label) in enumerate(zip(texts, given, strict=True)):
         if not isinstance(text, str):

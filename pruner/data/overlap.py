@@ -62,6 +62,11 @@ def number_by_content(batches: Iterable[Inputs]) -> NDArray[np.intp]:
     return np.fromiter((numbers.setdefault(digest, len(numbers)) for digest in digests), np.intp)
 
 
+def count_distinct(batches: Iterable[Inputs]) -> int:
+    """Return how many different samples the batches hold."""
+    return int(number_by_content(batches).max(initial=-1)) + 1
+
+
 def _single_inputs(batches: Iterable[Inputs]) -> Iterator[Inputs]:
     return (single.inputs for inputs in batches for single in Batch(inputs).singles())
 

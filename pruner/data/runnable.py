@@ -51,6 +51,8 @@ class InputSpec:
     """A Hugging Face tokenizer that pads on the right."""
     encode_text: Callable[[Any, int | None], dict[str, list[int]]] | None = None
     """Used in place of the tokenizer, on a text, a pair or a chat, and the most tokens to give."""
+    prompt: str | None = None
+    """What `encode_text` puts before every text."""
     ignores_padding: bool = True
     """Whether padding leaves the outputs alone. If not, only texts of one length share a batch."""
     preprocess: Preprocess | None = None

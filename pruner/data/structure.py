@@ -10,9 +10,18 @@ from numpy.typing import NDArray
 from pruner.data.arrays import count_samples, not_dense_error
 from pruner.data.batches import Batch, group_id
 from pruner.data.columns import find_columns, simplified, warn_of_unread_columns
-from pruner.data.request import DECODER_TOKENS, MASK, ReadRequest
+from pruner.data.request import DECODER_TOKENS, MASK, TOKENS, ReadRequest
 from pruner.errors import PrunerError
 from pruner.recipes.validation import shorten
+
+_BERT_NAMES = {
+    "attention_masks": MASK,
+    "input_mask": MASK,
+    "segment_ids": "token_type_ids",
+    "label_ids": "labels",
+}
+"""What the original BERT code and its tutorials call some of transformers' arrays."""
+_ANSWER_LABELS = ("start_positions", "end_positions")
 
 
 def is_array(values: Any) -> bool:
@@ -83,9 +92,27 @@ def to_batch(inputs: Any, labels: Any, request: ReadRequest) -> Batch:
 def tuple_to_batch(parts: Sequence[Any], request: ReadRequest) -> Batch:
     """Read `(inputs, labels, weights)`. Several inputs may be flat, as in `(a, b, labels)`."""
     count = len(request.input_names)
+    if (
+        request.input_names == [TOKENS]
+        and len(parts) > 1
+        and _is_mask_of(parts[0], parts[1], request)
+    ):
+        parts = [{TOKENS: parts[0], MASK: parts[1]}, *parts[2:]]
     if 1 < count <= len(parts) and all(map(is_array, parts[:count])):
         parts = [parts[:count], *parts[count:]]
     return to_batch(parts[0], parts[1] if len(parts) > 1 else None, request)
+
+
+def _is_mask_of(tokens: Any, other: Any, request: ReadRequest) -> bool:
+    """Return whether `other` is an attention mask, and not labels: it is 0 only at one token."""
+    if not (
+        MASK in request.model.input_spec.optional_names and is_array(tokens) and is_array(other)
+    ):
+        return False
+    tokens, mask = as_arrays(tokens, request), as_labels(other, request)
+    if np.shape(mask) != tokens.shape or tokens.ndim < 2 or not np.isin(mask, [0, 1]).all():
+        return False
+    return bool(mask.any(-1).all()) and len(np.unique(tokens[mask == 0])) <= 1
 
 
 def dict_to_batch(arrays: dict[str, Any], request: ReadRequest) -> Batch:
@@ -93,8 +120,13 @@ def dict_to_batch(arrays: dict[str, Any], request: ReadRequest) -> Batch:
     structure, names = request.model.input_spec.names, request.input_names
     optional = request.model.input_spec.optional_names
     given = dict(arrays)
-    found = label_and_group_keys(arrays, request)
+    for old, new in _BERT_NAMES.items() if MASK in optional else ():
+        if old in given and new not in given and old not in (*optional, *request.columns.values()):
+            given[new] = given.pop(old)
+    found = label_and_group_keys(given, request)
     labels, groups = (given.pop(found.get(role, ""), None) for role in ("label", "group"))
+    if labels is None and given.keys() - {*names} >= {*_ANSWER_LABELS}:
+        labels = list(map(given.pop, _ANSWER_LABELS))
     if labels is not None and DECODER_TOKENS in set(names) - given.keys():
         given = _decoder_inputs(labels[:], request) | given
     if len(names) == len(given) == 1 and not given.keys() & set(optional):

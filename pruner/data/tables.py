@@ -7,6 +7,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 from pruner.data.columns import column_error, find_columns, warn_of_unread_columns
 from pruner.data.delimited import open_delimited
 from pruner.data.request import ReadRequest
@@ -57,8 +59,10 @@ def read_parquet(path: Path, request: ReadRequest) -> Samples:
     def rows() -> Iterator[TextRow]:
         for number, record in enumerate(records(found.values(), _PARQUET_BATCH_ROWS), 1):
             values = {role: record[name] for role, name in found.items()}
-            if type(label := values.get("label")) is int and 0 <= label < len(classes):
-                values["label"] = classes[label]
+            if classes:
+                values["label"] = tf.nest.map_structure(
+                    lambda x: classes.get(x, x), values["label"]
+                )
             yield _text_row(f"row {number}", values, request)
 
     try:
@@ -75,16 +79,17 @@ def read_parquet(path: Path, request: ReadRequest) -> Samples:
         raise request.error(f"is no readable Parquet file: {error}") from error
 
 
-def _stored_classes(metadata: Any, column: str | None, request: ReadRequest) -> list[str]:
-    """Return the names that the `datasets` library stored for a column, if they are the model's.
+def _stored_classes(metadata: Any, column: str | None, request: ReadRequest) -> dict[int, str]:
+    """Return the name of each class index, if the file numbers the model's classes otherwise.
 
-    A data set may number the same classes in another order than the model does.
+    The `datasets` library stores those names in the file's metadata.
     """
     with suppress(AttributeError, LookupError, TypeError, ValueError):
-        names = json.loads(metadata[b"huggingface"])["info"]["features"][column]["names"]
-        if all(not name.isdecimal() and request.label_reader.names_a_class(name) for name in names):
-            return list(names)
-    return []
+        feature = json.loads(metadata[b"huggingface"])["info"]["features"][column]
+        names = feature.get("feature", feature)["names"]  # The column may hold lists of classes.
+        if request.label_reader.has_another_order(names):
+            return dict(enumerate(names))
+    return {}
 
 
 def read_jsonl(path: Path, request: ReadRequest) -> Samples:

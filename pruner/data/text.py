@@ -74,12 +74,14 @@ class TokenEncoder:
             sample = self._shortened(row.text, length) if isinstance(row.text, str) else row.text
             return spec.encode_text((sample, pair) if pair else sample, length)
         text = row.text if isinstance(row.text, str) else self._chat_as_text(row)
+        # A chat template writes the special tokens itself, also if the data holds its result.
+        start = getattr(spec.tokenizer, "bos_token", None)
+        has_special_tokens = not isinstance(row.text, str) or (start and text.startswith(start))
         try:
             return spec.tokenizer(
                 self._shortened(text, length),
                 pair,
-                # A chat template writes the special tokens itself.
-                add_special_tokens=isinstance(row.text, str),
+                add_special_tokens=not has_special_tokens,
                 truncation=length is not None,
                 max_length=length,
                 return_attention_mask=True,

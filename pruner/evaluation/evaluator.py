@@ -48,6 +48,8 @@ class Evaluator:
         self._shapes: list[list[tuple[int, ...]]] = []
         self._options: dict[Scorer, MetricOptions] = {}
         """The scorer of each output, with the metrics that it could have had."""
+        self._checked: list[Scorer] = []
+        """Those of them whose labels must suit the dense model."""
         self._further: dict[str, Scorer] = {}
         """By subject, the scorers of what the main metric does not show."""
         self._files = ExitStack()
@@ -137,24 +139,28 @@ class Evaluator:
         self._first_values = _some_values(first.output)
         self._main = self._scorer(choose_metric(wanted, self._dense.task, self._samples, first))
         if not callable(wanted):  # A function looks at every output itself.
+            self._checked.append(self._main)
             self._options[self._main] = MetricOptions(self._dense.task, self._samples, first)
-            self._add_other_outputs(first, reads_labels=not wanted or self._main.metric.uses_labels)
+            self._add_other_outputs(
+                first, checks_labels=not wanted or self._main.metric.uses_labels
+            )
         _record_dense([self._main, *self._further.values()], chain([first], batches))
         self._check_dense_score()
         self._add_backup_metrics()
         self._further = {key: scorer for key, scorer in self._further.items() if scorer.has_figure}
 
-    def _add_other_outputs(self, first: Predictions, reads_labels: bool) -> None:
+    def _add_other_outputs(self, first: Predictions, checks_labels: bool) -> None:
         """Score each numeric output but the first by its default metric."""
         tasks: list[Task] = list(self._output_tasks.values()) if first.output_names else []
         for index, output in enumerate(first.outputs):
             if index and is_numeric(output):
                 task = tasks[index] if tasks else "other"
                 options = MetricOptions(task, self._samples, first, index)
-                if reads_labels:
-                    options.check_labels()
                 scorer = self._scorer(options.build(options.default()), index)
                 self._further[options.name], self._options[scorer] = scorer, options
+                if checks_labels and options.is_classifier:
+                    options.check_labels()
+                    self._checked.append(scorer)
 
     def _add_backup_metrics(self) -> None:
         """Give a second metric to each output that could be ruined and still keep its figure."""
@@ -168,8 +174,9 @@ class Evaluator:
         self._further |= backups
 
     def _doubts(self) -> Iterator[tuple[Scorer, Doubt]]:
-        for scorer, options in self._options.items():
-            data = f"the {self._samples.purpose} data" + f" of {options.name}" * bool(scorer.output)
+        for scorer in self._checked:
+            data = f"the {self._samples.purpose} data"
+            data = f"{data} of {self._options[scorer].name}" if scorer.output else data
             if scorer.has_figure and (doubt := doubt_about(scorer, data)):
                 yield scorer, doubt
 

@@ -46,7 +46,8 @@ def doubt_about(scorer: Scorer, data: str) -> Doubt | None:
     baselines = metric.baselines() if metric.uses_labels else None
     if baselines is None:
         return None
-    if dense <= baselines.constant + 1e-9:
+    # No metric can be chosen for a further output, so its rare classes are left to `backup_metric`.
+    if dense <= baselines.constant + 1e-9 and not scorer.output:
         is_classifier = isinstance(metric, Accuracy)
         constant = "always answering with the commonest label" if is_classifier else "guessing"
         return Doubt(beside(constant, baselines.constant), forbids_goal=True)
@@ -70,6 +71,8 @@ def backup_metric(scorer: Scorer, options: MetricOptions) -> tuple[str, Metric] 
     if isinstance(metric, Error | Cosine) and scorer.dense.samples >= _MIN_SAMPLES_FOR_A_MEAN:
         centred = CentredError.if_offset(scorer.dense_summaries)
         return ("the output's variation about its mean", centred) if centred else None
+    if scorer.output and not options.is_classifier and doubt_about(scorer, ""):
+        return "the output values", options.build("error")  # Its labels may be no classes at all.
     if isinstance(metric, Accuracy) and options.says_yes_or_no and metric.reader.threshold is None:
         return "the rarer of yes and no", RareAccuracy(options.decision_reader(uses_labels=False))
     if not isinstance(metric, Accuracy) or isinstance(metric, F1):

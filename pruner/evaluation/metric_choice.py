@@ -100,12 +100,11 @@ class MetricOptions:
             return "ndcg"
         if not self.labels.problem:
             return "accuracy"
-        is_classifier = self._task in (*CLASS_TASKS, *BINARY_TASKS)
-        return "agreement" if is_classifier and self.labels.kind != "targets" else "error"
+        return "agreement" if self.is_classifier and self.labels.kind != "targets" else "error"
 
     def suggestions(self) -> list[str]:
         """Return the names of the metrics that fit, without those that would say little."""
-        makes_decisions = self._task in (*CLASS_TASKS, *BINARY_TASKS, "language")
+        makes_decisions = self.is_classifier or self._task == "language"
         useless = {"cosine": self._task != "embedding", "agreement": not makes_decisions}
         return [name for name in METRICS if not (useless.get(name) or self.obstacle(name))]
 
@@ -138,6 +137,10 @@ class MetricOptions:
         if name == "spearman":
             return Spearman(task, has_labels)
         return Cosine() if name == "cosine" else Error()
+
+    @property
+    def is_classifier(self) -> bool:
+        return self._task in (*CLASS_TASKS, *BINARY_TASKS)
 
     @property
     def says_yes_or_no(self) -> bool:

@@ -83,10 +83,11 @@ def with_decoder_tokens(batch: Batch, spec: InputSpec) -> Batch:
 def padding_masks(inputs: Inputs, spec: InputSpec, outputs: Sequence[Array]) -> PaddingMasks:
     """Return the mask of each output, from the model or else from the batch's attention mask."""
     named = inputs if isinstance(inputs, dict) else {}
-    given = named.get(f"decoder_{MASK}" if DECODER_TOKENS in named else MASK)
+    given: Any = named.get(f"decoder_{MASK}" if DECODER_TOKENS in named else MASK)
+    is_usable = given is not None and np.isin(given, [0, 1]).all()  # An additive mask is not.
     masks = spec.padding_masks(inputs) if spec.padding_masks else [None] * len(outputs)
     return [
-        given != 0 if mask is None and given is not None and y.ndim > 2 else mask
+        np.not_equal(given, 0) if mask is None and is_usable and y.ndim > 2 else mask
         for y, mask in zip(outputs, masks, strict=True)
     ]
 

@@ -37,10 +37,11 @@ def without_exports(folder: Path, files: Collection[Path]) -> list[Path]:
     """Return `files` without the exported copies of the model that is in `folder`."""
     root = folder.resolve()
     saved_models = {path.parent for path in files if path.name == "saved_model.pb"}
+    has_assets = folder in saved_models or any(folder.glob("model.weights.*"))
 
     def is_export(path: Path) -> bool:
-        if folder in saved_models and path.is_relative_to(folder / "assets"):
-            return False  # The graph reads these.
+        if has_assets and path.is_relative_to(folder / "assets"):
+            return False  # The model reads these.
         places = [path.relative_to(folder).as_posix()]
         if path.resolve().is_relative_to(root):  # A link such as `latest` may lead to an export.
             places.append(path.resolve().relative_to(root).as_posix())

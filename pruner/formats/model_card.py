@@ -28,7 +28,7 @@ def start_card_with(folder: Path, note: str) -> None:
 
 def _without_results(metadata: bytes) -> bytes:
     yaml = YAML()
-    yaml.preserve_quotes = True
+    yaml.preserve_quotes = yaml.allow_duplicate_keys = True
     with suppress(YAMLError, ValueError):  # The Hub cannot read such metadata either.
         if isinstance(values := yaml.load(metadata), dict) and (keys := _RESULTS & {*values}):
             for key in keys:

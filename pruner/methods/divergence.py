@@ -30,7 +30,8 @@ def divergence(
 
     def real_rows(y: Any, mask: Any) -> tf.Tensor:
         y = tf.cast(y, tf.float32)
-        has_padding = mask is not None and y.shape[:2] == mask.shape
+        chooses_a_token = y.shape.rank == 2 and task in CLASS_TASKS  # Its rows must stay whole.
+        has_padding = mask is not None and y.shape[:2] == mask.shape and not chooses_a_token
         return tf.boolean_mask(y, mask) if has_padding else y
 
     pairs = [

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from pruner.data.disk_list import DiskList
-from pruner.data.overlap import number_by_content
+from pruner.data.overlap import count_distinct
 from pruner.models.protocol import UNREACHED, Model
 
 
@@ -24,25 +24,30 @@ def unreached_kernels(model: Model, kernels: Collection[str], batches: DiskList)
 
 
 def constant_inputs(model: Model, batches: DiskList) -> list[str]:
-    """Return the names of the floating-point inputs that are the same in all samples."""
+    """Return the names of the inputs that are the same in all samples, while others vary.
+
+    Only floating-point inputs count. Masks and integers, such as token types, are often constant.
+    """
     names, first = tf.nest.flatten(model.input_spec.names), tf.nest.flatten(batches[0])
-    if not 1 < len(names) == len(first):
+    if len(names) != len(first) or len(names) == 1:
         return []
-    numbers = {
-        name: number_by_content(tf.nest.flatten(batch)[index] for batch in batches)
+    constant = [
+        name
         for index, name in enumerate(names)
         if first[index].dtype.kind == "f" and "mask" not in name
-    }
-    return [name for name, found in numbers.items() if len(found) > 1 and not found.any()]
+        if count_distinct(tf.nest.flatten(batch)[index] for batch in batches) == 1
+    ]
+    return constant if constant and count_distinct(batches) > 1 else []
 
 
 def constant_kernels(model: Model, kernels: Collection[str], batches: DiskList) -> list[str]:
-    """Return those of `kernels` that read nothing but `constant_inputs`."""
+    """If there are `constant_inputs`, return those of `kernels` whose own input never varies."""
     if not constant_inputs(model, batches):
         return []
     found: list[str] = []
     with closing(model.sequential_pass(kernels, batches)) as layer_pass:
         for ops in layer_pass.order:
-            inputs = (np.asarray(dense.inputs[0]) for dense, _ in layer_pass.observe(ops))
-            found += [] if number_by_content(inputs).any() else [op.kernel for op in ops]
+            inputs = (np.asarray(in_dense.inputs[0]) for in_dense, _ in layer_pass.observe(ops))
+            if count_distinct(inputs) == 1:
+                found += [op.kernel for op in ops]
     return found

@@ -39,7 +39,7 @@ class FurtherDrop(BaseModel, frozen=True, allow_inf_nan=False):
     metric: str
     drop: float
     is_other_output: bool
-    """If not, it is a second look at the first output."""
+    """If not, it is a second metric of some output, such as accuracy on its rarer classes."""
 
     def __str__(self) -> str:
         if self.drop >= WORST:

@@ -11,7 +11,9 @@ from pruner.weights.tensors import FLOAT_TYPES, TensorInfo
 # a weight's state beneath the weight's name, as in `proj.weight.absmax` and `proj/kernel/scale`.
 _MODULE = re.compile(r"(.*?)[./]((?:weight|kernel)[./](?!original).*|[^./]*)")
 _STATE = re.compile(r"\.(weight\.(\w*absmax|\w*quant_map|quant_state\..*)|SCB|weight_scale\w*)$")
-_SCALE = re.compile(r"[./_](scales?|absmax|min|max|lut|zeros?)(?![a-z])")
+_SCALE = re.compile(
+    r"[./_](scales?|scale_inv|absmax|min|max|lut|zeros?)([./_](weight|value))?(:0)?$"
+)
 
 
 def mark_quantised(tensors: Mapping[str, TensorInfo], declared: bool) -> dict[str, TensorInfo]:
@@ -25,10 +27,11 @@ def mark_quantised(tensors: Mapping[str, TensorInfo], declared: bool) -> dict[st
             modules[match[1]].append(info)
     found = [info for parts in modules.values() if _is_quantised(parts, declared) for info in parts]
     # Wherever a scale is kept, its name begins as that of its codes, as in `w1` and `w1_scale`.
-    codes = (name for name, info in tensors.items() if _holds_codes(info))
+    # A matrix of int32 with no scale in its own layer more likely holds indices.
+    codes = (name for name, info in tensors.items() if _holds_codes(info) and info.dtype != "int32")
     stems = {name[: end.start()] for name in codes for end in re.finditer(r"[./_:]|$", name)}
     for name, info in tensors.items():
-        if any(name[: scale.start()] in stems for scale in _SCALE.finditer(name)):
+        if (scale := _SCALE.search(name)) and name[: scale.start()] in stems:
             found.append(info)
     return {
         info.name: replace(info, role="quantised", layout=None)

@@ -1,7 +1,7 @@
 """Compares a pruned model, in the form that is delivered, with the dense one."""
 
 from pruner.data import Samples
-from pruner.data.overlap import number_by_content
+from pruner.data.overlap import count_distinct
 from pruner.errors import first_few
 from pruner.evaluation.evaluator import Evaluator
 from pruner.methods import magnitude
@@ -42,7 +42,7 @@ def comparison_warnings(
     """Return the reasons to doubt a comparison, and a warning if it shows a large drop."""
     warnings = [
         *evaluator.warnings(comparison),
-        *goal_warnings(config.recipe.goal, comparison, number_by_content(test.inputs).max() + 1),
+        *goal_warnings(config.recipe.goal, comparison, count_distinct(test.inputs)),
         *drop_warnings(config.recipe, comparison, config.calibration is not None),
     ]
     if unreached := unreached_kernels(model, outcome.pruned_kernels(), test.inputs):

@@ -111,6 +111,11 @@ def check(file: ConvertedFile, model: Model, samples: Samples | None) -> CheckRe
         check_within(other_error, FLOAT_TOLERANCE, ONNX.name)
 
     warnings = [_NO_CACHE] if model.task == "language" and _runs_on_torch(model) else []
+    if prompt := model.input_spec.prompt:
+        warnings.append(
+            f"the file takes tokens, so put the model's prompt {prompt!r} before each text that "
+            "you tokenize, and pad on the right"
+        )
     if file.float_graph:
         error = _error(file, examples, expected)
         if not error <= _LARGEST_INT8_ERROR:

@@ -2,7 +2,7 @@
 
 A target is a kernel that the recipe prunes. It is open if no rule fixes its sparsity. A saving is
 a count of weights or multiplications, and a cost is the estimated squared error in the model's
-output. A step of the search stands for one sparsity in every open target.
+output. A step of the search gives each open target a sparsity of its own.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,6 +25,7 @@ from pruner.methods.calibration.statistics import LayerStatistics
 from pruner.methods.context import CalibrationContext, Context
 from pruner.methods.multiplications import multiplications_per_weight
 from pruner.methods.outcome import Outcome
+from pruner.methods.reach import constant_kernels
 from pruner.methods.search.greedy_path import CostCurve, GreedyPath
 from pruner.methods.search.scales import LayerEstimate, Weights, cost_scales
 from pruner.methods.search.space import NO_EFFECT, NOT_WORTH_IT
@@ -48,12 +49,12 @@ class SparsitySpace:
 
     @cached_property
     def path(self) -> GreedyPath:
-        context, goal, rows = self._context, self._context.plan.recipe.goal, {}
+        context, goal, uses = self._context, self._context.plan.recipe.goal, {}
         if goal and goal.speedup:
-            rows = multiplications_per_weight(context.model, self._open, context.batches)
+            uses = multiplications_per_weight(context.model, self._open, context.batches)
         return GreedyPath(
             [
-                CostCurve(_SPARSITIES * self._open[name].info.size * rows.get(name, 1), costs)
+                CostCurve(_SPARSITIES * self._open[name].info.size * uses.get(name, 1), costs)
                 for name, costs in self._costs.items()
             ]
         )
@@ -86,6 +87,7 @@ class SparsitySpace:
             for name, statistics in collector:
                 curves[name], estimates[name] = _estimate(context, self._open[name], statistics)
         scales = cost_scales(estimates, context, self._validation)
+        scales |= dict.fromkeys(constant_kernels(context.model, self._open, context.batches), 0)
         return {name: curves[name] * scales[name] for name in self._open if scales[name]}
 
     def _sparsities(self, step: int) -> dict[str, float]:
@@ -102,6 +104,7 @@ class SparsitySpace:
             if not round(sparsity * target.grid.blocks):
                 del targets[name]
                 skipped[name] = NOT_WORTH_IT if name in sparsities else NO_EFFECT
+        # A follower is a stored average or copy of a weight, and takes that weight's mask.
         followers = {name: leader for name, leader in plan.followers.items() if leader in targets}
         skipped |= {
             name: f"follows {leader}"
@@ -135,9 +138,11 @@ def _root_costs(statistics: LayerStatistics, matrices: tf.Tensor) -> tf.Tensor:
     """Return the square root of what removing each weight costs.
 
     That cost lies between its value if nothing is refitted, and its value if every other weight
-    stays to make up for it. This takes the geometric mean of the two.
+    stays to make up for it. This takes the geometric mean of the two. `matrices` is the kernel as
+    `[groups, features, outputs]`, and each output counts by its effect on the model's output.
     """
     problem = LeastSquares.damped(statistics.moments, matrices)
+    # The inverse's diagonal is large for an input that the other inputs can stand in for.
     redundancy = tf.linalg.diag_part(problem.inverse())[..., None]
     scale = problem.scale * redundancy**-0.25 * statistics.moments.count**0.5
     return matrices * scale * statistics.metric.scales

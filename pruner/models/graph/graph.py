@@ -20,7 +20,7 @@ from pruner.models.errors import cause_of
 from pruner.models.graph.copying import copy_between
 
 Overrides = Mapping[str, tf.Variable]
-ASSIGNMENT = "AssignVariableOp"
+ASSIGN_OP = "AssignVariableOp"
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Graph:
     """A traced forward pass, with the variables that it reads under their weights' names."""
 
     function: Any
-    """Made by `tf.compat.v1.wrap_function`, which adds no automatic control dependencies."""
+    """Made by `tf.compat.v1.wrap_function`, so that assignments run only if asked for."""
     inputs: list[tf.Tensor]
     """In the order that `tf.nest.flatten` gives a batch."""
     outputs: list[tf.Tensor]
@@ -51,15 +51,15 @@ class Graph:
         """The variable handles and constants that the graph captures, by placeholder name."""
         return {inner.name: outer for outer, inner in self.function.graph.captures}
 
-    def name_of(self, handle: tf.Tensor) -> str:
+    def override_key(self, handle: tf.Tensor) -> str:
         """Return the key that overrides a captured variable: its name, if it is a weight."""
         return self._names.get(id(handle), str(id(handle)))
 
     def assignments(self) -> dict[str, tf.Tensor]:
-        """Return the values that a run would assign to variables, under their `name_of`."""
-        ops = (op for op in self.function.graph.get_operations() if op.type == ASSIGNMENT)
+        """Return the values that a run would assign to variables, under their `override_key`."""
+        ops = (op for op in self.function.graph.get_operations() if op.type == ASSIGN_OP)
         handles = ((self.captured.get(op.inputs[0].name), op.inputs[1]) for op in ops)
-        return {self.name_of(handle): value for handle, value in handles if handle is not None}
+        return {self.override_key(handle): value for handle, value in handles if handle is not None}
 
     @cached_property
     def _names(self) -> Mapping[int, str]:
@@ -84,7 +84,7 @@ class Subgraph:
 
     def __call__(self, start: Sequence[Any], overrides: Overrides) -> Any:
         """Compute `stop`, in the structure in which it was given, from the values of `start`."""
-        chosen = ((x, overrides.get(self._graph.name_of(x))) for x in self._captures)
+        chosen = ((x, overrides.get(self._graph.override_key(x))) for x in self._captures)
         self._run.set_external_captures([x if v is None else v.handle for x, v in chosen])
         try:
             return tf.nest.pack_sequence_as(
@@ -107,7 +107,10 @@ class GraphRunner:
     def __call__(
         self, inputs: Inputs, overrides: Overrides, state: dict[str, tf.Variable] | None = None
     ) -> list[NDArray[Any]]:
-        """Return the outputs. `state` overrides too, and takes what the model would assign."""
+        """Return the outputs for one batch.
+
+        `state` holds further overrides, and is updated with the values that the model assigns.
+        """
         return run_in_batches_of(self._batch_size, partial(self._run, overrides, state), inputs)
 
     def _run(

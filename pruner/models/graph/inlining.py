@@ -8,7 +8,7 @@ import tensorflow as tf
 from pruner.errors import PrunerError
 from pruner.models.graph._internals import called_graph
 from pruner.models.graph.copying import CALLS, copy_op
-from pruner.models.graph.graph import ASSIGNMENT
+from pruner.models.graph.graph import ASSIGN_OP
 
 CONVOLUTIONS = ("Conv2D", "Conv3D")
 
@@ -21,7 +21,7 @@ def inline(graph: Any, arguments: Sequence[tf.Tensor], compiled: bool = False) -
     """
     copies = {original.name: given for original, given in zip(graph.inputs, arguments, strict=True)}
     for op in graph.get_operations():
-        if op.type != ASSIGNMENT and (not op.outputs or op.outputs[0].name in copies):
+        if op.type != ASSIGN_OP and (not op.outputs or op.outputs[0].name in copies):
             continue
         outputs = _copied(op, [copies[tensor.name] for tensor in op.inputs], compiled)
         for original, copy in zip(op.outputs, outputs, strict=True):

@@ -19,7 +19,7 @@ from pruner.models.graph.views import SHAPE_OPS, VIEWS, source_of
 from pruner.models.linear import LinearForm, Projection
 
 _MASK_NAME = re.compile(r"(.*?)(attention|input|padding)_mask")
-_KEEPS_POSITIONS = (*VIEWS, "Identity", "Sigmoid", "StridedSlice")
+_MAY_DROP_AN_AXIS = (*VIEWS, "Identity", "Sigmoid", "StridedSlice")
 
 
 def without_padding(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -45,23 +45,27 @@ def without_padding(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
 
 
 def mask_of_rows(mask: tf.Tensor | None, x: tf.Tensor, form: LinearForm | None) -> tf.Tensor | None:
-    """Return `mask` if the linear op on `x` treats each position alike, and apart from the rest."""
+    """Return `mask` if the padding can be removed from `x`, the input of a linear op, or else None.
+
+    That is so if the op multiplies each position by itself, with the same kernel, as a dense layer
+    does. `form` describes the op, and how it turns its input into rows of features.
+    """
     if mask is None:
         return None
     if not isinstance(form, Projection):
         return mask if mask.shape.rank == 1 else None  # A convolution reads the padding too.
-    before, after = form.to_rows.split("->")
+    axes, row_axes = form.to_rows.split("->")
     inner = math.prod(size or 1 for size in x.shape[mask.shape.rank :])
     has_whole_rows = x.shape.rank == 2 or inner % form.features == 0
-    return mask if form.groups == 1 and before == after and has_whole_rows else None
+    return mask if form.groups == 1 and axes == row_axes and has_whole_rows else None
 
 
 def find_masks(graph: Graph) -> dict[str, tf.Tensor | None]:
     """Return the mask of each tensor that depends on the inputs, by name, or None if it has none.
 
     A SavedModel has no Keras masks, and Keras itself discards them in many layers. Here a mask
-    passes from the tokens to all that is computed from them, unless another sequence attends to
-    them. So it says where the padding came from, but not whether the model ignores it.
+    passes from the tokens to all that is computed from them, except a product of two tensors whose
+    masks differ. So it says where the padding came from, but not whether the model ignores it.
     """
     ops = graph.function.graph.get_operations()
     known = {x.name: op.outputs[0] for op in ops if (x := _masked_tensor(op)) is not None}
@@ -69,7 +73,7 @@ def find_masks(graph: Graph) -> dict[str, tf.Tensor | None]:
     masks: dict[str, tf.Tensor | None] = dict.fromkeys(x.name for x in graph.inputs) | known
     for op in ops:
         given = [masks[x.name] for x in op.inputs if x.name in masks]
-        # A mask itself passes none on, or queries would take that of the keys that they attend to.
+        # The op that computes a mask gets none, or the queries would take the mask of their keys.
         if not given or op.type in (*SHAPE_OPS, "NotEqual"):
             continue
         if op.type not in (*MATMULS, "Einsum"):
@@ -87,7 +91,7 @@ def with_token_axis(output: tf.Tensor) -> tf.Tensor | None:
     """
     if output.shape.rank != 2:
         return output if (output.shape.rank or 0) > 2 else None
-    while output.shape.rank == 2 and output.op.type in _KEEPS_POSITIONS:
+    while output.shape.rank == 2 and output.op.type in _MAY_DROP_AN_AXIS:
         output = output.op.inputs[0]
     return output if output.shape.rank == 3 and output.shape[2] == 1 else None
 
@@ -109,23 +113,28 @@ def _mask_graph(graph: Graph) -> Graph:
 
 
 def _masks_among_inputs(graph: Graph) -> dict[str, tf.Tensor]:
-    """Give the mask that is an input, such as `decoder_attention_mask`, to those named like it."""
-    inputs, masks = dict(zip(graph.input_names, graph.inputs, strict=False)), {}
-    matches = filter(None, map(_MASK_NAME.fullmatch, sorted(inputs, key=len)))
-    for match in (match for match in matches if inputs[match[0]].shape.rank == 2):
+    """Return the masks of token ids that come with a mask as another input.
+
+    Their names begin alike, as `decoder_input_ids` and `decoder_attention_mask` do.
+    """
+    inputs = zip(graph.input_names, graph.inputs, strict=True) if graph.input_names else ()
+    matrices, masks = {name: x for name, x in inputs if x.shape.rank == 2}, {}
+    for match in filter(None, map(_MASK_NAME.fullmatch, sorted(matrices, key=len))):
         with graph.function.graph.as_default():
-            mask = tf.cast(inputs[match[0]], tf.bool)
-            if match[2] == "padding":  # KerasHub's begins with a real token. Others are inverted.
-                mask |= ~tf.reduce_all(mask[:, :1])
-        for name, x in inputs.items():
-            fits = x.shape[:2].is_compatible_with(mask.shape) and not _MASK_NAME.fullmatch(name)
-            if fits and name.startswith(match[1]):
+            given = tf.cast(matrices[match[0]], tf.float32)
+            # Some models take an additive mask, or one that is 1 at the padding. Those are ignored.
+            is_usual = tf.reduce_all(tf.equal(given, 0) | tf.equal(given, 1))
+            if match[2] != "attention":  # Only transformers' mask may have padding on the left.
+                is_usual &= tf.reduce_all(tf.equal(given[:, :1], 1))
+            mask = tf.equal(given, 1) | ~is_usual
+        for name, x in matrices.items():
+            if x.dtype.is_integer and name.startswith(match[1]) and not _MASK_NAME.fullmatch(name):
                 masks[x.name] = mask
     return masks
 
 
 def _masked_tensor(op: tf.Operation) -> tf.Tensor | None:
-    """Return the tensor of which `op` gives the mask, as for `mask_zero=True` or `Masking`."""
+    """If `op` computes a mask as `mask_zero=True` or `Masking` do, return what it masks."""
     if op.type not in ("NotEqual", "Squeeze") or op.outputs[0].shape.rank != 2:
         return None
     if op.type == "NotEqual":

@@ -1,6 +1,6 @@
 """Reads the loss that a Keras model was compiled with, which says what its outputs and labels mean.
 
-The loss may be given as `compile` took it, or as a file stores it. No stored code is looked up.
+The loss may be given as `compile` took it, or as a file stores it. A custom one is never imported.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _HINGES = ("hinge", "squaredhinge")
 
 class Loss(NamedTuple):
     name: str
-    """That of its function or class, in lower case and without underscores."""
+    """The name of its function or class, in lower case and without underscores."""
     config: Mapping[str, Any]
 
 
@@ -44,21 +44,23 @@ def loss_of_output(losses: Any, name: str, position: int) -> Loss:
 
 
 def label_translation(losses: Mapping[str, Loss]) -> Preprocess | None:
-    """Return what rewrites the losses' own labels as the metrics read them, if they differ.
+    """Return a function that converts labels to the metrics' convention, or None if they follow it.
 
     `losses` holds each output's, by name. The metrics take 0 for no, where a hinge loss takes -1,
-    and leave out only negative labels.
+    and leave out negative labels, where a loss may have an `ignore_class`.
     """
-    changes = {
-        name: (-1, 0) if loss.name in _HINGES else (loss.config.get("ignore_class"), -1)
-        for name, loss in losses.items()
-    }
-    names = list(changes)
+    names = list(losses)
+    ignored = {name: loss.config.get("ignore_class") for name, loss in losses.items()}
+    old_and_new = {name: (label, -1) for name, label in ignored.items() if label is not None}
+    old_and_new |= {name: (-1, 0) for name in names if losses[name].name in _HINGES}
 
     def translated(name: str, labels: Any) -> Any:
-        old, new = changes.get(name, changes[names[0]])
+        name = name if len(names) > 1 else names[0]  # A single output's labels may have any key.
         is_numeric = isinstance(labels, np.ndarray) and labels.dtype.kind in "iuf"
-        return np.where(labels == old, np.int64(new), labels) if is_numeric else labels
+        if name not in old_and_new or not is_numeric:
+            return labels
+        old, new = old_and_new[name]
+        return np.where(labels == old, np.int64(new), labels)
 
     def translate(inputs: Inputs, labels: Any) -> tuple[Inputs, Any]:
         if isinstance(labels, dict):
@@ -67,4 +69,4 @@ def label_translation(losses: Mapping[str, Loss]) -> Preprocess | None:
             return inputs, list(map(translated, names, labels))
         return inputs, translated(names[0], labels)
 
-    return translate if any(old is not None for old, _ in changes.values()) else None
+    return translate if old_and_new else None

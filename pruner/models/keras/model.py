@@ -231,10 +231,9 @@ class KerasModel:
     def _graph(self, trace: KerasTrace) -> Graph:
         variables = {name: weight.variable.value for name, weight in self.weights.items()}
         variables |= trace.switches.variables
-        names = self.input_spec.names
-        if isinstance(trace.specs, dict):  # A subclassed model declares no names.
-            names = sorted(trace.specs)
-        names = tf.nest.flatten(names or [])
+        is_dict = isinstance(trace.specs, dict)  # A subclassed model has no other names.
+        names = sorted(trace.specs) if is_dict else tf.nest.flatten(self.input_spec.names or [])
+        names = names if len(names) == len(trace.inputs) else []
         return Graph(trace.function, trace.inputs, trace.outputs, variables, names, trace.masks)
 
     def _graph_with_all_switches(self, specs: Any) -> Graph:

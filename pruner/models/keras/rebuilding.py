@@ -29,7 +29,8 @@ def copy_model(
     """Build a copy of `model` that shares nothing with it.
 
     `changes_to` gives the keys to change in a layer's config, and `value_of` gives the values for
-    the copy of a variable. The layers that only the `bypasses` go around are left out.
+    the copy of a variable. A bypass uses a block's input in place of its output, and the layers
+    that are then not needed are left out.
     """
     copies: dict[int, Any] = {}
 
@@ -41,7 +42,7 @@ def copy_model(
     def new_copy(old: Any) -> Any:
         if type(old) is keras.layers.TimeDistributed:
             return keras.layers.TimeDistributed(copy(old.layer), **keras.Layer.get_config(old))
-        graph = graph_of(old)
+        graph = graph_of(old)  # Only a functional or Sequential model has one.
         return _from_config(old, changes_to(old)) if graph is None else copy_graph(old, graph)
 
     def copy_graph(old: keras.Model, graph: keras.Model) -> keras.Model:
@@ -82,7 +83,10 @@ def copy_model(
 
 
 def _named_if_output(bypass: Bypass, before: keras.KerasTensor, after: Any) -> keras.KerasTensor:
-    """Take a bypass. Losses and exports refer to an output by its layer's name, so that stays."""
+    """Return `before`, the input of a bypassed block, in place of its output `after`.
+
+    If that was an output of the model, its name stays, since losses and exports refer to it.
+    """
     for output, name in zip(bypass.graph.outputs, bypass.graph.output_names, strict=True):
         if output is bypass.output:
             return keras.layers.Identity(name=name, dtype=before.dtype)(before)
@@ -94,7 +98,7 @@ def _from_config(old: Any, changes: dict[str, Any]) -> Any:
         if type(old) is keras.layers.Lambda:
             return keras.layers.Lambda(**lambda_arguments(old), **keras.Layer.get_config(old))
         config = {key: _detached(value) for key, value in old.get_config().items()} | changes
-        if built_in_name(old):  # Its cell or wrapped layers are built for the new input's width.
+        if built_in_name(old):  # So that Keras builds its inner layers for their new widths.
             config = {key: _unbuilt(value) for key, value in config.items()}
         if built_in_name(old) and callable(getattr(old, "activation", None)):
             config["activation"] = old.activation
@@ -179,7 +183,7 @@ def _copy_state(old: Any, new: Any, value_of: Callable[[keras.Variable], Any]) -
 def _zip_parts(layer: keras.Layer, old: list[Any], new: list[Any]) -> Iterator[tuple[Any, Any]]:
     if len(old) != len(new) or set(map(id, old)) & set(map(id, new)):
         raise PrunerError(
-            f"{layer.name!r} ({type(layer).__name__}) does not get weights and layers of its own, "
-            "like those it had, when it is rebuilt from its config, so the model cannot be copied"
+            f"{layer.name!r} ({type(layer).__name__}) has other weights or layers when it is "
+            "rebuilt from its config, or shares the old ones, so the model cannot be copied"
         )
     return zip(old, new, strict=True)

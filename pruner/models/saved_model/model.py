@@ -57,6 +57,11 @@ class _Signature:
         """By the id of each handle that the signature captures, the handle to read instead."""
         self._find_variables(Bundle(str(folder / "variables/variables")))
 
+    @cached_property
+    def graph(self) -> Graph:
+        """The graph for any batch that the signature takes."""
+        return self.trace(self.specs)
+
     def trace(self, specs: Any) -> Graph:
         """Inline the signature into one flat graph, for batches that fit `specs`."""
         inputs: list[tf.Tensor] = []
@@ -120,10 +125,12 @@ class SavedModel:
         self.folder = folder
         self.overrides: dict[str, tf.Variable] = {}
 
-    @property
+    @cached_property
     def input_spec(self) -> InputSpec:
         names = {name: name for name in self._signature.specs}
-        return InputSpec(names, padding_masks=self._signature.output_masks)
+        # Samples that only fill a short batch would advance the state of a stateful model.
+        size = self._signature.batch_size if self._signature.graph.assignments() else None
+        return InputSpec(names, batch_size=size, padding_masks=self._signature.output_masks)
 
     @property
     def task(self) -> Task:
@@ -131,7 +138,7 @@ class SavedModel:
 
     @cached_property
     def output_tasks(self) -> dict[str, Task]:
-        outputs = self._signature.trace(self._signature.specs).outputs
+        outputs = self._signature.graph.outputs
         return dict(zip(self.output_names, map(task_of, outputs), strict=True))
 
     @property

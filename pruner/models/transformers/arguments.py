@@ -51,14 +51,14 @@ def required_names(module: Any) -> list[str]:
         return ["input_ids", "pixel_values"]
     names = [module.main_input_name]
     # Only a decoder of text can be given the encoder's tokens in place of its own input.
-    if has_decoder(module) and (names != ["input_ids"] or hasattr(module, "audio_encoder")):
+    if is_encoder_decoder(module) and (names != ["input_ids"] or hasattr(module, "audio_encoder")):
         names.append("decoder_input_ids")
     elif "decoder_input_values" in _parameters(module):
         names.append("decoder_input_values")
     return names
 
 
-def has_decoder(module: Any) -> bool:
+def is_encoder_decoder(module: Any) -> bool:
     """Whether the model is an encoder-decoder."""
     return "decoder_input_ids" in _parameters(module)
 
@@ -73,7 +73,7 @@ def text_config(module: Any) -> Any:
     return getattr(module.config, "text_encoder", None) or module.config.get_text_config()
 
 
-def media_config(module: Any) -> Any:
+def vision_or_audio_config(module: Any) -> Any:
     """Return the config of the part that reads images or sound."""
     config = module.config
     return getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
@@ -99,7 +99,7 @@ def completed_arguments(module: Any, tensors: Mapping[str, torch.Tensor]) -> Arg
         arguments["input_ids"] = tensors["input_ids"].masked_fill(
             is_padding, _padding_token(module)
         )
-    if has_decoder(module) and "decoder_input_ids" not in arguments:
+    if is_encoder_decoder(module) and "decoder_input_ids" not in arguments:
         arguments |= _teacher_forcing(module, arguments)
     if "use_cache" in _parameters(module):
         arguments["use_cache"] = False
@@ -156,7 +156,7 @@ def random_batch(module: Any, image_processor: Any) -> dict[str, NDArray[Any]]:
             if type(module).__name__.endswith("MultipleChoice"):
                 return np.stack([np.roll(tokens, n, 0) for n in range(_TRIAL_CHOICES)], axis=1)
             return tokens
-        shape = _shape_of(name, media_config(module))
+        shape = _shape_of(name, vision_or_audio_config(module))
         if name == "pixel_values" and image_processor and len(shape) == 3:
             # The config's size is that of the position table, which can be far larger.
             with calling_transformers("the image processor cannot be run"):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from pruner.errors import PrunerError
-from pruner.models.transformers.arguments import completed_arguments, has_decoder
+from pruner.models.transformers.arguments import completed_arguments, is_encoder_decoder
 from pruner.models.transformers.network import Network
 from pruner.models.transformers.readout import Readout
 
@@ -15,7 +15,7 @@ class ExportableModule(torch.nn.Module):
 
     def __init__(self, network: Network, readout: Readout) -> None:
         super().__init__()
-        if has_decoder(network.module) and network.module.can_generate():
+        if is_encoder_decoder(network.module) and network.module.can_generate():
             raise PrunerError(
                 f"a {type(network.module).__name__} generates with an encoder and a decoder, which "
                 "one exported file cannot do; write a folder instead"

@@ -14,13 +14,13 @@ from pruner.errors import PrunerError, PruningWarning
 from pruner.models.transformers.arguments import (
     accepted_names,
     decoder_tokens,
-    has_decoder,
-    media_config,
+    is_encoder_decoder,
     required_names,
     text_config,
+    vision_or_audio_config,
 )
 from pruner.models.transformers.library import calling_transformers
-from pruner.models.transformers.padding import SOUND, unpadded_sound
+from pruner.models.transformers.padding import AUDIO_INPUTS, unpadded_sound
 from pruner.models.transformers.sentences import SentenceModules
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "tokenizer_config.json")
@@ -37,20 +37,24 @@ def read_input_spec(
         tokenizer = sentence_modules.tokenizer
     elif "input_ids" in required and any(any(folder.glob(name)) for name in _VOCABULARIES):
         tokenizer = _optional(f"the tokenizer of {folder}", lambda: _tokenizer(folder, config))
-    has_processor = any(folder.glob("*processor_config.json")) or hasattr(config, "pretrained_cfg")
+    is_timm = hasattr(config, "pretrained_cfg")
+    has_processor = is_timm or any(folder.glob("*processor_config.json"))
     if "pixel_values" in required and has_processor:
         load = partial(transformers.AutoImageProcessor.from_pretrained, folder, **_LOCAL)
         processor = _optional(f"the image processor of {folder}", load)
 
     limits = (getattr(tokenizer, "model_max_length", None), _position_limit(module))
     labels = config.id2label if "Classification" in type(module).__name__ else {}
-    generates = has_decoder(module) and module.can_generate()
+    generates = is_encoder_decoder(module) and module.can_generate()
     return InputSpec(
         names={name: name for name in required},
         optional_names=tuple(name for name in accepted_names(module) if name not in required),
         tokenizer=tokenizer,
         encode_text=None if sentence_modules is None else sentence_modules.encode_text,
-        preprocess=partial(unpadded_sound, module) if module.main_input_name in SOUND else None,
+        prompt=None if sentence_modules is None else sentence_modules.prompt,
+        preprocess=partial(unpadded_sound, module)
+        if module.main_input_name in AUDIO_INPUTS
+        else None,
         most_tokens=min((int(n) for n in limits if n and 0 < n < _NO_LIMIT), default=None),
         image_processor=processor,
         decoder_tokens=partial(decoder_tokens, module) if generates else None,
@@ -81,12 +85,12 @@ def _tokenizer(folder: Path, config: Any) -> Any:
 def _image_channels(module: Any) -> int:
     if timm_size := (getattr(module.config, "pretrained_cfg", None) or {}).get("input_size"):
         return int(timm_size[0])
-    return int(getattr(media_config(module), "num_channels", 3))
+    return int(getattr(vision_or_audio_config(module), "num_channels", 3))
 
 
 def _position_limit(module: Any) -> int | None:
     for path, table in module.named_modules():
         is_table = path.endswith("position_embeddings") and isinstance(table, torch.nn.Embedding)
-        if is_table and table.padding_idx is not None:  # RoBERTa counts on from that index.
+        if is_table and table.padding_idx is not None:  # RoBERTa's positions start after it.
             return int(table.num_embeddings - table.padding_idx - 1)
     return getattr(text_config(module), "max_position_embeddings", None)

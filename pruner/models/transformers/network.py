@@ -80,6 +80,12 @@ def read_spec(folder: Path) -> ModuleSpec:
             f"{transformers.__version__} does not have. A model's own code is never run"
         )
     _check_takes_batches(kind)
+    if getattr(config, "attention_type", None) == "block_sparse":
+        raise PrunerError(
+            f"{folder} has BigBird's block-sparse attention, which any short input turns off for "
+            "good, so it cannot be measured. To prune it with full attention, set "
+            '"attention_type": "original_full" in its config.json'
+        )
     return ModuleSpec(kind, type(config), settings)
 
 

@@ -11,11 +11,11 @@ from pruner.data.request import MASK
 from pruner.data.runnable import Inputs
 from pruner.errors import PrunerError
 from pruner.models.linear import Convolution, LinearForm
-from pruner.models.transformers.arguments import Arguments, has_decoder
+from pruner.models.transformers.arguments import Arguments, is_encoder_decoder
 from pruner.models.transformers.tracing import TracedTensor
 
 MASKS = ("attention_mask", "decoder_attention_mask")
-SOUND = {"input_features", "input_values"}
+AUDIO_INPUTS = {"input_features", "input_values"}
 """`unpadded_sound` trims these, unless the model reads their padding too, as Whisper does."""
 Order = Literal["samples", "tokens", "flat"]
 
@@ -52,7 +52,10 @@ def token_layout(
     `padded` names the attention masks that mark padding in at least one batch.
     """
     name = MASKS["decoder_input_ids" in value.sources]
-    is_sound = value.sources & SOUND and not value.sources & {"input_ids", "decoder_input_ids"}
+    is_sound = value.sources & AUDIO_INPUTS and not value.sources & {
+        "input_ids",
+        "decoder_input_ids",
+    }
     if name not in padded or is_sound or not value.sources - {"pixel_values", "pixel_mask"}:
         return TokenLayout()
     leading, mask = value.shape[:-1], arguments[name]
@@ -78,7 +81,7 @@ def unpadded_sound(module: Any, inputs: Inputs, labels: Any) -> tuple[Inputs, An
         return inputs, labels
     real = mask[0] != 0
     frames = getattr(module, "_get_feat_extract_output_lengths", None)
-    if frames and not has_decoder(module):
+    if frames and not is_encoder_decoder(module):
         all_frames, real_frames = (int(frames(torch.tensor(n))) for n in (len(real), real.sum()))
         if np.shape(labels)[1:2] == (all_frames,):
             labels = labels[:, :real_frames]

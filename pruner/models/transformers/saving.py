@@ -112,9 +112,13 @@ def renumber_alignment_heads(folder: Path, form: StoredForm) -> None:
     for stack, kept in form.stacks.items():
         if stack.endswith("decoder.layers") and path.is_file():
             heads = json.loads(path.read_bytes()).get("alignment_heads") or ()
-            left = [[sum(kept[:layer]), head] for layer, head in heads if any(kept[layer:][:1])]
+            stays = dict(enumerate(kept))
+            left = [[sum(kept[:layer]), head] for layer, head in heads if stays.get(layer)]
             if len(left) < len(heads):
-                warn("the dropped layers held alignment heads, so check the model's timestamps")
+                warn(
+                    f"only {len(left)} of the {len(heads)} alignment heads are left, so the "
+                    f"timestamps of tokens {'may be worse' if left else 'cannot be computed'}"
+                )
             if heads:
                 update_json(path, {"alignment_heads": left})
 

@@ -27,7 +27,7 @@ class SentenceModules(torch.nn.Module):
         self.encoder_class = type(transformer.model)
         self.tokenizer = loaded.tokenizer
         self._preprocess, self._size = transformer.preprocess, getattr(loaded, "truncate_dim", None)
-        self._prompt = loaded.prompts.get(loaded.default_prompt_name)
+        self.prompt = loaded.prompts.get(loaded.default_prompt_name)
 
         self.embeds = hasattr(loaded, "encode")
         """If not, it is a `CrossEncoder`, whose model gives the scores by itself."""
@@ -35,7 +35,7 @@ class SentenceModules(torch.nn.Module):
         run = loaded.encode if self.embeds else partial(loaded.predict, activation_fn=lambda x: x)
         self.trial_output = run(trial, show_progress_bar=False).reshape(1, -1)
         """What the library itself gives for `trial_inputs`."""
-        features = self._preprocess(trial, prompt=self._prompt)
+        features = self._preprocess(trial, prompt=self.prompt)
         self.trial_inputs = {k: to_numpy(x) for k, x in features.items() if torch.is_tensor(x)}
         self._constants = {k: x for k, x in features.items() if not torch.is_tensor(x)}
         """The features that are the same for every text, such as the length of the prompt."""
@@ -46,7 +46,7 @@ class SentenceModules(torch.nn.Module):
     def encode_text(self, text: Any, most_tokens: int | None) -> dict[str, list[int]]:
         """Tokenize a text, a pair or a chat, with the folder's default prompt and chat template."""
         with calling_transformers("sentence-transformers cannot encode a sample"):
-            features = self._preprocess([text], prompt=self._prompt, max_length=most_tokens)
+            features = self._preprocess([text], prompt=self.prompt, max_length=most_tokens)
         real = features["attention_mask"][0].bool()
         return {key: x[0, real].tolist() for key, x in features.items() if torch.is_tensor(x)}
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import transformers
 
 from pruner.data.runnable import Task
-from pruner.models.transformers.arguments import has_decoder, has_two_towers
+from pruner.models.transformers.arguments import has_two_towers, is_encoder_decoder
 
 _CHOOSES_ONE = re.compile(r"MaskedLM|MultipleChoice|QuestionAnswering|NextSentence|CTC")
 _PREDICTION = re.compile(r"logits_|iou_scores|pred_masks|audio_values|waveform|spectrogram")
@@ -28,7 +28,7 @@ def task_of(module: Any) -> Task:
     if _CHOOSES_ONE.search(name):
         return "logits"
     if module.can_generate() and not name.endswith("ToSpeech"):
-        return "logits" if has_decoder(module) else "language"
+        return "logits" if is_encoder_decoder(module) else "language"
     is_bare = name.endswith(("Model", "WithProjection")) and not has_two_towers(module)
     return "embedding" if is_bare and not _declares_prediction(module) else "other"
 

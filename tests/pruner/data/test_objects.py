@@ -1,4 +1,6 @@
+import copy
 import itertools
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -233,3 +235,38 @@ def test_huge_samples_get_smaller_batches():
 def test_batches_can_be_read_by_two_loops_at_once():
     inputs = calibration(X).inputs
     assert [(len(a), len(b)) for a in inputs for b in inputs][2::3] == [(32, 16)] * 2 + [(16, 16)]
+
+
+IDS = np.array([[2, 5, 6, 3], [2, 7, 3, 0]])
+TAGS = np.array([[1, 0, 1, 0], [1, 1, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (IDS, np.sign(IDS), TAGS),
+        [(IDS, np.sign(IDS), TAGS)],
+        {"input_ids": IDS, "attention_masks": np.sign(IDS), "label_ids": TAGS},
+        {"input_ids": IDS, "input_mask": np.sign(IDS), "labels": TAGS},
+    ],
+)
+def test_a_mask_is_found_in_a_tuple_and_under_berts_names(data):
+    samples = evaluation(data, text_model())
+    np.testing.assert_array_equal(joined(samples.inputs, "attention_mask"), np.sign(IDS))
+    np.testing.assert_array_equal(joined(samples.labels), TAGS)
+
+
+def test_tags_of_0_and_1_are_not_taken_for_a_mask():
+    np.testing.assert_array_equal(joined(evaluation((IDS, TAGS), text_model()).labels), TAGS)
+
+
+def test_an_answers_positions_are_its_labels():
+    data = {"input_ids": IDS, "start_positions": [1, 1], "end_positions": [2, 1]}
+    assert np.array(evaluation(data, text_model()).labels[0]).tolist() == [[1, 1], [2, 1]]
+
+
+def test_a_text_that_begins_with_bos_gets_no_second_one():
+    with_bos, model = copy.deepcopy(tokenizer()), text_model()
+    with_bos.bos_token = "[CLS]"
+    model.input_spec = replace(model.input_spec, tokenizer=with_bos)
+    assert token_rows(evaluation(["[CLS] good [SEP]", "good"], model)) == [[2, 5, 3]] * 2

@@ -277,7 +277,7 @@ def labels_by_text(samples):
 
 @pytest.mark.parametrize(
     "labels",
-    [([1, 0, 1], [0, 0, 0], [0.0, 1.0, 0.0]), ([0, 2], [], [1]), (["fear", "joy"], "[]", "anger")],
+    [([1, 0, 1], [0, 0, 0], [0.0, 1.0, 0.0]), ([0, 2], [], [1]), ("['fear', 'joy']", [], "anger")],
     ids=["multi-hot", "indices", "names"],
 )
 def test_a_multi_label_model_takes_lists_of_classes(labels):
@@ -287,7 +287,19 @@ def test_a_multi_label_model_takes_lists_of_classes(labels):
     assert labels_by_text(load(file, emotions)) == {"a": [1, 0, 1], "b": [0, 0, 0], "c": [0, 1, 0]}
 
 
-@pytest.mark.parametrize(("stored", "first"), [(["positive", "negative"], 1), (["no", "yes"], 0)])
+def test_all_lists_of_labels_are_read_in_one_way():
+    both = model()
+    both.task = "binary logits"
+    samples = load_samples((["a", "b"], [[0, 1], [1]]), both, purpose="evaluation")
+    assert labels_by_text(samples) == {"a": [1, 1], "b": [0, 1]}
+    with pytest.raises(PrunerError, match="or every sample a 0 or 1 for each of the 2 classes"):
+        load(jsonl({"text": "a", "label": [1, 0, 0]}), both)
+
+
+@pytest.mark.parametrize(
+    ("stored", "first"),
+    [(["positive", "negative", "unused"], 1), (["no", "yes"], 0), (["negative", "other"], 0)],
+)
 def test_the_class_names_that_a_parquet_file_stores_say_what_its_indices_mean(stored, first):
     info = {"info": {"features": {"label": {"names": stored, "_type": "ClassLabel"}}}}
     table = pa.table(
@@ -295,6 +307,16 @@ def test_the_class_names_that_a_parquet_file_stores_say_what_its_indices_mean(st
     )
     pq.write_table(table, "d.parquet")
     assert labels_by_text(load("d.parquet", model())) == {"a": first, "b": 1 - first}
+
+
+def test_stored_class_names_apply_to_lists_too():
+    feature = {"feature": {"names": ["fear", "joy", "anger"], "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": {"labels": feature}}})}
+    table = pa.table({"text": ["a", "b"], "labels": [[0], [1, 2]]}, metadata=metadata)
+    pq.write_table(table, "d.parquet")
+    emotions = model(("joy", "anger", "fear"))
+    emotions.task = "binary logits"
+    assert labels_by_text(load("d.parquet", emotions)) == {"a": [0, 0, 1], "b": [1, 1, 0]}
 
 
 @pytest.mark.parametrize("second", ["hypothesis", "question2", "passage"])

@@ -113,6 +113,15 @@ def test_the_labels_of_a_second_output_are_checked_as_the_first_ones_are(key, ch
         prune_model(model, recipe, evaluation=(X, {"kind": kind, key: change(colour)}))
 
 
+@pytest.mark.parametrize("labels", [X[:, 0], np.zeros(len(X))], ids=["targets", "placeholders"])
+def test_a_second_output_that_is_no_classifier_may_have_any_labels(labels):
+    x = keras.Input([6])
+    model = keras.Model(x, [layers.Softmax()(x), layers.Dense(3)(x)])
+    recipe = Recipe(sparsity=0.9, goal={"max_drop": 0.01})
+    with pytest.raises(PrunerError, match=r"goal .* was missed.* a relative error of"):
+        prune_model(model, recipe, evaluation=(X, [X.argmax(1), labels]))
+
+
 @pytest.mark.parametrize("as_list", [False, True])
 def test_each_loss_says_which_of_its_labels_are_ignored(as_list):
     model = two_heads()
@@ -133,19 +142,19 @@ def test_a_stateful_model_carries_its_state_from_batch_to_batch(saved, tmp_path)
     def streaming(scale):
         keras.utils.set_random_seed(0)
         recurrent = layers.LSTM(8, stateful=True)
-        model = keras.Sequential([keras.Input([1, 6], batch_size=4), recurrent])
+        model = keras.Sequential([keras.Input([1, 6], batch_size=5), recurrent])
         recurrent.cell.recurrent_kernel.assign(scale * recurrent.cell.recurrent_kernel)
         if saved:
             model.export(
-                tmp_path / str(scale), verbose=False, input_signature=[tf.TensorSpec([4, 1, 6])]
+                tmp_path / str(scale), verbose=False, input_signature=[tf.TensorSpec([5, 1, 6])]
             )
         return model
 
-    models, steps = [streaming(1), streaming(0)], X[:64, None]
+    models, steps = [streaming(1), streaming(0)], X[:65, None]
 
     found = compare(*([tmp_path / "1", tmp_path / "0"] if saved else models), steps)
 
-    old, new = (model.predict(steps, batch_size=4, verbose=0) for model in models)
+    old, new = (model.predict(steps, batch_size=5, verbose=0) for model in models)
     assert found.drop == pytest.approx(np.linalg.norm(new - old) / np.linalg.norm(old), 1e-4)
 
 
@@ -157,6 +166,10 @@ def test_a_search_leaves_whole_what_reads_only_an_input_that_never_varies():
     model = keras.Model(inputs, layers.Dense(4)(layers.Concatenate()(hidden)))
     with pytest.warns(PruningWarning, match="the input 'missing' is the same in every sample"):
         small, _ = shrink_model(model, Recipe(shrink="auto", goal={"max_drop": 0.1}), [X, 0 * X])
+    with pytest.warns(PruningWarning, match="the input 'missing'"):
+        report = prune_model(model, Recipe(sparsity="auto", goal={"max_drop": 0.1}), [X, 0 * X + 1])
+    assert report["of_seen/kernel"].removed
+    assert not report["of_missing/kernel"].removed
     assert small.get_layer("of_seen").units < small.get_layer("of_missing").units == 32
 
 

@@ -97,3 +97,9 @@ def test_a_saved_model_is_refused(tmp_path):
     recipe = Recipe(**SPARSE, recover={}, calibration={"data": tmp_path / "never-read.npz"})
     with pytest.raises(PrunerError, match="needs a Keras or Hugging Face one"):
         prune_checkpoint(tmp_path / "saved", tmp_path / "out", recipe)
+
+
+def test_the_divergence_of_a_choice_among_tokens_is_taken_within_each_sample():
+    logits = np.random.default_rng(0).normal(size=(4, 6)).astype("float32")
+    shifted, masks = logits + np.arange(4, dtype="float32")[:, None], [logits > -1]
+    assert divergence("logits", [logits], [shifted], masks).numpy() == pytest.approx(0, abs=1e-6)

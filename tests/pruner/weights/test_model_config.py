@@ -98,6 +98,13 @@ def test_no_rule_touches_a_quantised_layer(method, tmp_path):
         ]
 
 
+def test_a_matrix_of_indices_makes_no_layer_quantised(tmp_path):
+    kernels = {f"net.{name}.weight": (8, 8) for name in ("scale", "scale1.conv", "zero_convs.0")}
+    write(tmp_path / "a", {"net.position_index": (8, 8, "int32"), **kernels}, {})
+    with open_checkpoint(tmp_path / "a") as checkpoint:
+        assert "quantised" not in {info.role for info in checkpoint.tensors}
+
+
 def test_a_scale_is_found_without_a_layer_in_its_name(tmp_path):
     write(tmp_path / "a", {"w1": (8, 8, "int8"), "w1_scale": (4, 8), "w2_scale": (4, 8)}, {})
     with open_checkpoint(tmp_path / "a") as checkpoint:

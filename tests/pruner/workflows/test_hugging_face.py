@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from pruner import PrunerError, PruningWarning, Recipe, prune_checkpoint
+from pruner import PrunerError, PruningWarning, Recipe, compare, prune_checkpoint
 from pruner.models.precision import full_precision
 from tests.pruner.models.transformers.folders import make_folder, sentences, stock_module
 
@@ -203,3 +203,26 @@ def test_the_modes_that_the_caller_has_put_torch_in_change_nothing(tmp_path):
         assert torch.is_inference_mode_enabled()
     plain, modes = (tmp_path / name / "model.safetensors" for name in ("plain", "modes"))
     assert plain.read_bytes() == modes.read_bytes()
+
+
+@pytest.mark.slow
+def test_packed_sequences_have_the_perplexity_that_they_have_alone(tmp_path):
+    dense = make_folder(tmp_path / "dense", "llama")
+    alone = np.random.default_rng(0).integers(4, 30, (12, 8))
+    positions, tokens = np.tile(np.arange(8), (4, 3)), alone.reshape(4, 24)
+    labels = np.where(positions, tokens, -100)
+
+    found = compare(
+        dense, dense, {"input_ids": tokens, "position_ids": positions, "labels": labels}
+    )
+
+    loss = stock_module(dense)(torch.tensor(alone), labels=torch.tensor(alone)).loss.item()
+    assert found.dense == pytest.approx(np.exp(loss), rel=1e-4)
+
+
+def test_attention_that_depends_on_the_earlier_inputs_is_refused(tmp_path):
+    dense = make_folder(
+        tmp_path / "dense", "bert", architecture="BigBirdForSequenceClassification", sep_token_id=3
+    )
+    with pytest.raises(PrunerError, match="original_full"):
+        compare(dense, dense, "text.txt")

@@ -203,9 +203,25 @@ def test_an_input_that_is_named_as_a_mask_marks_the_padding(name, tmp_path):
         assert set(rows_seen(model, kernels, inputs).values()) == {np.count_nonzero(TOKENS)}
 
 
-def test_a_mask_that_is_1_at_the_padding_is_not_followed():
-    inputs = {"tokens": TOKENS, "padding_mask": 1 - np.sign(TOKENS)}
-    assert row_counts(with_mask_input("padding_mask"), inputs)["tags/kernel"] == TOKENS.size
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "padding", "real"),
+    [("padding_mask", 1, 0), ("input_mask", 1, 0), ("attention_mask", -10_000, 0)],
+)
+def test_a_mask_of_another_convention_is_not_followed(name, padding, real):
+    dense, other = with_mask_input(name), with_mask_input(name)
+    inputs = {"tokens": TOKENS, name: np.where(TOKENS, real, padding)}
+    is_equal = np.argmax(dense(inputs), -1) == np.argmax(other(inputs), -1)
+
+    assert compare(dense, other, inputs).pruned == pytest.approx(is_equal.mean())
+    assert row_counts(dense, inputs)["tags/kernel"] == TOKENS.size
+
+
+def test_a_mask_of_observed_measurements_marks_no_padding():
+    series, mask = keras.Input((6, 8), name="series"), keras.Input((6,), name="input_mask")
+    model = keras.Model([series, mask], layers.Dense(8)(series) * (1 - mask[..., None]))
+    counts = row_counts(model, [np.ones((48, 6, 8), "float32"), np.sign(TOKENS).astype("float32")])
+    assert list(counts.values()) == [TOKENS.size]
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from pruner import PrunerError, Recipe, prune_checkpoint
+from pruner import PrunerError, PruningWarning, Recipe, export_onnx, prune_checkpoint
 from pruner.data import load_samples
 from pruner.formats.safetensors.config import update_json
 from tests.pruner.models.transformers.folders import (
@@ -123,3 +123,8 @@ def test_the_first_module_of_an_early_folder_is_not_run_without_the_others(tmp_p
     (tmp_path / "modules.json").write_text("[]")
     with pytest.raises(PrunerError, match="only the first module"):
         open_folder(make_folder(tmp_path / "0_Transformer", "encoder"))
+
+
+def test_an_export_quotes_the_prompt_that_its_user_must_add(tmp_path):
+    with pytest.warns(PruningWarning, match="prompt 'the film is '"):
+        export_onnx(save_model(tmp_path, **PROMPT), tmp_path / "model.onnx")
