@@ -18,6 +18,8 @@ from pruner.models.keras.keras2 import upgraded
 from pruner.models.keras.weights import model_weights
 
 _UNKNOWN_CLASS = re.compile(r"(?:Unknown \w+[\w ]*:|Could not locate \w+) '([^']+)'")
+# An op, as in `x + y` or `x[:, 0]`, is stored like a layer that has no settings but its name.
+_STORED_OP = re.compile(r'"class_name": "(\w+)", "config": {"name": "[^"]*"}, "name"')
 _KERAS_2_OPS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 
 
@@ -87,6 +89,12 @@ def _why_not_loaded(path: Path, error: BaseException, instead: str) -> str:
             "Load it with the tf_keras package and save it as a SavedModel, which can be "
             "calibrated, compared and exported. To shrink it, build the model in Keras 3, call "
             "its load_weights with this file, and then pruner.shrink_model"
+        )
+    is_hdf5 = path.is_file() and h5py.is_hdf5(path)
+    if is_hdf5 and (op := _STORED_OP.search(json.dumps(hdf5_model_config(path)))):
+        return (
+            f"{path} has the op {op[1]} between its layers, and Keras cannot load that from an .h5 "
+            "file. Save the model as .keras instead"
         )
     if unknown:
         return (

@@ -152,3 +152,11 @@ def test_an_archive_of_keras_2_is_refused_with_the_cause(folder):
         old.writestr("model.weights.h5", new.read("model.weights.h5"))
     with pytest.raises(PrunerError, match=r"Keras 2\.15\.0, and Keras 3 cannot.*batch_input_shape"):
         load_safely(folder / "old.keras", "")
+
+
+@pytest.mark.parametrize(("op", "name"), [(lambda x: x[:, 0], "GetItem"), (lambda x: x + x, "Add")])
+def test_an_op_in_an_h5_file_is_named_as_the_cause(op, name, tmp_path):
+    x = keras.Input([4])
+    keras.Model(x, op(layers.Dense(4)(x))).save(tmp_path / "ops.h5")
+    with pytest.raises(PrunerError, match=rf"has the op {name} .* as \.keras"):
+        load_safely(tmp_path / "ops.h5", "")
