@@ -193,5 +193,5 @@ def test_a_layer_whose_copy_would_share_its_weights_is_refused():
         def from_config(cls, config):
             return cls(common)
 
-    with pytest.raises(PrunerError, match=r"Borrower.*weights and layers of its own"):
+    with pytest.raises(PrunerError, match=r"Borrower.*shares the old ones"):
         cut_model(around(Borrower(common)), {}, {})
