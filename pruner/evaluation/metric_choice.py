@@ -77,7 +77,7 @@ class MetricOptions:
             self.labels = LabelKind("unfit", f"{min(unknown)!r} is none of the outputs {names}")
 
     def check_labels(self) -> None:
-        """Refuse an evaluation's labels if the default metric would use them, did they fit."""
+        """Refuse an evaluation's labels if the default metric needs them and they do not fit."""
         if self._task == "language":
             are_wrong = self._has_unfit_token_labels
         else:

@@ -5,7 +5,6 @@ that distance. A `Task` says what an output holds, such as logits, probabilities
 """
 
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ def divergence(
 
     pairs = [
         (real_rows(a, mask), real_rows(b, mask))
-        for a, b, mask in zip_longest(dense, pruned, masks)
+        for a, b, mask in zip(dense, pruned, masks or [None] * len(dense), strict=True)
         if tf.as_dtype(a.dtype).is_floating
     ]
     return sum(_between(task if index == 0 else "other", *pair) for index, pair in enumerate(pairs))

@@ -1,5 +1,7 @@
 """Compares a pruned model, in the form that is delivered, with the dense one."""
 
+import math
+
 from pruner.data import Samples
 from pruner.data.overlap import count_distinct
 from pruner.errors import first_few
@@ -9,11 +11,12 @@ from pruner.methods.context import Context
 from pruner.methods.outcome import Outcome
 from pruner.methods.reach import constant_inputs, unreached_kernels
 from pruner.models.protocol import Model
+from pruner.recipes.goals import Goal
 from pruner.recipes.plan import Plan
-from pruner.reporting.comparison import Comparison
+from pruner.reporting.comparison import Comparison, counted
 from pruner.workflows.outputs import AnyOutput
 from pruner.workflows.run_config import RunConfig
-from pruner.workflows.verdict import drop_warnings, goal_warnings
+from pruner.workflows.verdict import drop_warnings
 
 _NEGLIGIBLE_DROP = 0.01
 
@@ -42,7 +45,7 @@ def comparison_warnings(
     """Return the reasons to doubt a comparison, and a warning if it shows a large drop."""
     warnings = [
         *evaluator.warnings(comparison),
-        *goal_warnings(config.recipe.goal, comparison, count_distinct(test.inputs)),
+        *_goal_warnings(config.recipe.goal, comparison, test),
         *drop_warnings(config.recipe, comparison, config.calibration is not None),
     ]
     if unreached := unreached_kernels(model, outcome.pruned_kernels(), test.inputs):
@@ -82,3 +85,18 @@ def _no_worse_than_masking(
     )
     masked = masked.noting([warning, *output.check(masked)])
     return masked, plain.model_copy(update={"chosen_on_these": True})
+
+
+def _goal_warnings(goal: Goal | None, comparison: Comparison, test: Samples) -> list[str]:
+    """Return a warning if a single test sample can move the figure by more than the goal allows."""
+    moves_in_steps = comparison.metric in ("accuracy", "agreement", "f1", "ndcg", "spearman")
+    if not (goal and goal.max_drop and moves_in_steps):
+        return []
+    count = min(comparison.samples, count_distinct(test.inputs))
+    if count * goal.max_drop >= 1:
+        return []
+    samples = counted(count, "sample" if count == comparison.samples else "different sample")
+    return [
+        f"a drop of {100 * goal.max_drop:g}% may not show in only {samples}; "
+        f"give at least {math.ceil(1 / goal.max_drop):,} that can be scored as evaluation data"
+    ]

@@ -1,6 +1,5 @@
 """What a comparison means for its run: a goal that was missed, or a drop to warn of."""
 
-import math
 from collections.abc import Callable
 
 from rich.filesize import decimal
@@ -8,7 +7,7 @@ from rich.filesize import decimal
 from pruner.errors import PrunerError
 from pruner.recipes.goals import Goal
 from pruner.recipes.recipe import Recipe
-from pruner.reporting.comparison import RUINOUS_DROP, Comparison, counted
+from pruner.reporting.comparison import RUINOUS_DROP, Comparison
 
 
 def check_goal(goal: Goal | None, comparison: Comparison, advice: str = "") -> None:
@@ -39,19 +38,6 @@ def check_size(goal: Goal | None, size: Callable[[], int]) -> None:
             f"the goal of a size of at most {goal.max_size:,} bytes was missed, so nothing was "
             f"changed or written. The output would have {found:,}"
         )
-
-
-def goal_warnings(goal: Goal | None, comparison: Comparison, distinct: int) -> list[str]:
-    """Return a warning if one of the `distinct` samples can move the figure by over the goal."""
-    moves_in_steps = comparison.metric in ("accuracy", "agreement", "f1", "ndcg", "spearman")
-    count = min(comparison.samples, distinct)
-    if not (goal and goal.max_drop and moves_in_steps and count * goal.max_drop < 1):
-        return []
-    samples = counted(count, "sample" if count == comparison.samples else "different sample")
-    return [
-        f"a drop of {100 * goal.max_drop:g}% may not show in only {samples}; "
-        f"give at least {math.ceil(1 / goal.max_drop):,} that can be scored as evaluation data"
-    ]
 
 
 def drop_warnings(recipe: Recipe, comparison: Comparison, calibrated: bool) -> list[str]:

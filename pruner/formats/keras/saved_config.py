@@ -21,7 +21,7 @@ def hdf5_model_config(path: Path) -> dict[str, Any] | None:
 
 def saved_loss(path: Path) -> Any:
     """Return the serialised loss of a whole model that Keras has loaded, or None if it has none."""
-    if path.is_file() and h5py.is_hdf5(path):
+    if h5py.is_hdf5(path):
         stored = as_text(_root_attributes(path).get("training_config", "{}"))
         return parse_config(stored, f"the training config in {path}").get("loss")
     config = (path if path.is_dir() else zipfile.Path(path)) / "config.json"

@@ -18,6 +18,7 @@ def inline(graph: Any, arguments: Sequence[tf.Tensor], compiled: bool = False) -
 
     `arguments` are its inputs and then its captures. `compiled` says that the function asked for
     XLA. Control dependencies are dropped, so assertions and updates of variables do not run.
+    Assignments are still copied, so that `Graph.assignments` can read their values.
     """
     copies = {original.name: given for original, given in zip(graph.inputs, arguments, strict=True)}
     for op in graph.get_operations():

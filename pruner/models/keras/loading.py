@@ -30,7 +30,7 @@ def load_safely(path: Path, instead: str) -> keras.Model:
     suggests that, and then making the call `instead`.
     """
     try:
-        if path.is_file() and h5py.is_hdf5(path):
+        if h5py.is_hdf5(path):
             return _load_hdf5(path)
         return keras.saving.load_model(path, compile=False, safe_mode=True)
     except PrunerError:
@@ -44,7 +44,7 @@ def names_in_file(model: keras.Model, path: Path, checkpoint: Checkpoint) -> dic
 
     The names can differ, because Keras loads such a file by position and names sublayers anew.
     """
-    if not (path.is_file() and h5py.is_hdf5(path)):
+    if not h5py.is_hdf5(path):
         return {}
     names = {id(weight.variable): weight.info.name for weight in model_weights(model)}
     in_order = [v for x in model.layers for v in x.trainable_weights + x.non_trainable_weights]
@@ -90,8 +90,7 @@ def _why_not_loaded(path: Path, error: BaseException, instead: str) -> str:
             "calibrated, compared and exported. To shrink it, build the model in Keras 3, call "
             "its load_weights with this file, and then pruner.shrink_model"
         )
-    is_hdf5 = path.is_file() and h5py.is_hdf5(path)
-    if is_hdf5 and (op := _STORED_OP.search(json.dumps(hdf5_model_config(path)))):
+    if h5py.is_hdf5(path) and (op := _STORED_OP.search(json.dumps(hdf5_model_config(path)))):
         return (
             f"{path} has the op {op[1]} between its layers, and Keras cannot load that from an .h5 "
             "file. Save the model as .keras instead"
